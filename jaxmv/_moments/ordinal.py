@@ -1,0 +1,188 @@
+"""Two-step correlations of ordinal and continuous columns: thresholds from each margin, then each pair by itself."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtri
+
+from jaxmv._moments.bivariate_normal import Floats
+from jaxmv._moments.polychoric_pairs import Margin, polychoric_pairs
+from jaxmv._moments.polyserial_pairs import polyserial_pairs
+
+MAX_CATEGORIES = 50
+
+_NARROWEST_CATEGORY = 1e-9  # A category of negligible weight would otherwise round to no width and no probability.
+_CANCELLED = 1e-6  # A variance this small beside its mean square has lost six digits.
+_PAIRS_AT_ONCE = 2**14
+_ROWS_AT_ONCE = 2**12
+
+
+class Latent(NamedTuple):
+    """The normal variables behind the columns."""
+
+    correlation: Floats
+    """Not smoothed, so not always positive definite. An entry is exactly ±1 where the likelihood is greatest there."""
+    categories: tuple[Floats, ...]
+    """Each column's sorted observed codes. Empty for a continuous column."""
+    thresholds: tuple[Floats, ...]
+    """The normal quantiles that separate each column's categories. Empty for a continuous column."""
+    mean: Floats
+    """0 for an ordinal column."""
+    sd: Floats
+    """1 for an ordinal column. The divisor is the total weight."""
+
+
+def latent_correlations(
+    values: Floats, ordinal: NDArray[np.bool_], weights: Floats | None, labels: Sequence[str]
+) -> Latent:
+    """Polychoric, polyserial or Pearson correlations, each from the rows where both columns are seen.
+
+    Thresholds, means and standard deviations come from each whole column. Empty table cells are not corrected.
+
+    Args:
+        values: Shape (n, p), with NaN in empty cells and finite elsewhere.
+        ordinal: Which of the p columns are ordinal.
+        weights: Non-negative, on any scale. A row of zero weight is as if absent.
+        labels: The columns' names as they should appear in errors.
+    """
+    rows: slice | NDArray[np.bool_] = slice(None)
+    if weights is not None:
+        weights = weights / (weights.max(initial=0) or 1)
+        rows = weights >= np.finfo(np.float64).tiny
+        weights = weights[rows]
+
+    p = values.shape[1]
+    categories, thresholds = [np.empty(0)] * p, [np.empty(0)] * p
+    mean, sd = np.zeros(p), np.ones(p)
+    margins: dict[int, Margin] = {}
+    standardised: dict[int, Floats] = {}
+    seen = [np.empty(0, dtype=np.uint8)] * p
+    for j in np.argsort(~ordinal, kind="stable").tolist():  # Ordinal columns are refused before others are copied.
+        column = np.ascontiguousarray(values[:, j][rows])
+        present = ~np.isnan(column)
+        observed, seen[j] = column[present], np.packbits(present)
+        _check_varies(observed, labels[j])
+        if ordinal[j]:
+            categories[j] = _categories(observed, labels[j])
+            codes = _codes(column, categories[j])
+            thresholds[j] = _thresholds(np.bincount(codes, weights)[: len(categories[j])])
+            margins[j] = Margin(codes, _separated(thresholds[j]))
+        else:
+            standardised[j], mean[j], sd[j] = _standardise(column, weights)
+    _check_seen_together(np.array(seen), labels)
+
+    correlation = np.eye(p)
+    if len(standardised) > 1:
+        block = np.ix_(list(standardised), list(standardised))
+        correlation[block] = _pearson(list(standardised.values()), weights, [labels[j] for j in standardised])
+
+    # Sorted by size, so that tables of one shape are neighbours and none is the transpose of another's shape.
+    by_size = np.array(sorted(margins, key=lambda j: len(categories[j])), dtype=np.intp)
+    ordinal_pairs = by_size[np.stack(np.triu_indices(len(by_size), 1))]
+    for begin in range(0, ordinal_pairs.shape[1], _PAIRS_AT_ONCE):
+        left, right = ordinal_pairs[:, begin : begin + _PAIRS_AT_ONCE].tolist()
+        pairs = [(margins[i], margins[j]) for i, j in zip(left, right, strict=True)]
+        correlation[left, right] = correlation[right, left] = polychoric_pairs(pairs, weights)
+    mixed = [(column, margin) for column in standardised.values() for margin in margins.values()]
+    block = np.ix_(list(standardised), list(margins))
+    correlation[block] = correlation.T[block] = polyserial_pairs(mixed, weights).reshape(
+        len(standardised), len(margins)
+    )
+    return Latent(correlation, tuple(categories), tuple(thresholds), mean, sd)
+
+
+def _check_varies(observed: Floats, label: str) -> None:
+    if not len(observed):
+        raise ValueError(f"Column {label} is never observed, so it has no correlations. Drop it.")
+    if observed.min() == observed.max():
+        raise ValueError(f"Column {label} is constant, so it has no correlations. Drop it.")
+
+
+def _check_seen_together(seen: NDArray[np.uint8], labels: Sequence[str]) -> None:
+    """``seen`` has a row of packed bits for each column."""
+    for i, bits in enumerate(seen):
+        together = (seen[i:] & bits).max(axis=1)
+        if not together.all():
+            raise ValueError(
+                f"Columns {labels[i]} and {labels[i + together.argmin()]} are never observed together, "
+                "so they have no correlation. Drop one of them."
+            )
+
+
+def _categories(observed: Floats, label: str) -> Floats:
+    categories = np.unique(observed)
+    if len(categories) > MAX_CATEGORIES:
+        raise ValueError(
+            f"Column {label} has {len(categories)} categories, and an ordinal column can have at most "
+            f"{MAX_CATEGORIES}. Leave it out of `ordinal=` to treat it as continuous."
+        )
+    return categories
+
+
+def _codes(column: Floats, categories: Floats) -> NDArray[np.uint8]:
+    """Each cell's category, and one past the last for NaN. With so few, counting is faster than a binary search."""
+    codes = np.full(len(column), len(categories), dtype=np.uint8)
+    for category in categories:
+        codes -= (column <= category).view(np.uint8)
+    return codes
+
+
+def _thresholds(counts: NDArray[np.number]) -> Floats:
+    """Each quantile comes from its smaller tail, whose share does not round to 1."""
+    below, above = np.cumsum(counts)[:-1], np.cumsum(counts[::-1])[-2::-1]
+    return np.where(below <= above, 1, -1) * ndtri(np.minimum(below, above) / (below + above))
+
+
+def _separated(thresholds: Floats) -> Floats:
+    separated = thresholds.tolist()
+    for k in range(1, len(separated)):
+        separated[k] = max(separated[k], separated[k - 1] + _NARROWEST_CATEGORY)
+    return np.array(separated)
+
+
+def _standardise(column: Floats, weights: Floats | None) -> tuple[Floats, float, float]:
+    """The standardised column, its mean and its standard deviation."""
+    present = ~np.isnan(column)
+    weights = None if weights is None else weights[present]
+    exponent = np.frexp(np.abs(column[present]).max())[1]  # An exact scaling, so that squares stay in range.
+    column = np.ldexp(column, -exponent)
+    mean = np.average(column[present], weights=weights)
+    sd = np.sqrt(np.average((column[present] - mean) ** 2, weights=weights))
+    return (column - mean) / sd, np.ldexp(mean, exponent), np.ldexp(sd, exponent)
+
+
+def _pearson(columns: Sequence[Floats], weights: Floats | None, labels: Sequence[str]) -> Floats:
+    """Correlations of standardised columns, with each pair centred and scaled on the rows that it shares."""
+    total, sums, squares, products = np.zeros((4, len(columns), len(columns)))
+    for begin in range(0, len(columns[0]), _ROWS_AT_ONCE):
+        rows = slice(begin, begin + _ROWS_AT_ONCE)
+        x = np.stack([column[rows] for column in columns])
+        weight = 1.0 if weights is None else weights[rows]
+        present = ~np.isnan(x)
+        x[~present] = 0
+        partners = (present * weight).T
+        total += present @ partners
+        sums += x @ partners
+        squares += x**2 @ partners
+        products += x @ (x * weight).T
+    spread = squares - sums * (sums / total)
+    cancelled = spread <= _CANCELLED * squares
+    scale = np.sqrt(np.where(cancelled, 1, spread))
+    correlation = np.triu((products - sums * (sums.T / total)) / scale / scale.T, 1)
+    for i, j in np.argwhere(np.triu(cancelled | cancelled.T, 1)):
+        correlation[i, j] = _pearson_in_two_passes(columns[i], columns[j], weights, (labels[i], labels[j]))
+    return np.clip(correlation + correlation.T + np.eye(len(columns)), -1, 1)
+
+
+def _pearson_in_two_passes(x: Floats, y: Floats, weights: Floats | None, labels: tuple[str, str]) -> float:
+    shared = ~np.isnan(x + y)
+    x, y, weights = x[shared], y[shared], None if weights is None else weights[shared]
+    for column, (label, partner) in (x, labels), (y, labels[::-1]):
+        if column.min() == column.max():
+            raise ValueError(
+                f"Column {label} is constant in the rows where column {partner} is observed, "
+                "so they have no correlation. Drop one of them."
+            )
+    return float(np.average(_standardise(x, weights)[0] * _standardise(y, weights)[0], weights=weights))
