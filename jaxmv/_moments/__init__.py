@@ -1,0 +1,1 @@
+"""Means and covariances: of complete, weighted, chunked, incomplete and ordinal data."""

@@ -1,0 +1,1 @@
+"""What differs between array libraries, and the boundary between users' data and kernels."""

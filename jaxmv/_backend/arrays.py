@@ -1,0 +1,177 @@
+"""Array namespaces, and small constructions that every kernel needs."""
+
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import array_api_compat
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any
+"""An array of NumPy, JAX, PyTorch or another library that follows the array API."""
+
+# On small arrays NumPy's wrappers around its reductions cost more than the reductions.
+NUMPY: Any = SimpleNamespace(
+    **vars(np)
+    | {
+        "sum": lambda x, axis=None, dtype=None, keepdims=False: np.add.reduce(x, axis, dtype, None, keepdims),
+        "max": lambda x, axis=None, keepdims=False: np.maximum.reduce(x, axis, None, None, keepdims),
+        "min": lambda x, axis=None, keepdims=False: np.minimum.reduce(x, axis, None, None, keepdims),
+        "any": lambda x, axis=None, keepdims=False: np.logical_or.reduce(x, axis, None, None, keepdims),
+        "all": lambda x, axis=None, keepdims=False: np.logical_and.reduce(x, axis, None, None, keepdims),
+        "astype": lambda x, dtype, copy=False: x.astype(dtype, copy=copy),
+    }
+)
+
+_NAMESPACES: dict[type, Any] = {np.ndarray: NUMPY}
+
+
+def namespace(x: Array) -> Any:
+    """The array API namespace of ``x``."""
+    xp = _NAMESPACES.get(type(x))
+    if xp is None:
+        if isinstance(x, np.ndarray | np.generic):
+            xp = NUMPY
+        else:
+            xp = jnp if isinstance(x, jax.Array | jax.core.Tracer) else array_api_compat.array_namespace(x)
+        _NAMESPACES[type(x)] = xp
+    return xp
+
+
+def is_array(x: object) -> bool:
+    return type(x) in _NAMESPACES or isinstance(x, jax.core.Tracer) or array_api_compat.is_array_api_obj(x)
+
+
+def is_jax(x: Array) -> bool:
+    return namespace(x) is jnp
+
+
+def is_torch(x: object) -> bool:
+    return array_api_compat.is_torch_array(x)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a JAX tracer, whose values cannot be inspected."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def to_numpy(x: Array) -> np.ndarray:
+    """The values of a concrete array, on the host and without any gradient."""
+    if not is_array(x) or namespace(x) in (NUMPY, jnp):
+        return np.asarray(x)
+    if is_torch(x):
+        try:
+            return x.numpy(force=True)
+        except RuntimeError:  # Inside torch.func a tensor has no storage of its own.
+            return np.asarray(x.tolist())
+    return np.from_dlpack(x, device="cpu")
+
+
+def device_of(x: Array) -> Any:
+    """Where to put arrays made for use with ``x``. JAX places them itself, and must not shard them like rows."""
+    return None if namespace(x) in (NUMPY, jnp) else x.device
+
+
+@cache
+def _epsilon(kind: type, dtype: Any) -> float:
+    return float(_NAMESPACES[kind].finfo(dtype).eps)
+
+
+def epsilon(x: Array) -> float:
+    """The rounding unit of a floating array."""
+    namespace(x)
+    return _epsilon(type(x), x.dtype)
+
+
+def constant(values: Any, like: Array) -> Array:
+    """Host values beside ``like``; floats take its dtype."""
+    values = np.asarray(values)
+    dtype = like.dtype if values.dtype.kind == "f" else None
+    xp = namespace(like)
+    return xp.asarray(values, dtype=dtype, device=device_of(like), copy=True if is_torch(like) else None)
+
+
+def full(shape: tuple[int, ...], value: Any, like: Array) -> Array:
+    """An array beside ``like`` that is Boolean, integer or floating, as ``value`` is."""
+    xp = namespace(like)
+    dtype = xp.bool if isinstance(value, bool) else xp.int32 if isinstance(value, int) else like.dtype
+    return xp.full(shape, value, dtype=dtype, device=device_of(like))
+
+
+def eye(size: int, like: Array) -> Array:
+    return namespace(like).eye(size, dtype=like.dtype, device=device_of(like))
+
+
+def arange(size: int, like: Array) -> Array:
+    return namespace(like).arange(size, device=device_of(like))
+
+
+def as_float(mask: Array, like: Array) -> Array:
+    return namespace(like).astype(mask, like.dtype)
+
+
+def diagonal(matrix: Array) -> Array:
+    xp = namespace(matrix)
+    return matrix.diagonal(0, -2, -1) if xp is NUMPY else xp.linalg.diagonal(matrix)
+
+
+def outer(a: Array, b: Array) -> Array:
+    return a[..., :, None] * b[..., None, :]
+
+
+def total(matrix: Array) -> Array:
+    """The sum over the last two axes."""
+    return namespace(matrix).sum(matrix, axis=(-2, -1))
+
+
+def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    """The greatest absolute value along ``axis``."""
+    xp = namespace(x)
+    return xp.max(xp.abs(x), axis=axis)
+
+
+def at_least(x: Array, bound: Any) -> Array:
+    return x.clamp(min=bound) if is_torch(x) else namespace(x).maximum(x, bound)
+
+
+def at_most(x: Array, bound: Any) -> Array:
+    return x.clamp(max=bound) if is_torch(x) else namespace(x).minimum(x, bound)
+
+
+def symmetric(matrix: Array) -> Array:
+    return (matrix + matrix.mT) / 2
+
+
+def skew(matrix: Array) -> Array:
+    return (matrix - matrix.mT) / 2
+
+
+def expand(mask: Array, like: Array) -> Array:
+    """``mask`` with trailing axes added, so that it broadcasts over the leading axes of ``like``."""
+    return mask[(..., *[None] * (like.ndim - mask.ndim))]
+
+
+def nan_unless(valid: Array, tree: Any) -> Any:
+    """Blank the members of a batch that are not ``valid``, in every floating leaf."""
+    xp = namespace(valid)
+    if xp is not jnp and bool(xp.all(valid)):
+        return tree
+    return jax.tree.map(lambda a: xp.where(expand(valid, a), a, xp.nan), tree)
+
+
+def scatter_sum(index: Array, values: Array, size: int) -> Array:
+    """Sum ``values`` (..., n) into ``size`` bins; ``index`` broadcasts against them."""
+    xp = namespace(values)
+    batch = values.shape[:-1]
+    count = int(np.prod(batch))
+    index = xp.reshape(index + xp.reshape(arange(count, values) * size, (*batch, 1)), (-1,))
+    values = xp.reshape(values, (-1,))
+    if xp is jnp:
+        sums = jnp.zeros(count * size, values.dtype).at[index].add(values)
+    elif is_torch(values):
+        sums = values.new_zeros(count * size).index_add(0, index, values)
+    else:
+        sums = constant(np.bincount(to_numpy(index), to_numpy(values), count * size), values)
+    return xp.reshape(sums, (*batch, size))

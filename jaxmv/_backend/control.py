@@ -1,0 +1,219 @@
+"""Compilation and control flow. JAX traces these once; other libraries run them, and skip finished work."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_batching import sequential_vmap
+
+from .arrays import Array, arange, expand, is_array, is_jax, namespace
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+CHUNK = 2**21
+"""Numbers in one working array when a job is done in pieces: 16 MiB of float64."""
+
+
+def first_array(tree: Any) -> Array:
+    return next(leaf for leaf in jax.tree.leaves(tree) if is_array(leaf))
+
+
+def kernel(function: F) -> F:
+    """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
+
+    def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+        with jax.default_matmul_precision("highest"):  # A GPU would round float32 products to TF32.
+            return function(*args, **dict(options))
+
+    traced.__name__ = function.__name__
+    compiled = jax.jit(traced, static_argnums=0)
+
+    @wraps(function)
+    def run(*args: Any, **options: Any) -> Any:
+        if is_jax(first_array(args[0])):
+            return compiled(tuple(options.items()), *args)
+        with np.errstate(all="ignore"):  # Kernels report through flags, as they must on JAX.
+            return function(*args, **options)
+
+    return cast(F, run)
+
+
+def select(mask: Array, chosen: T, other: T) -> T:
+    """For each member of a batch, its part of one tree or of the other."""
+    xp = namespace(mask)
+    if xp is not jnp:
+        count = int(xp.count_nonzero(mask))
+        if count in (0, math.prod(mask.shape)):
+            return chosen if count else other
+    return jax.tree.map(lambda a, b: xp.where(expand(mask, a), a, b), chosen, other)
+
+
+def when(needed: Array, function: Callable[[], T], otherwise: T) -> T:
+    """``function()`` for the members that need it, not called at all if none does. Differentiable."""
+    xp = namespace(needed)
+    if xp is jnp:
+        return jax.lax.cond(jnp.any(needed), lambda: select(needed, function(), otherwise), lambda: otherwise)
+    return select(needed, function(), otherwise) if bool(xp.any(needed)) else otherwise
+
+
+def while_any(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
+    """Step the whole state for as long as any entry of ``unfinished(state)`` is true."""
+    xp = namespace(first_array(state))
+    if xp is jnp:
+        return jax.lax.while_loop(lambda s: jnp.any(unfinished(s)), step, state)
+    while bool(xp.any(unfinished(state))):
+        state = step(state)
+    return state
+
+
+def take_members(tree: T, index: Array) -> T:
+    """Members of a flat batch. A leaf with one member stands for all, and is kept."""
+    xp = namespace(index)
+    take = (lambda a: a.take(index, 0)) if isinstance(index, np.ndarray) else lambda a: xp.take(a, index, axis=0)
+    return jax.tree.map(lambda a: a if a.shape[0] == 1 else take(a), tree)
+
+
+def _join(parts: list[T], places: list[Array]) -> T:
+    xp = namespace(places[0])
+    return take_members(jax.tree.map(lambda *a: xp.concat(a), *parts), xp.argsort(xp.concat(places)))
+
+
+def for_members(needed: Array, function: Callable[[Any], T], given: Any, otherwise: T) -> T:
+    """``function(given)`` for the members of a flat batch that need it. Not differentiable."""
+    xp = namespace(needed)
+    if xp is jnp:
+        return when(needed, lambda: function(given), otherwise)
+    chosen = xp.nonzero(needed)[0]
+    if chosen.shape[0] in (0, needed.shape[0]):
+        return function(given) if chosen.shape[0] else otherwise
+    rest = xp.nonzero(~needed)[0]
+    return _join([function(take_members(given, chosen)), take_members(otherwise, rest)], [chosen, rest])
+
+
+def iterate(step: Callable[[T, Any], T], state: T, given: Any = None) -> T:
+    """Apply ``step(state, given)`` to each member of a flat batch until its ``state.done``.
+
+    Every leaf of ``state`` has the batch as its first axis, and so has every leaf of ``given`` that is not shared.
+    """
+    current: Any = state
+    xp, size = namespace(current.done), current.done.shape[0]
+    if xp is jnp:
+        advance = (lambda s: step(s, given)) if size == 1 else lambda s: select(s.done, s, step(s, given))
+        return while_any(lambda s: ~s.done, advance, current)
+    active, parts, places = arange(size, current.done), [], []
+    while (count := int(xp.count_nonzero(current.done))) < active.shape[0]:
+        if count:
+            finished, going = xp.nonzero(current.done)[0], xp.nonzero(~current.done)[0]
+            part, place = take_members((current, active), finished)
+            parts.append(part)
+            places.append(place)
+            current, given, active = take_members((current, given, active), going)
+        current = step(current, given)
+    return _join([*parts, current], [*places, active]) if parts else current
+
+
+def over_members(function: Callable[[Any, Any], T], batch: tuple[int, ...], data: Any, shared: Any, size: int) -> T:
+    """Call a solver that takes one flat batch axis on ``data`` whose leading axes are ``batch``.
+
+    ``size`` is about the number of values that one member works on. On a CPU, JAX takes members one at a time,
+    under a caller's ``vmap`` too, so that none waits for the slowest or pays for another's restarts.
+    """
+    xp, count = namespace(first_array(data)), math.prod(batch)
+    if xp is jnp:
+
+        def one(member: Any, shared: Any) -> T:
+            return jax.tree.map(lambda a: a[0], function(jax.tree.map(lambda a: a[None], member), shared))
+
+        mapped = sequential_vmap(one) if jax.default_backend() == "cpu" else one
+        for _ in batch:
+            mapped = jax.vmap(mapped, in_axes=(0, None))
+        return mapped(data, shared)
+    if not batch:
+        return jax.tree.map(lambda a: a[0, ...], function(jax.tree.map(lambda a: a[None, ...], data), shared))
+    flat = jax.tree.map(lambda a: xp.reshape(a, (count, *a.shape[len(batch) :])), data)
+    parts = [function(jax.tree.map(lambda a, s=s: a[s, ...], flat), shared) for s in slices(count, size)]
+    return jax.tree.map(lambda *a: xp.reshape(xp.concat(a), (*batch, *a[0].shape[1:])), *parts)
+
+
+def slices(count: int, size: int, least: int = 1) -> list[slice]:
+    """Cut ``count`` items of ``size`` numbers each into pieces that bound memory."""
+    width = max(least, CHUNK // max(size, 1))
+    return [slice(start, min(start + width, count)) for start in range(0, count, width)]
+
+
+def sum_over_rows(function: Callable[[Any], T], rows: Any, size: int) -> T:
+    """Add up ``function`` of pieces of ``rows``, whose leaves are (..., n, columns), in bounded memory."""
+    first = first_array(rows)
+    pieces = slices(first.shape[-2], size)
+
+    def piece(where: slice) -> T:
+        return function(jax.tree.map(lambda a: a[..., where, :], rows))
+
+    def add(a: T, b: T) -> T:
+        return jax.tree.map(lambda a, b: a + b, a, b)
+
+    result = piece(pieces[-1])
+    if is_jax(first) and len(pieces) > 1:
+        width = pieces[0].stop
+
+        @jax.checkpoint
+        def numbered(number: Array) -> T:
+            return function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * width, width, -2), rows))
+
+        return jax.lax.scan(lambda sums, i: (add(sums, numbered(i)), None), result, jnp.arange(len(pieces) - 1))[0]
+    for where in pieces[:-1]:
+        result = add(result, piece(where))
+    return result
+
+
+def best_of_starts(
+    run: Callable[[Any, Array], T],
+    given: Any,
+    starts: Callable[[Any, Array], Array],
+    count: int,
+    suspect: Callable[[T], Array],
+    better: Callable[[T, T], Array],
+) -> T:
+    """Run from start 0 and, for the members whose result is ``suspect``, from ``count - 1`` more.
+
+    ``starts(given, numbers)`` makes the starts. JAX takes them in turn, which compiles the solver once;
+    other libraries take them as one batch, which pays Python's overhead once.
+    """
+    like = first_array(given)
+    xp, size = namespace(like), like.shape[0]
+
+    def run_number(given: Any, number: Array) -> T:
+        return run(given, starts(given, number))
+
+    zero = arange(1, like)
+    if count == 1:
+        return run_number(given, zero)
+    if xp is jnp:
+        traced = jax.jit(run_number)
+
+        def again(state: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
+            number, needed, best = state
+            result = traced(given, number)
+            keep = (number == 0) | needed & better(result, best)
+            return number + 1, jnp.where(number == 0, suspect(result), needed), select(keep, result, best)
+
+        blank = jax.tree.map(jnp.zeros_like, traced.eval_shape(given, zero))
+        return while_any(lambda s: s[1] & (s[0] < count), again, (zero, jnp.ones(size, bool), blank))[2]
+
+    def restart(part: tuple[Any, T]) -> T:
+        given, best = part
+        members = first_array(best).shape[0]
+        jobs = arange(members * (count - 1), like)
+        results = run_number(take_members(given, jobs % members), 1 + jobs // members)
+        for start in range(0, jobs.shape[0], members):
+            result = jax.tree.map(lambda a, s=start: a[s : s + members, ...], results)
+            best = select(better(result, best), result, best)
+        return best
+
+    first = run_number(given, zero)
+    return for_members(suspect(first), restart, (given, first), first)

@@ -1,0 +1,215 @@
+"""Derivatives of solvers, on JAX, on PyTorch, and by complex steps on NumPy.
+
+A solver runs with gradients stopped, and ``implicit`` then gives its result the right derivative. On NumPy, an
+array that carries derivatives is complex, with one direction along each entry of its first axis. So code that
+standard errors pass through is analytic: it takes signs, orders and maxima of stopped values only.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import Array, is_array, is_jax, is_torch, largest, namespace
+from .control import first_array
+
+T = TypeVar("T")
+Step = Callable[[Any, Any], Any]
+Linear = Callable[[Array], Array]
+
+_COMPLEX_STEP = 2.0**-100
+_REAL_STEP = 1e-6  # Of a central difference in float64, on arguments of order one.
+
+
+def _is_complex(x: object) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind == "c"
+
+
+def carries_derivative(x: object) -> bool:
+    """Whether an array that is not JAX's is being differentiated."""
+    if is_torch(x):
+        import torch
+
+        tensor: Any = x
+        forward = torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+        return forward or (tensor.requires_grad and torch.is_grad_enabled())
+    return _is_complex(x)
+
+
+def _stopped(x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return x.real[:1] if x.dtype.kind == "c" else x
+    if is_torch(x):
+        return x.detach()
+    return jax.lax.stop_gradient(x) if is_array(x) and is_jax(x) else x
+
+
+def stop_gradient(tree: T) -> T:
+    return _stopped(tree) if type(tree) is np.ndarray else jax.tree.map(_stopped, tree)
+
+
+def change(x: Array) -> Array:
+    """Zero, with the derivative of ``x``."""
+    return x - (x.real if _is_complex(x) else stop_gradient(x))
+
+
+def value_and_gradient(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
+    """By JAX's autodiff, for a function with one value for each member of a batch."""
+    value, pull_back = jax.vjp(function, x)
+    return value, pull_back(jnp.ones_like(value))[0]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _implicit_jax(make_step: Callable[[Any, Any], Step], solution: T, inputs: Any) -> T:
+    return solution
+
+
+@_implicit_jax.defjvp
+def _implicit_jvp(make_step: Callable[[Any, Any], Step], primals: tuple[T, Any], tangents: tuple[T, Any]) -> Any:
+    solution, inputs = primals
+    with jax.default_matmul_precision("highest"):
+        step = make_step(*stop_gradient(primals))
+        solution = _implicit_jax(make_step, solution, inputs)
+        pushed = jax.jvp(partial(step, solution), (inputs,), (tangents[1],))[1]
+
+        def system(tangent: T) -> T:
+            moved = jax.jvp(lambda s: step(s, inputs), (solution,), (tangent,))[1]
+            return jax.tree.map(jnp.subtract, tangent, moved)
+
+        # The system is the identity here, so solving it is free. Its own derivative is not zero, and stating
+        # it makes derivatives of every order right.
+        return solution, jax.lax.custom_linear_solve(system, pushed, lambda _, b: b, lambda _, b: b)
+
+
+def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T:
+    """Give ``solution``, found with gradients stopped, its derivative in ``inputs``.
+
+    ``make_step(solution, inputs)`` freezes the curvature there and returns Newton's ``step(solution, inputs)``:
+    true solutions are its fixed points, and its derivative in the first argument is zero. It is called only
+    when a derivative is asked for, and may close over no array.
+    """
+    if is_jax(first_array(solution)):
+        return _implicit_jax(make_step, solution, inputs)
+    if not any(map(carries_derivative, jax.tree.leaves(inputs))):
+        return solution
+    step = make_step(solution, stop_gradient(inputs))
+    for _ in range(2 if is_torch(first_array(solution)) else 1):  # Each step makes one more order right.
+        solution = jax.tree.map(lambda a, b: stop_gradient(a) + change(b), solution, step(solution, inputs))
+    return solution
+
+
+@cache
+def _torch_functions() -> tuple[Any, Any]:
+    import torch
+
+    class LinearMap(torch.autograd.Function):
+        @staticmethod
+        def forward(b: Array, apply: Linear, transpose: Linear) -> Array:
+            return apply(b).clone()
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+            _, ctx.map, ctx.transpose = inputs
+
+        @staticmethod
+        def backward(ctx: Any, cotangent: Array) -> Any:
+            return LinearMap.apply(cotangent, ctx.transpose, ctx.map), None, None
+
+        @staticmethod
+        def jvp(ctx: Any, tangent: Array, *_: Any) -> Array:
+            return LinearMap.apply(tangent, ctx.map, ctx.transpose)
+
+    class WithGradient(torch.autograd.Function):
+        @staticmethod
+        def forward(value: Array, x: Array, gradient: Linear) -> Array:
+            return value.clone()
+
+        @staticmethod
+        def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+            ctx.save_for_backward(inputs[1])
+            ctx.save_for_forward(inputs[1])
+            ctx.gradient = inputs[2]
+
+        @staticmethod
+        def backward(ctx: Any, cotangent: Array) -> Any:
+            return None, cotangent[..., None, None] * ctx.gradient(*ctx.saved_tensors), None
+
+        @staticmethod
+        def jvp(ctx: Any, _: Any, tangent: Array, __: Any) -> Array:
+            return (ctx.gradient(*ctx.saved_tensors) * tangent).sum((-2, -1))
+
+    return LinearMap, WithGradient
+
+
+def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Array:
+    """Apply a frozen linear map, which may loop, to the change in ``b``. It is symmetric without ``transpose``."""
+    transpose = transpose or apply
+    b = change(b)
+    if is_jax(b):
+        return jax.lax.custom_linear_solve(lambda v: v, b, lambda _, v: apply(v), lambda _, v: transpose(v))
+    if is_torch(b):
+        return _torch_functions()[0].apply(b, apply, transpose)
+    return 1j * _COMPLEX_STEP * apply(b.imag / _COMPLEX_STEP) if _is_complex(b) else b
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_gradient_jax(gradient: Callable[[Array, Any], Array], value: Array, x: Array, known: Any) -> Array:
+    return value
+
+
+@_with_gradient_jax.defjvp
+def _with_gradient_jvp(gradient: Callable[[Array, Any], Array], primals: Any, tangents: Any) -> Any:
+    with jax.default_matmul_precision("highest"):
+        return _with_gradient_jax(gradient, *primals), jnp.sum(gradient(*primals[1:]) * tangents[1], axis=(-2, -1))
+
+
+def with_gradient(value: Array, x: Array, gradient: Callable[[Array, Any], Array], known: Any) -> Array:
+    """Give a stopped scalar function of the matrix ``x`` the differentiable ``gradient(x, known)``."""
+    if is_jax(x):
+        return _with_gradient_jax(gradient, value, x, known)
+    return _torch_functions()[1].apply(value, x, lambda x: gradient(x, known)) if carries_derivative(x) else value
+
+
+def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
+    """The derivative of an analytic ``function`` of matrices of order one, as a linear map."""
+    if is_jax(x):
+        return jax.linearize(function, x)[1]
+    xp = namespace(x)
+
+    def difference(direction: Array) -> Array:
+        size = largest(direction, (-2, -1))[..., None, None]
+        step = _REAL_STEP / xp.where(size > 0, size, 1.0)
+        return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+    return difference
+
+
+def linearize_both_ways(function: Callable[[Array], Array], x: Array) -> tuple[Linear, Linear]:
+    """The derivative of ``function`` and its transpose, by the autodiff of JAX or PyTorch."""
+    if is_jax(x):
+        forward = jax.linearize(function, x)[1]
+        return forward, lambda v: jax.linear_transpose(forward, x)(v)[0]
+    import torch
+
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        y = function(x)
+
+    def push(v: Array) -> Array:
+        with torch.enable_grad():
+            probe = torch.zeros_like(y, requires_grad=True)
+            return torch.autograd.grad(torch.autograd.grad(y, x, probe, create_graph=True), probe, v)[0]
+
+    return push, lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0]
+
+
+def directional_derivatives(function: Callable[[Array], T], x: Array, directions: Array) -> T:
+    """The derivative of ``function`` at a JAX or NumPy ``x`` along each entry of the first axis of ``directions``."""
+    if is_jax(x):
+        return jax.vmap(lambda direction: jax.jvp(function, (x,), (direction,))[1])(directions)
+    moved = function(x + 1j * _COMPLEX_STEP * directions)
+    count = directions.shape[0]
+    return jax.tree.map(lambda a: np.broadcast_to(a.imag / _COMPLEX_STEP, (count, *a.shape[1:])), moved)

@@ -1,0 +1,117 @@
+"""Data frames to arrays and back, through narwhals."""
+
+import importlib.util
+import re
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from .checks import columns
+
+_INDEX_NAME = re.compile(r"|Unnamed: \d+(_level_\d+)?(\.\d+)?|__index_level_\d+__")
+_NUMBER_NAME = re.compile(r"\s*(-?\d+(?:\.\d+)?)(?:\.\d+|_duplicated_\d+)?\s*")
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+
+
+def as_frame(x: Any, argument: str) -> Any:
+    """A narwhals frame, or None if ``x`` is neither a frame nor a series."""
+    try:
+        frame: Any = nw.from_native(x, pass_through=True, allow_series=True)
+    except nw.exceptions.DuplicateError as error:
+        raise ValueError(f"`{argument}` repeats a column name. {error}") from None
+    if isinstance(frame, nw.LazyFrame):
+        raise TypeError(f"`{argument}` is a lazy frame. Collect it first, or pass its chunks to `moments`.")
+    if isinstance(frame, nw.Series):
+        return frame.alias(frame.name or argument).to_frame()
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _why_text(name: str, cells: list[str], alone: bool) -> str:
+    """The likely reason that a column of a table of numbers was read as text."""
+    if alone and any(mark in text for text in [name, *cells[:2]] for mark in ";\t|"):
+        return "The file seems to use another separator, or to start with a title: check `sep=` and `skiprows=`."
+    words = [cell for cell in cells if not re.fullmatch(r"\s*-?[\d.]+(e[-+]?\d+)?\s*", cell)]
+    if not words:
+        return "It holds numbers stored as text. Convert it."
+    if _DECIMAL_COMMA.fullmatch(words[0]):
+        return f'It holds "{words[0]}": read the file with `decimal=","` or `thousands=","`.'
+    if len(words) == 1 and words[0] == cells[0] and len(cells) > 2:
+        return f'Its first cell, "{words[0]}", looks like a header: skip the title above it with `skiprows=`.'
+    if len(words) < len(cells) / 2:
+        return f'It holds "{words[0]}" among its numbers. If that marks an empty cell, name it in `na_values=`.'
+    return "Drop it, or recode it as numbers or as an ordered categorical."
+
+
+def _category_codes(series: Any) -> np.ndarray:
+    """An ordered categorical as its categories if those are rising numbers, and otherwise as their ranks."""
+    categories = series.cat.get_categories().to_list()
+    numeric = all(isinstance(c, int | float) for c in categories) and categories == sorted(categories)
+    codes = dict(zip(categories, categories if numeric else range(len(categories)), strict=True))
+    return np.array([codes.get(cell, np.nan) for cell in series.to_list()], dtype=float)
+
+
+def _column(series: Any, argument: str, alone: bool) -> np.ndarray:
+    dtype, where = series.dtype, f'Column "{series.name}" of `{argument}`'
+    if dtype.is_numeric() or dtype == nw.Boolean:
+        return series.cast(nw.Float64).to_numpy()
+    if dtype in (nw.Categorical, nw.Enum):
+        if nw.is_ordered_categorical(series):
+            return _category_codes(series)
+        raise TypeError(f"{where} has unordered categories. Give them an order, or recode them as indicators.")
+    if dtype.is_temporal():
+        raise TypeError(f"{where} holds dates or times. Drop it, or convert it to numbers.")
+    empty = series.is_null().to_numpy()
+    cells = series.drop_nulls().to_list()
+    if all(isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
+        values = np.full(len(series), np.nan)
+        values[~empty] = cells
+        return values
+    raise TypeError(f"{where} holds text. {_why_text(str(series.name), [str(cell) for cell in cells], alone)}")
+
+
+def frame_values(frame: Any, argument: str) -> np.ndarray:
+    """The cells as floats, with NaN where they are empty."""
+    if frame.implementation.is_pandas():
+        native = frame.to_native()
+        if all(isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in set(native.dtypes)):
+            values = native.to_numpy()  # The usual case, at a tenth of the cost of going column by column.
+            return values if values.dtype.kind == "f" else native.to_numpy(float)
+    dtypes = set(frame.schema.values())
+    if all(dtype.is_float() or dtype.is_integer() for dtype in dtypes) and frame.implementation.is_polars():
+        return frame.to_numpy()
+    values = np.empty(frame.shape, np.float32 if dtypes == {nw.Float32} else np.float64, order="F")
+    for j, series in enumerate(frame.iter_columns()):
+        values[:, j] = _column(series, argument, frame.shape[1] == 1)
+    return values
+
+
+def check_header(given: list[Any], values: np.ndarray, argument: str) -> None:
+    """Refuse the two misreadings of a file that leave a table of numbers: a saved index, and a lost header."""
+    if not len(values) or not all(isinstance(name, str) for name in given):
+        return
+    unnamed = [bool(_INDEX_NAME.fullmatch(name.strip())) for name in given]
+    if any(unnamed):
+        raise ValueError(
+            f"`{argument}` has no header for {columns(tuple(given), unnamed)}. If that is a saved row index, read "
+            "the file with `index_col=0`; if it comes from a stray separator, drop it; otherwise name it."
+        )
+    if len(given) > 2 and all(matches := [_NUMBER_NAME.fullmatch(name) for name in given]):
+        header = np.array([float(match[1]) for match in matches if match])
+        low, high, steps = np.fmin.reduce(values), np.fmax.reduce(values), np.diff(header)
+        if (steps > 0).any() and (steps <= 0).any() and (np.abs(header - (low + high) / 2) <= high - low).all():
+            raise ValueError(
+                f"The column names of `{argument}` look like a row of data. "
+                "Read the file with `header=None`, or rename the columns."
+            )
+
+
+def make_frame(data: dict[str, Any], library: str | None, index: Any = None) -> Any:
+    """A frame of the named library, or of the first one installed. ``index`` is a pandas index or a column's name."""
+    library = library or next(filter(importlib.util.find_spec, ("pandas", "polars", "pyarrow")), None)
+    if library is None:
+        raise ImportError("Tables need a data frame library. Install pandas, or jaxmv with its `pandas` extra.")
+    native = nw.from_dict(data, backend=library).to_native()  # type: ignore[arg-type]
+    if index is None or not nw.dependencies.is_pandas_like_dataframe(native):
+        return native
+    return native.set_index(index) if isinstance(index, str) else native.set_axis(index)

@@ -1,0 +1,139 @@
+"""Decompositions that fail softly: a bad member of a batch gives NaN and leaves the others alone."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import jax.scipy.linalg
+import numpy as np
+
+from .arrays import NUMPY, Array, constant, diagonal, eye, is_torch, namespace, to_numpy
+
+# Below this order a general solve beats the import and the second thread pool of scipy.linalg.
+_TRIANGULAR_ORDER = 256
+
+
+def _memberwise(function: Callable[..., Array], *arrays: Array) -> Array:
+    """Call a NumPy-like ``function`` whose result has the shape of its last argument."""
+    try:
+        return function(*arrays)
+    except np.linalg.LinAlgError:
+        pass
+    batch = np.broadcast_shapes(*(a.shape[:-2] for a in arrays))
+    hosts = [np.broadcast_to(to_numpy(a), (*batch, *a.shape[-2:])) for a in arrays]
+    result = np.full_like(hosts[-1], np.nan)
+    if result.size > result.shape[-1] * result.shape[-2]:
+        for member in np.ndindex(batch):
+            try:
+                result[member] = getattr(np.linalg, function.__name__)(*(a[member] for a in hosts))
+            except np.linalg.LinAlgError:
+                continue
+    return constant(result, arrays[-1])
+
+
+def _blank(result: Array, info: Array) -> Array:
+    return result.masked_fill((info != 0)[..., None, None], np.nan)
+
+
+def cholesky(matrix: Array) -> Array:
+    """The lower Cholesky factor; NaN where the matrix is not positive definite."""
+    xp = namespace(matrix)
+    if xp is jnp:
+        return jnp.linalg.cholesky(matrix, symmetrize_input=False)
+    if is_torch(matrix):
+        return _blank(*xp.linalg.cholesky_ex(matrix))
+    return _memberwise(xp.linalg.cholesky, matrix)
+
+
+def solve(matrix: Array, b: Array) -> Array:
+    """``matrix⁻¹ b`` for a matrix ``b``; not finite where ``matrix`` is singular."""
+    xp = namespace(matrix)
+    if xp is jnp:
+        return jnp.linalg.solve(matrix, b)
+    if is_torch(matrix):
+        matrix, b = matrix[None], b[None]  # PyTorch would read a b with one axis fewer as a batch of vectors.
+        return _blank(*xp.linalg.solve_ex(matrix, b[(None,) * (matrix.ndim - b.ndim)]))[0]
+    return _memberwise(xp.linalg.solve, matrix, b)
+
+
+def inverse(matrix: Array) -> Array:
+    xp = namespace(matrix)
+    if xp is jnp:
+        return jnp.linalg.inv(matrix)
+    if is_torch(matrix):
+        return _blank(*xp.linalg.inv_ex(matrix))
+    return _memberwise(xp.linalg.inv, matrix)
+
+
+def solve_lower(factor: Array, b: Array) -> Array:
+    """``factor⁻¹ b`` for a lower triangular ``factor``."""
+    xp = namespace(factor)
+    if xp is jnp:
+        batch = jnp.broadcast_shapes(factor.shape[:-2], b.shape[:-2])
+        factor, b = (jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (factor, b))
+        return jax.lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
+    if is_torch(factor):
+        return xp.linalg.solve_triangular(factor, b, upper=False)
+    if xp is NUMPY and factor.ndim == b.ndim == 2 and factor.shape[-1] >= _TRIANGULAR_ORDER:
+        from scipy.linalg import solve_triangular
+
+        return solve_triangular(factor, b, lower=True, check_finite=False)
+    return solve(factor, b)
+
+
+def inverse_factor(matrix: Array) -> Array:
+    """The inverse ``C`` of the Cholesky factor, so that ``C matrix C' = I``."""
+    return solve_lower(cholesky(matrix), eye(matrix.shape[-1], matrix))
+
+
+def solve_definite(matrix: Array, b: Array) -> Array:
+    """``matrix⁻¹ b``; NaN where the matrix is not positive definite."""
+    factor = cholesky(matrix)
+    xp = namespace(matrix)
+    if xp is jnp:
+        half = solve_lower(factor, b)
+        factor = jnp.broadcast_to(factor, (*half.shape[:-2], *factor.shape[-2:]))
+        return jax.lax.linalg.triangular_solve(factor, half, left_side=True, lower=True, transpose_a=True)
+    return solve(matrix, b) + 0 * factor[..., -1:, -1:]
+
+
+def log_det(matrix: Array) -> Array:
+    """The log-determinant; NaN where the matrix is not positive definite."""
+    xp = namespace(matrix)
+    return 2 * xp.sum(xp.log(diagonal(cholesky(matrix))), axis=-1)
+
+
+def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
+    xp = namespace(matrix)
+    if xp is jnp or bool(xp.isfinite(xp.sum(matrix))):
+        return tuple(function(matrix))
+    finite = xp.all(xp.isfinite(matrix), axis=(-2, -1))
+    parts = function(xp.where(finite[..., None, None], matrix, 0.0))
+    return tuple(xp.where(finite[(..., *[None] * (a.ndim - finite.ndim))], a, xp.nan) for a in parts)
+
+
+def eigh(matrix: Array) -> tuple[Array, ...]:
+    """Rising eigenvalues, and eigenvectors as columns, from the lower triangle."""
+    xp = namespace(matrix)
+    return _on_finite((lambda a: jnp.linalg.eigh(a, symmetrize_input=False)) if xp is jnp else xp.linalg.eigh, matrix)
+
+
+def eigenvalues(matrix: Array) -> Array:
+    """Rising eigenvalues."""
+    return _on_finite(lambda a: (namespace(a).linalg.eigvalsh(a),), matrix)[0]
+
+
+def svd(matrix: Array) -> tuple[Array, ...]:
+    """The thin decomposition ``u diag(s) vt``."""
+    return _on_finite(lambda a: namespace(a).linalg.svd(a, full_matrices=False), matrix)
+
+
+def last_eigenvectors(matrix: Array, count: int) -> Array:
+    """The eigenvectors of the ``count`` greatest eigenvalues, in rising order."""
+    order = matrix.shape[-1]
+    if namespace(matrix) is NUMPY and matrix.ndim == 2 and order > 8 * count + 32:
+        from scipy.linalg import eigh as partial_eigh
+
+        vectors = partial_eigh(matrix, subset_by_index=(order - count, order - 1), check_finite=False)[1]
+        if vectors.shape[-1] == count:  # LAPACK can return fewer from a tight cluster.
+            return vectors
+    return eigh(matrix)[1][..., order - count :]

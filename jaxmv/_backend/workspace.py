@@ -1,0 +1,117 @@
+"""Where a call is computed, in which dtype, and how its results go back to the caller's library."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import reduce
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import NUMPY, Array, device_of, is_array, is_torch, is_traced, namespace, to_numpy
+from .derivatives import carries_derivative
+
+T = TypeVar("T")
+
+
+def _is_float(x: Array) -> bool:
+    xp = namespace(x)
+    return x.dtype.kind == "f" if xp is NUMPY else xp.isdtype(x.dtype, "real floating")
+
+
+def _default_float(xp: Any, like: Array) -> Any:
+    if xp is NUMPY:
+        return np.dtype(np.float64)
+    return xp.asarray(0.0, device=device_of(like)).dtype if xp is not jnp else jax.dtypes.canonicalize_dtype(float)
+
+
+class Workspace:
+    """The library and dtype of one call, as a context.
+
+    JAX input is solved in its own dtype, and other input in float64. CPU tensors that need no gradient are
+    solved by NumPy, on the same memory, because PyTorch's overhead on small arrays is several times NumPy's.
+
+    Args:
+        data: Trees whose arrays set the library and the dtype of the results.
+        also: Trees whose arrays can set the library, but leave the dtype alone.
+        jax_function: Whether a user's JAX function takes part.
+        host: Whether the work is NumPy's whatever the input.
+    """
+
+    def __init__(self, *data: Any, also: Any = (), jax_function: bool = False, host: bool = False) -> None:
+        main = [a for a in jax.tree.leaves(data) if is_array(a)]
+        arrays = main + [a for a in jax.tree.leaves(also) if is_array(a)]
+        foreign = [a for a in arrays if namespace(a) is not NUMPY]
+        if len({namespace(a).__name__ for a in foreign}) > 1:
+            libraries = " and ".join(sorted({namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}))
+            raise TypeError(f"The arguments mix arrays of {libraries}. Convert them to one library.")
+        self._like = foreign[0] if foreign else np.empty(0)
+        self._caller = xp = namespace(self._like)
+        deciding = [a for a in main if namespace(a) is xp] or foreign[:1]
+        floats = {a.dtype for a in deciding if _is_float(a)} or {_default_float(xp, self._like)}
+        self._result = reduce(xp.result_type, [xp.float32 if xp.finfo(d).bits < 32 else d for d in floats])
+        self.epsilon = float(xp.finfo(self._result).eps)
+        """The rounding unit of the caller's data, which can be coarser than that of the work."""
+
+        gradient = is_torch(self._like) and any(map(carries_derivative, foreign))
+        if gradient and jax_function:
+            raise TypeError(
+                "A JAX function (a penalty or a rotation criterion) cannot pass gradients to PyTorch tensors. "
+                "Use JAX arrays or a built-in criterion, or detach the tensors."
+            )
+        if host and (gradient or is_traced(arrays)):
+            raise TypeError("This function needs concrete values: call it outside jit, vmap and grad.")
+        plain_tensor = is_torch(self._like) and self._like.device.type == "cpu" and not gradient
+        self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
+        self.dtype = self._result if self.xp is xp is jnp else self.xp.float64
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.xp is jnp and self._caller is not jnp:
+            self._stack.enter_context(jax.enable_x64(True))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def rows(self, x: Array) -> Array:
+        """``x`` in the working library, with its dtype, and without a copy where that can be."""
+        xp = self.xp
+        if namespace(x) is xp:
+            return x
+        if xp in (NUMPY, jnp):
+            return xp.asarray(to_numpy(x.float() if is_torch(x) and x.itemsize == 2 else x))
+        return xp.asarray(np.array(x), device=device_of(self._like))
+
+    def array(self, x: Any) -> Array:
+        """Numbers as a floating array of the work."""
+        x = self.rows(x if is_array(x) else np.asarray(x, dtype=float))
+        if self.xp is jnp:
+            return x if x.dtype == self.dtype and not x.weak_type else jax.lax.convert_element_type(x, self.dtype)
+        return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
+
+    def take(self, tree: T) -> T:
+        """A tree of the caller's, with its arrays ready for a kernel."""
+        return jax.tree.map(lambda a: a if not is_array(a) else self.array(a) if _is_float(a) else self.rows(a), tree)
+
+    def _give(self, x: Any) -> Any:
+        if not is_array(x):
+            return x
+        xp, dtype = self._caller, self._result if _is_float(x) else None
+        if xp is NUMPY:
+            x = np.asarray(x, dtype=dtype) if namespace(x) is NUMPY else np.array(x, dtype=dtype)
+            return x if x.ndim else x[()]
+        if namespace(x) is not xp:
+            return xp.asarray(np.array(x), dtype=dtype, device=device_of(self._like))
+        return x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)
+
+    def give(self, tree: T) -> T:
+        """A kernel's result in the caller's library, device and dtype."""
+        return tree if self.xp is self._caller is jnp else jax.tree.map(self._give, tree)
+
+
+def compute(function: Callable[..., T], *args: Any, **options: Any) -> T:
+    """Call a kernel on the caller's arrays."""
+    with Workspace(args) as work:
+        return work.give(function(*work.take(args), **options))

@@ -1,0 +1,1 @@
+"""The factor model, its extractions, and exploratory and confirmatory fits."""

@@ -1,0 +1,131 @@
+"""What exploratory and confirmatory fits share: the stages from a sample to a model, and a fit's recipe."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+
+from .._backend.arrays import Array, eye, is_array, is_traced, namespace, to_numpy
+from .._backend.derivatives import stop_gradient
+from .._backend.workspace import Workspace
+from .._moments.operators import Dense, Operator
+from .._rotation.transform import Rotated
+from .extraction import Limits, Start
+from .model import FactorModel, orthogonal_loadings
+from .woodbury import Pairs
+
+
+class Sample(NamedTuple):
+    """A mean and a covariance in the data's units."""
+
+    mean: Array
+    covariance: Operator
+
+    def correlation(self) -> tuple[Operator, Array, Array]:
+        """The correlation matrix, the standard deviations, and whether they exist. Where not, the identity stands in."""
+        covariance = self.covariance
+        variances = covariance.diagonal
+        xp, seen = namespace(variances), stop_gradient(variances)
+        sound = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
+        if isinstance(covariance, Dense):
+            sound = sound & xp.isfinite(xp.sum(stop_gradient(covariance.matrix), axis=(-2, -1)))
+            if is_traced(sound) or not xp.all(sound):
+                covariance = Dense(xp.where(sound[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
+        scale = xp.sqrt(covariance.diagonal)
+        return covariance.scaled(1 / scale), scale, sound
+
+
+class Solution(NamedTuple):
+    """A model before any rotation."""
+
+    model: FactorModel
+    heywood: Array
+    converged: Array
+    n_iter: Array
+    sound: Array  # Whether the sample had correlations at all.
+    deviance: Array | None = None  # log det Σ + tr(Σ⁻¹ R) on the correlation scale, where it comes free.
+    penalty: Array | None = None
+    pinned: Array | None = None  # Whether a penalty has fixed the orientation.
+
+
+class Warm(NamedTuple):
+    """An earlier model to start from. With its Heywood mask it is trusted, and only followed."""
+
+    model: FactorModel
+    heywood: Array | None = None
+
+    def start(self, variances: Array) -> Start:
+        """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
+        xp, (model, heywood) = namespace(variances), stop_gradient(self)
+        loadings = orthogonal_loadings(model)
+        ratio = variances / (xp.sum(loadings * loadings, axis=-1) + model.uniquenesses)
+        return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, heywood)
+
+
+class Estimator:
+    """A method with its options, as a pytree whose leaves are the numeric ones."""
+
+    title: ClassVar[str]
+    method: str
+    m: int
+    standardize: bool
+    limits: Limits
+
+    @property
+    def needs_jax(self) -> bool:
+        return False
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the estimates maximise the plain likelihood, as its tests assume."""
+        return self.method == "ml"
+
+    @property
+    def scoring(self) -> str:
+        """Score weights use the "sample" covariance; the "model" or the "components" alone where that is the same."""
+        return "sample"
+
+    @property
+    def pairs(self) -> Pairs:
+        return ()
+
+    def n_parameters(self, p: int) -> int:
+        """In the covariance structure."""
+        raise NotImplementedError
+
+    def prepared(self, p: int, work: Workspace) -> Self:
+        """Checked against p variables, and as a kernel takes it."""
+        raise NotImplementedError
+
+    def solve(self, sample: Sample, warm: Warm | None) -> Solution:
+        raise NotImplementedError
+
+    def orient(self, solution: Solution, anchor: Array | None) -> Rotated | None:
+        """The rotation to report the solution in; with an ``anchor``, the one nearest to those loadings."""
+        return None
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+class Recipe:
+    """A fit's options, kept in its tree's structure so that ``refit`` works and a fit can be the carry of a scan."""
+
+    def __init__(self, estimator: Estimator, missing: str, columns: tuple[int, ...] | None, library: str | None) -> None:
+        self.estimator, self.missing, self.columns, self.library = estimator, missing, columns, library
+
+    @cached_property
+    def _key(self) -> Hashable:
+        leaves, structure = jax.tree.flatten(self.estimator)
+        values = (id(a) if is_traced(a) else to_numpy(a).tobytes() if is_array(a) else a for a in leaves)
+        return structure, *values, self.missing, self.columns, self.library
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_key"}
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._key == other._key

@@ -1,0 +1,159 @@
+"""Unrotated loadings by each method, differentiable in the analysed matrix."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
+from .._backend.control import over_members, select
+from .._backend.derivatives import implicit, stop_gradient
+from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
+from .._moments.operators import Dense, Operator
+from .._moments.sample import standardized
+from .objectives import LeastSquares, Likelihood, Objective
+from .profiled import Given, Plan, is_dense, n_starts, resolved, solve_profiled
+from .sensitivity import Conditions, newton_step
+
+FLOOR = 0.005
+
+
+class Method(NamedTuple):
+    title: str
+    objective: Objective
+    iterated: bool
+    bounded: bool
+
+
+METHODS = {
+    "ml": Method("maximum likelihood", Likelihood, True, True),
+    "minres": Method("minimum residuals", LeastSquares, True, True),
+    "principal_factor": Method("iterated principal factors", LeastSquares, True, False),
+    "principal_factor_once": Method("principal factors, one step", LeastSquares, False, False),
+    "principal_component": Method("principal components", LeastSquares, False, False),
+}
+
+
+class Limits(NamedTuple):
+    """Numeric options, which a compiled kernel takes as values. Zero asks for the default, so None compiles nothing new."""
+
+    floor: Any = 0.0
+    tol: Any = 0.0
+    max_iter: Any = 1000
+
+    def bounds(self, like: Array) -> tuple[Any, Any]:
+        """The floor on a standardised uniqueness, and the least to which it may drop."""
+        unset = self.floor == 0
+        return self.floor + unset * FLOOR, self.floor + unset * (1e-10 if epsilon(like) < 1e-10 else 1e-4)
+
+    def stopping(self, like: Array, default: float = 1e-10) -> tuple[Any, Any]:
+        return self.tol + (self.tol == 0) * max(default, 400 * epsilon(like)), self.max_iter
+
+
+class Start(NamedTuple):
+    """An earlier orthogonal solution, on the analysed scale."""
+
+    loadings: Array
+    uniquenesses: Array
+    heywood: Array | None = None  # Given when the solution is trusted: no restarts, and its floors carry over.
+
+    def floors(self, floor: Array, least: Array) -> Array:
+        if self.heywood is None:
+            return floor
+        xp = namespace(floor)
+        own = xp.where(self.heywood, self.uniquenesses, self.uniquenesses / 10)
+        return xp.where(own < 0.9 * floor, xp.maximum(own, least), floor)
+
+
+class Extracted(NamedTuple):
+    loadings: Array
+    uniquenesses: Array
+    heywood: Array
+    converged: Array
+    n_iter: Array
+    deviance: Array | None  # log det Σ + tr(Σ⁻¹ R), where it comes free.
+
+
+def unexplained_variances(operator: Operator) -> Array:
+    """One minus each squared multiple correlation: zero for a variable that the others determine."""
+    xp = namespace(operator.diagonal)
+    if not isinstance(operator, Dense):
+        return xp.zeros_like(operator.diagonal)
+    correlation = standardized(operator.matrix)[0]
+    frozen, p = stop_gradient(correlation), correlation.shape[-1]
+    ridge = 16 * p * epsilon(frozen)
+    singular = ~(xp.min(diagonal(cholesky(frozen)), axis=-1) ** 2 > ridge)
+    return 1 / diagonal(inverse(correlation + ridge * as_float(singular, frozen)[..., None, None] * eye(p, frozen)))
+
+
+def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Array:
+    """Uniquenesses, as shares of the variances, to iterate from."""
+    variances = operator.diagonal
+    xp, p = namespace(variances), variances.shape[-1]
+    if not dense:
+        return xp.ones_like(variances) * (1.0 if method.objective is Likelihood else 0.5)
+    assert isinstance(operator, Dense)
+    ridge = epsilon(variances) ** 0.7
+    factor = inverse_factor(operator.matrix + eye(p, variances) * (ridge * variances)[..., None])
+    shares = 1 / (xp.sum(factor * factor, axis=-2) * variances)
+    # A variable that correlates with nothing starts at its answer, or it would be given a factor of its own.
+    shares = xp.where(shares < 1, shares * (1 - m / (2 * p) * method.bounded), 1.0 + 0 * shares)
+    return xp.where(shares > 16 * p * ridge, shares, 0.5)
+
+
+def _solve(plan: Plan, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
+    found = solve_profiled(plan, given, limits)
+    xp, leading = namespace(found.x), found.warm
+    values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
+    factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
+    converged = found.converged
+    if plan.objective is LeastSquares:
+        converged = converged & resolved(plan, found, given.operator.diagonal)
+    return factors, found.x, found.at_bound, converged, found.n_iter
+
+
+def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
+    """The analysed matrix is finite, with a mean variance of one; for ML it is a correlation matrix."""
+    method, frozen = METHODS[name], stop_gradient(operator)
+    objective, variances, dense = method.objective, frozen.diagonal, is_dense(frozen, m)
+    xp, p = namespace(variances), variances.shape[-1]
+    floor, least = (share * variances for share in stop_gradient(limits).bounds(variances))
+    loadings = None if start is None or dense else start.loadings.mT
+    if not method.iterated:
+        fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
+        guess = stop_gradient(fixed)
+    elif start is not None and start.heywood is not None:
+        guess, floor = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, variances / 2), start.floors(floor, least)
+    else:
+        guess = _first_guess(method, frozen, m, dense) * variances
+        guess = guess if start is None else select(xp.all(start.uniquenesses > 0, axis=-1), start.uniquenesses, guess)
+    if loadings is not None:
+        loadings = xp.where(xp.isfinite(loadings), loadings, 0.0)
+    if method.bounded:
+        guess, lower, least = (objective.variables(a) for a in (xp.maximum(guess, floor), floor, least))
+    else:
+        lower = least = xp.full_like(variances, -xp.inf)
+    restarts = method.bounded and (start is None or start.heywood is None)
+    plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else 1)
+    k, x, at_bound, converged, n_iter = over_members(
+        partial(_solve, plan),
+        variances.shape[:-1],
+        Given(frozen, guess, lower, least, loadings),
+        stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),
+        4 * m * p * p if dense else 64 * m * p,
+    )
+
+    if not method.iterated:
+        conditions = Conditions(operator, at_bound, fixed)
+    else:
+        conditions = Conditions(operator, ~at_bound, x if objective is Likelihood else x / variances * operator.diagonal)
+    k, x = implicit((k, x), conditions, partial(newton_step, plan))
+    loadings = (k / objective.scale_and_shift(x)[0][..., None, :]).mT
+    if not method.bounded:
+        uniquenesses = operator.diagonal - xp.sum(k * k, axis=-2)
+        rounding = 16 * epsilon(variances) * at_least(xp.sum(stop_gradient(k)[..., :1, :] ** 2, axis=-1), 1.0)
+        heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
+        return Extracted(loadings, uniquenesses, heywood, converged, n_iter, None)
+    deviance = None
+    if objective is Likelihood and stop_gradient(x).dtype == x.dtype:
+        gram = k @ k.mT
+        deviance = xp.sum(x + xp.exp(-x), axis=-1) + log_det(gram + eye(m, gram)) - xp.sum(diagonal(gram), axis=-1)
+    return Extracted(loadings, objective.uniquenesses(x), at_bound, converged, n_iter, deviance)

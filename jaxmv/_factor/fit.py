@@ -1,0 +1,398 @@
+"""``FactorFit``, and the path from users' data to one."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, eye, is_traced, namespace, outer, to_numpy
+from .._backend.checks import Names, columns
+from .._backend.control import kernel, select
+from .._backend.linalg import cholesky, inverse, solve
+from .._backend.records import assemble, record, static, updated
+from .._backend.tables import Table, find_columns
+from .._backend.workspace import Workspace
+from .._moments.coding import Coding
+from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
+from .._moments.observations import Observations, variances
+from .._moments.operators import is_wide, wide_margins
+from .._moments.reading import check_moments, polychoric, read_rows, summarized
+from .._report.summary import Report, figure, whole
+from .._rotation.options import read_rotation
+from .._rotation.rotate import aligning, read_target, rotation_problems
+from .confirmatory import Confirmatory
+from .estimator import Estimator, Recipe, Solution, Warm
+from .exploratory import Exploratory
+from .goodness import GoodnessOfFit, goodness
+from .model import FactorModel, bare_model, orthogonal_loadings
+from .modification import ModificationIndices, modification_indices
+from .pipeline import Fields, fit_incomplete, fit_moments, fit_wide, rotation_fields, turned
+from .scores import Ingredients, dual
+from .table import loadings_table
+
+
+@record
+class FactorFit(FactorModel):
+    """The result of ``efa`` or ``cfa``: a ``FactorModel``, with how it was found and how well it fits.
+
+    Attributes:
+        converged: Whether the extraction and the rotation did. An optimum on the floor counts.
+        heywood: A mask (..., p) of the variables whose uniqueness is on its floor, or not positive.
+        n_iter: Evaluations of the objective, from the start that won.
+        discrepancy: The ML fit function F at the estimates; NaN if the sample covariance or Ψ is singular.
+        n_obs: The number of observations, or their effective number under weights.
+        criterion_value, n_best: The rotation's criterion, and how many of its starts reached that value.
+    """
+
+    converged: Array = None
+    heywood: Array = None
+    n_iter: Array = None
+    discrepancy: Array = None
+    n_obs: Array = None
+    criterion_value: Array = None
+    n_best: Array = None
+    _extracted: Array = None
+    _rotation_converged: Array = None
+    _collapsed: Array = None
+    _total_variance: Array = None
+    _baseline: Array = None  # The discrepancy of uncorrelated variables.
+    _log_likelihood: Array = None  # For each observation.
+    _target: Array = None  # Of a Procrustes alignment; zero without one.
+    _moments: Moments | None = None  # None for a wide fit.
+    _recipe: Recipe = static(default=None)
+    _full_information: bool = static(default=False)
+    _scoring: str = static(default="sample")  # Which covariance gives score weights: see ``Estimator.scoring``.
+
+    @property
+    def model(self) -> FactorModel:
+        """The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole."""
+        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})  # type: ignore[attr-defined]
+
+    @property
+    def residuals(self) -> Array:
+        """The sample covariances minus the implied ones, on the scale of the loadings."""
+        if self._moments is None:
+            raise ValueError("A wide fit holds no p×p matrix, so it has no residuals. Fit `moments(x)` to get them.")
+        return self._compute(_residuals)
+
+    def refit(self, data: Any, *, weights: Any = None, counts: Any = None) -> "FactorFit":
+        """Fit other data with the same options, rotation included. Named columns are matched by name."""
+        coding = self._ordinal_coding()
+        if coding is not None and not isinstance(data, Moments):
+            data = polychoric(self._own_columns(data), np.array(coding.sizes) > 0, weights=weights, counts=counts)
+            weights = counts = None
+        recipe = self._recipe
+        fit = run_fit(data, recipe.estimator, recipe.missing, weights, counts, names=self.names, chosen=recipe.columns)
+        if fit.loadings.shape[-2] != (p := self.loadings.shape[-2]):
+            raise ValueError(f"`data` has {fit.loadings.shape[-2]} columns, but the fit has {p} variables.")
+        return updated(fit, factor_names=self.factor_names)
+
+    def rotate(
+        self, criterion: Any, *, oblique: bool | None = None, normalize: bool | None = None, n_starts: int | None = None
+    ) -> "FactorFit":
+        """The same fit in another rotation, with the options of ``jaxmv.rotate``; ``None`` undoes the rotation."""
+        recipe = self._recipe
+        if not isinstance(recipe.estimator, Exploratory):
+            raise TypeError("A confirmatory fit cannot be rotated: its pattern fixes the factors.")
+        chosen = (None, None) if criterion is None else read_rotation(criterion, "criterion", oblique, normalize, n_starts)
+        estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False)
+        rotator = updated(estimator, penalty=None)
+        with Workspace(self.loadings, also=rotator, jax_function=rotator.needs_jax) as work:
+            model = work.take(self.model._bare())
+            fields = work.give(_rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work)))
+        fit = updated(self, **fields, _recipe=Recipe(estimator, recipe.missing, recipe.columns, recipe.library))
+        if fit.converged.ndim == 0 and not is_traced(fit.converged):
+            checks.warn(rotation_problems(fit._rotation_converged, fit._collapsed))
+        return fit
+
+    def align(self, target: Any, *, how: str = "permute") -> "FactorFit":
+        """The same fit with its factors brought nearest to ``target``: loadings (..., p, m), or another fit.
+
+        ``how="permute"`` reorders and reflects them. ``how="orthogonal"`` is the Procrustes rotation, after which
+        the factors are uncorrelated.
+        """
+        how = checks.choice("how", how, ("permute", "orthogonal"))
+        if isinstance(self._recipe.estimator, Confirmatory):
+            raise TypeError("A confirmatory fit keeps its pattern's order. To compare it with a target, use `align(fit.loadings, target)`.")
+        target = read_target(target, Table(self.loadings, self.names), how)
+        if target.ndim > self.loadings.ndim:
+            raise ValueError("`target` has batch axes that the fit lacks.")
+        with Workspace(self.loadings, also=target) as work:
+            fields = _align(work.take(self.model._bare()), work.array(self._target), work.array(target), how=how)
+            return updated(self, **work.give(fields))
+
+    def pattern(self, threshold: float = 0.3) -> np.ndarray:
+        """A pattern for ``cfa``: the Boolean (p, m) mask of standardised loadings of at least ``threshold`` in size."""
+        fit = self._concrete("pattern")
+        deviations = np.sqrt(fit.communalities + fit.uniquenesses)[:, None]
+        return np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, 1, closed=True) * deviations
+
+    def table(self, *, sort: bool = False, threshold: float = 0.0, intervals: Any = None, level: float = 0.95, digits: int | None = None) -> Any:
+        """The loadings, communalities and uniquenesses as a data frame, of the library that the data came in.
+
+        Args:
+            sort: Group the variables by their strongest factor, strongest first.
+            threshold: Leave loadings that are smaller than this empty.
+            intervals: The result of ``standard_errors`` or ``bootstrap``, to add each loading's interval.
+            level: The intervals' coverage.
+            digits: Give text cells for a paper, such as "0.62 [0.51, 0.73]", in place of numbers.
+        """
+        return loadings_table(self._concrete("table"), self._recipe.library, sort, threshold, intervals, level, digits)
+
+    def goodness_of_fit(self, *, correction: str | None = "auto") -> GoodnessOfFit:
+        """The likelihood-ratio test and fit indices.
+
+        χ² is the discrepancy times a multiplier: n with ``correction=None``, as lavaan, or n − 1 − (2p + 5)/6 − 2m/3
+        with "bartlett", as ``factanal``. "auto" is Bartlett's for ``efa``, and n for ``cfa``.
+        """
+        estimator = self._recipe.estimator
+        correction = correction and checks.choice("correction", correction, ("auto", "bartlett"))
+        result = self._compute(
+            goodness,
+            bartlett=correction == "bartlett" or (correction == "auto" and isinstance(estimator, Exploratory)),
+            valid=not self._no_theory(),
+            n_parameters=estimator.n_parameters(self.loadings.shape[-2]),
+            means=self._full_information,
+        )
+        return updated(result, _why=self._no_test())
+
+    def modification_indices(self) -> ModificationIndices:
+        """For a confirmatory fit of complete data: what freeing each fixed parameter would gain."""
+        estimator = self._recipe.estimator
+        if not isinstance(estimator, Confirmatory):
+            raise TypeError("Modification indices belong to a confirmatory fit. Make one: `cfa(data, fit.pattern())`.")
+        result = self._compute(modification_indices, pattern=estimator.pattern, valid=self._kind() == "sample")
+        return updated(result, names=self.names, factor_names=self._factor_labels(), _library=self._recipe.library)
+
+    def _bare(self) -> "FactorFit":
+        return updated(super()._bare(), _recipe=None)
+
+    def _kind(self) -> str:
+        return "sample" if self._moments is None else self._moments.kind
+
+    def _ordinal_coding(self) -> Coding | None:
+        return None if self._moments is None else self._moments._coding
+
+    def _chosen_columns(self) -> tuple[int, ...] | None:
+        return self._recipe.columns
+
+    def _own_columns(self, data: Any) -> Table:
+        return _pick(read_rows(data, "data", self.names), self._recipe.columns)
+
+    def _concrete(self, what: str) -> "FactorFit":
+        if is_traced(self) or self.loadings.ndim != 2:
+            raise ValueError(f"`{what}` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit.")
+        return jax.tree.map(to_numpy, self)
+
+    def _scores_need_inverse(self) -> bool:
+        return self._scoring == "model" or (self._scoring == "sample" and self._moments is None)
+
+    def _ingredients(self) -> Ingredients:
+        """With the sample covariance in place of Σ. For unpenalised ML the two give the same weights."""
+        own, loadings = super()._ingredients(), self.loadings
+        if self._scoring == "components":  # Also right where the sample covariance is singular.
+            own = own._replace(over_covariance=lambda: dual(loadings, loadings) @ inverse(self.factor_correlation))
+        if self._moments is None:
+            components = own._replace(times_covariance=lambda b: loadings @ (self.factor_correlation @ (loadings.mT @ b)))
+            return components if self._scoring == "components" else own
+        if self._scoring == "model":
+            return own
+        sample = self._moments.covariance / outer(self.scale, self.scale)
+        own = own._replace(times_covariance=lambda b: sample @ b)
+        if self._scoring == "components":
+            return own
+        regular = namespace(sample).isfinite(self._baseline)
+        return own._replace(over_covariance=lambda: solve(select(regular, sample, self._low_rank().dense()), loadings))
+
+    def _no_theory(self) -> str:
+        """Why the fit's likelihood supports no inference, or nothing if it does."""
+        estimator = self._recipe.estimator
+        if not estimator.is_likelihood:
+            return "it holds only for maximum likelihood" + " without a penalty" * (estimator.method == "ml")
+        return "" if self._full_information else NO_THEORY.get(self._kind(), "")
+
+    def _no_test(self) -> str:
+        p = self.loadings.shape[-2]
+        if why := self._no_theory():
+            return why
+        if self._recipe.estimator.n_parameters(p) >= p * (p + 1) // 2:
+            return "the model has no degrees of freedom"
+        if self.n_obs.ndim or is_traced(self.n_obs, self.discrepancy):
+            return ""
+        if np.isnan(n := to_numpy(self.n_obs)):
+            return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
+        if n <= p or np.isnan(to_numpy(self.discrepancy)):
+            return "there are no more rows than variables" if n <= p else "the sample covariance matrix is singular"
+        return ""
+
+    def _problems(self) -> list[str]:
+        """Of one concrete fit."""
+        problems, estimator = [], self._recipe.estimator
+        if not self.converged:
+            if not self._extracted:
+                stopped = int(self.n_iter) >= estimator.limits.max_iter
+                raw = not estimator.standardize and estimator.method != "ml" and not stopped
+                advice = "Standardise: the variances may differ too much." if raw else "Try fewer factors, or a larger `max_iter`."
+                problems.append(f"The fit did not converge in {int(self.n_iter)} iterations. {advice}")
+            if self._rotation_converged is not None:
+                problems += rotation_problems(self._rotation_converged, self._collapsed)
+        if (heywood := to_numpy(self.heywood)).any():
+            what = "is on its floor" if estimator.method in ("ml", "minres") else "is not positive"
+            problems.append(f"Heywood case: the uniqueness of {columns(self.names, heywood)} {what}.")
+        if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(self.factor_correlation))).any():
+            problems.append("The factor correlations are not positive definite: two factors may be one.")
+        return problems
+
+    def _batch_notes(self) -> list[str]:
+        notes = super()._batch_notes()
+        return notes and [*notes, f"{self.heywood.any(axis=-1).sum():,} with a Heywood case."]
+
+    def _report(self) -> Report:
+        (p, m), estimator, indices = self.loadings.shape, self._recipe.estimator, self.goodness_of_fit()
+        notes, problems = [], self._problems()
+        if self._moments is not None:
+            notes = data_notes(self._moments, "full-information ML" if self._full_information else "EM")
+            problems += data_problems(self._moments)
+        described = estimator.describe()
+        if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
+            starts = f"; {self.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
+            described = described + starts if self.n_best else "maximum likelihood with a penalty, which fixes the rotation"
+        scale = "correlation scale" if estimator.standardize else "the data's units"
+        test = [indices._test_line()]
+        if np.isfinite(indices.rmsea):
+            test[0] += f" RMSEA {figure(indices.rmsea)}, CFI {figure(indices.cfi)}, SRMR {figure(indices.srmr)}."
+        title = f"{estimator.title}: {m} factor{'s' * (m > 1)}, {p:,} variables, n = {whole(self.n_obs)}, {scale}"
+        return Report(title, [f"{described[0].upper()}{described[1:]}.", *notes, *self._grids(), *test], problems)
+
+
+@kernel
+def _residuals(fit: FactorFit) -> Array:
+    assert fit._moments is not None
+    return fit._moments.covariance / outer(fit.scale, fit.scale) - fit._low_rank().dense()
+
+
+@kernel
+def _rotate(model: FactorModel, extracted: Array, estimator: Exploratory) -> Fields:
+    model = updated(model, loadings=orthogonal_loadings(model))
+    rotated = estimator.orient(Solution(model, None, None, None, None), None)
+    model = turned(model, rotated)
+    return rotation_fields(rotated) | {
+        "loadings": model.loadings,
+        "factor_correlation": model.factor_correlation,
+        "converged": extracted & rotated.converged,
+        "_target": namespace(extracted).zeros_like(model.loadings),
+    }
+
+
+def aligned(model: FactorModel, target: Array, how: str) -> tuple[FactorModel, Array]:
+    """The aligned model, and the transform from its own, or for Procrustes its orthogonal, loadings."""
+    loadings = model.loadings if how == "permute" else orthogonal_loadings(model)
+    transform = aligning(loadings, target, how)
+    identity = eye(loadings.shape[-1], loadings) + namespace(loadings).zeros_like(transform)
+    correlation = transform.mT @ model.factor_correlation @ transform if how == "permute" else identity
+    return updated(model, loadings=loadings @ transform, factor_correlation=correlation), transform
+
+
+@kernel
+def _align(model: FactorModel, earlier: Array, target: Array, *, how: str) -> Fields:
+    model, transform = aligned(model, target, how)
+    target = earlier @ transform if how == "permute" else target + 0 * earlier
+    return {"loadings": model.loadings, "factor_correlation": model.factor_correlation, "_target": target}
+
+
+def _pick(table: Table, chosen: tuple[int, ...] | None) -> Table:
+    return table.pick(chosen) if chosen is not None and table.shape[-1] > max(len(chosen), *chosen) else table
+
+
+def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
+    if init is None:
+        return None
+    if tuple(init.loadings.shape) not in (shape, shape[-2:]):
+        raise ValueError(f"`init` has loadings of shape {tuple(init.loadings.shape)}, but this fit's are {shape}.")
+    if names and init.names and names != init.names:
+        raise ValueError("`init` was fitted to other columns, or to the same columns in another order.")
+    return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
+
+
+def _wide_fields(rows: Observations, estimator: Estimator, missing: str, init: Any) -> Fields | None:
+    """None if the rows have empty cells to estimate, which takes a p×p matrix."""
+    work, table = rows.work, rows.tables["data"]
+
+    def margins_of(rows: Observations) -> tuple[Any, Array]:
+        weights, _, _, n_obs = rows.totals
+        n_obs = work.array(n_obs)
+        return wide_margins(work.array(np.ones(table.shape[-2]) if weights is None else weights), rows.blocks[0], n_obs), n_obs
+
+    margins, n_obs = margins_of(rows)
+    if missing not in ("auto", "raise") if is_traced(margins) else not np.isfinite(to_numpy(margins[1])).all():
+        rows, how = rows.resolve(missing)
+        if how != "complete":
+            return None
+        margins, n_obs = margins_of(rows)
+    if rows.visible:
+        rows.check_variances(to_numpy(margins[1]), n_obs)
+    warm = _warm(init, table.names, (*margins[0].shape, estimator.m), work)
+    return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm)
+
+
+def _fields_of_rows(rows: Observations, estimator: Estimator, missing: str, init: Any) -> Fields:
+    table = rows.tables["data"]
+    n, p = table.shape[-2:]
+    if isinstance(estimator, Exploratory) and is_wide(n, p, checks.MAX_VARIABLES):
+        if estimator.m >= n:
+            raise ValueError(f"`n_factors` is {estimator.m}, but {n} rows span at most {n - 1} dimensions.")
+        if (fields := _wide_fields(rows, estimator, missing, init)) is not None:
+            return fields | {"_moments": None}
+    checks.square_limit(p, "`efa` on complete rows does not.")
+    likelihood = estimator.method == "ml"
+    moments, rows, how = rows.estimate(missing, saturate=n > p or not likelihood)
+    if rows.visible:
+        rows.check_variances(variances(moments), moments.n_obs)
+    warm = _warm(init, table.names, (*moments.mean.shape, estimator.m), rows.work)
+    if how == "fiml" and likelihood:
+        return fit_incomplete(moments, rows.incomplete, estimator, warm) | {"_moments": moments, "_full_information": True}
+    return fit_moments(moments.mean, moments.covariance, moments.n_obs, estimator, warm) | {"_moments": moments}
+
+
+def run_fit(
+    data: Any,
+    estimator: Estimator,
+    missing: str,
+    weights: Any = None,
+    counts: Any = None,
+    *,
+    init: Any = None,
+    names: Names = None,
+    chosen: tuple[int, ...] | None = None,
+) -> FactorFit:
+    """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
+    options = {"also": (estimator, init), "jax_function": estimator.needs_jax}
+    given = summarized(data, weights, counts, missing)
+    if given is None:
+        table = read_rows(data, "data", names)
+        table = table if names and table.names else _pick(table, chosen)
+        rows = Observations.read({"data": table}, weights, counts, **options)
+        names, library = table.names or names, table.library
+        with rows.work as work:
+            fields = _fields_of_rows(rows, estimator.prepared(table.shape[-1], work), missing, init)
+            fields = work.give(fields)
+    else:
+        if names and given.names:
+            given = given if names == given.names else given._pick(find_columns(given.names, names, "`data`"))
+        elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
+            given = given._pick(chosen)
+        check_moments(given, "data")
+        names, library = given.names or names, given._library
+        with Workspace(given.covariance, **options) as work:
+            moments = work.take(given._bare())
+            warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
+            ready = estimator.prepared(moments.mean.shape[-1], work)
+            fields = fit_moments(moments.mean, moments.covariance, moments.n_obs, ready, warm)
+            fields = work.give(fields | {"_moments": moments})
+    statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
+    fit = assemble(FactorFit, **{"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs})
+    if fit.converged.ndim == 0 and not is_traced(fit.converged):
+        fresh = given is None and fit._kind() != "sample" and fit._moments is not None
+        checks.warn(fit._problems() + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
+    return fit

@@ -1,0 +1,95 @@
+"""Modification indices: the score test of each parameter that a confirmatory model holds at zero."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, constant, namespace, outer, to_numpy
+from .._backend.checks import Names
+from .._backend.control import kernel, slices
+from .._backend.frames import make_frame
+from .._backend.linalg import solve
+from .._backend.records import record, static
+from .._report.summary import Grid, Report, Summarized, row_labels
+from .parameters import Directions, Local, Pattern, directions, directions_of, entries
+
+_REDUNDANT = 1e-6  # The share of its information that a parameter must keep, after the free ones, to be identified.
+
+
+def _candidates(pattern: Pattern) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    p, m = pattern.shape
+    residuals = np.triu(np.ones((p, p), bool), 1)
+    for i, j in pattern.pairs:
+        residuals[i, j] = residuals[j, i] = False
+    correlations = np.triu(np.ones((m, m), bool), 1) & (not pattern.oblique)
+    return np.argwhere(~np.array(pattern.loadings)), np.argwhere(correlations), np.argwhere(residuals)
+
+
+@record
+class ModificationIndices(Summarized):
+    """One entry for each of ``parameters``; NaN for one that would leave the model unidentified.
+
+    Attributes:
+        index: The expected fall in χ² if that parameter alone were freed.
+        expected_change: Its expected estimate, on the scale of the fit.
+    """
+
+    index: Array
+    expected_change: Array
+    _pattern: Pattern = static()
+    names: Names = static(default=None)
+    factor_names: tuple[str, ...] = static(default=())
+    _library: str | None = static(default=None)
+
+    @property
+    def parameters(self) -> list[tuple[str, str, str]]:
+        """In lavaan's notation: (factor, "=~", variable) for a loading, and (a, "~~", b) for a covariance."""
+        variables, factors = row_labels(self.names, self._pattern.shape[0]), self.factor_names
+        loadings, correlations, residuals = _candidates(self._pattern)
+        return (
+            [(factors[j], "=~", variables[i]) for i, j in loadings]
+            + [(factors[i], "~~", factors[j]) for i, j in correlations]
+            + [(variables[i], "~~", variables[j]) for i, j in residuals]
+        )
+
+    def _sorted(self) -> dict[str, Any]:
+        index, change, parameters = to_numpy(self.index), to_numpy(self.expected_change), self.parameters
+        if index.ndim != 1:
+            raise ValueError("A table shows one fit. Take a member of the batch first.")
+        order = np.argsort(-index, kind="stable")[: np.isfinite(index).sum()]
+        names = {key: [parameters[i][k] for i in order] for k, key in enumerate(("lhs", "op", "rhs"))}
+        return names | {"index": index[order], "expected_change": change[order]}
+
+    def table(self) -> Any:
+        """A data frame, with the largest index first."""
+        return make_frame(self._sorted(), self._library)
+
+    def _is_single(self) -> bool:
+        return self.index.ndim == 1
+
+    def _report(self) -> Report:
+        lhs, op, rhs, index, change = (column[:10] for column in self._sorted().values())
+        rows = [" ".join(parts) for parts in zip(lhs, op, rhs, strict=True)]
+        if not rows:
+            return Report("Modification indices", ["None: no parameter can be freed, or the fit has no valid test."])
+        return Report("Largest modification indices", [Grid(rows, {"index": index, "expected change": change})])
+
+
+@kernel
+def modification_indices(fit: Any, *, pattern: Pattern, valid: bool) -> ModificationIndices:
+    xp, free = namespace(fit.loadings), directions(pattern)
+    local = Local.at(fit, fit._moments.covariance / outer(fit.scale, fit.scale))
+    every = directions_of(*pattern.shape, *_candidates(pattern))
+    w, information = local.precision, local.information(free, free)
+    own = 2 * (entries(w, every.a, every.a) * entries(w, every.b, every.b) + entries(w, every.a, every.b) ** 2)
+    inverse = solve(information, constant(np.eye(len(free.a)), w))
+    shared = [own[..., :0]]
+    for where in slices(len(every.a), len(free.a)):
+        cross = local.information(Directions(*(a[where] for a in every)), free)
+        shared.append(xp.sum(cross @ inverse * cross, axis=-1))
+    left = own - xp.concat(shared, axis=-1)
+    floor = max(_REDUNDANT, 1e3 * float(xp.finfo(w.dtype).eps))
+    gradient, usable = local.gradient(every), (left > floor * own) & valid
+    change = -gradient / xp.where(usable, left, 1.0)
+    index = -fit.n_obs[..., None] * gradient * change / 2
+    return ModificationIndices(xp.where(usable, index, xp.nan), xp.where(usable, change, xp.nan), pattern)

@@ -1,0 +1,168 @@
+"""Maximum likelihood and least squares, with the loadings profiled out, as functions of one spectrum.
+
+Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) − diag(s). The leading eigenpairs
+(λ, ω) of B with λ > 0 are "kept", and K = ω √λ holds the loadings, each row times its d. In both, the gradient
+is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from .._backend.arrays import Array, namespace
+
+
+class Spectrum(NamedTuple):
+    """Rising eigenvalues of B, with the squares of their vectors as rows: all p of them, or the leading few."""
+
+    values: Array
+    squares: Array
+    kept: Array
+
+    @property
+    def complete(self) -> bool:
+        return self.squares.shape[-2] == self.squares.shape[-1]
+
+    def kept_sum(self, terms: Array) -> Array:
+        xp = namespace(terms)
+        return xp.sum(xp.where(self.kept, terms, 0.0), axis=-1)
+
+    def dropped_sum(self, terms: Array, whole: Array) -> Array:
+        """Directly where every eigenvalue is known, which spares float32 a cancellation; else from the ``whole``."""
+        xp = namespace(terms)
+        if self.complete:
+            return xp.sum(xp.where(self.kept, 0.0, terms), axis=-1)
+        return xp.sum(whole, axis=-1) - self.kept_sum(terms)
+
+    def gradient(self, diagonal: Array) -> Array:
+        """The closed form of the gradient of either objective, given the diagonal of B."""
+        xp = namespace(diagonal)
+        part = xp.where(self.kept != self.complete, self.values, 0.0)
+        part = (part[..., None, :] @ self.squares)[..., 0, :]
+        return -part if self.complete else part - diagonal
+
+
+class Likelihood:
+    """x = log ψ and B = Ψ^(−1/2) R Ψ^(−1/2) − I. The value is the fit function F plus log det R."""
+
+    slope = 1.0  # Of ``weight``.
+    longest_step = 2.0
+
+    @staticmethod
+    def variables(uniquenesses: Array) -> Array:
+        return namespace(uniquenesses).log(uniquenesses)
+
+    @staticmethod
+    def uniquenesses(x: Array) -> Array:
+        return namespace(x).exp(x)
+
+    @staticmethod
+    def scale_and_shift(x: Array) -> tuple[Any, Any]:
+        xp = namespace(x)
+        return xp.exp(-x / 2), xp.ones_like(x)
+
+    @staticmethod
+    def weight(values: Array) -> Array:
+        return values + 1
+
+    @staticmethod
+    def unit(variances: Array) -> Array:
+        return namespace(variances).ones_like(variances)
+
+    @staticmethod
+    def moved(spectrum: Spectrum, step: Array) -> Array:
+        """The eigenvalues after a step in x, as Rayleigh quotients with the vectors held still."""
+        stretch = 1 + (spectrum.squares @ namespace(step).expm1(step)[..., None])[..., 0]
+        return (spectrum.values + 1) / stretch - 1
+
+    @staticmethod
+    def value(x: Array, variances: Array, spectrum: Spectrum) -> Array:
+        xp, values = namespace(x), spectrum.values
+        logs = xp.sum(xp.log1p(xp.where(spectrum.kept, values, 0.0)), axis=-1) + xp.sum(x, axis=-1)
+        return logs + spectrum.dropped_sum(values, variances * xp.exp(-x) - 1)
+
+    @staticmethod
+    def straightened(gradient: Array) -> Array:
+        """The gradient on a scale where it is linear in x for a variable without a factor."""
+        xp = namespace(gradient)
+        return -xp.log(xp.abs(1 - gradient) + 1e-3) + math.log1p(1e-3)
+
+    @staticmethod
+    def lowered(lower: Array) -> Array:
+        return lower - math.log(10)
+
+    @staticmethod
+    def steep(gradient: Array, unexplained: Array, lower: Array) -> Array:
+        """Whether a uniqueness on its floor is truly small. In a Heywood case its variable all but defines a factor,
+        so that the gradient is typically under 0.02 and ``unexplained``, one minus the leverage, is near zero."""
+        return (gradient > 0.08) | (unexplained > 0.4)
+
+
+class LeastSquares:
+    """x = ψ and B = R − Ψ. The value is half the sum of squared residuals, up to a constant."""
+
+    slope = 0.0
+    longest_step = 0.5
+
+    @staticmethod
+    def variables(uniquenesses: Array) -> Array:
+        return uniquenesses
+
+    uniquenesses = variables
+    straightened = variables
+    unit = variables
+
+    @staticmethod
+    def scale_and_shift(x: Array) -> tuple[Any, Any]:
+        return namespace(x).ones_like(x), x
+
+    @staticmethod
+    def weight(values: Array) -> Array:
+        return namespace(values).ones_like(values)
+
+    @staticmethod
+    def moved(spectrum: Spectrum, step: Array) -> Array:
+        return spectrum.values - (spectrum.squares @ step[..., None])[..., 0]
+
+    @staticmethod
+    def value(x: Array, variances: Array, spectrum: Spectrum) -> Array:
+        return spectrum.dropped_sum(spectrum.values**2, (variances - x) ** 2) / 2
+
+    @staticmethod
+    def lowered(lower: Array) -> Array:
+        return lower / 10
+
+    @staticmethod
+    def steep(gradient: Array, unexplained: Array, lower: Array) -> Array:
+        """Whether the step that the gradient asks for would still leave the uniqueness about positive."""
+        return (gradient < 1.2 * unexplained * lower) & (unexplained > 0.1)
+
+
+Objective = type[Likelihood] | type[LeastSquares]
+
+
+def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) -> Array:
+    """B, from a whole R."""
+    scale, shift = objective.scale_and_shift(x)
+    return matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]
+
+
+def product_of(objective: Objective, operator: Any, x: Array) -> Any:
+    """The map from rows v to v B."""
+    scale, shift = (a[..., None, :] for a in objective.scale_and_shift(x))
+    return lambda rows: operator.times(rows * scale) * scale - rows * shift
+
+
+def hessian(objective: Objective, values: Array, vectors: Array, kept: Array, m: int, gap: Array) -> Array:
+    """From all eigenpairs (vectors as rows), in a form without cancellation. No two are closer than ``gap``.
+
+    With w the weights and P the projector on the dropped vectors, H = (Σ_j w_j ω_j ω_j') ∘ P
+    − Σ_l Σ_j λ_j (w_l + w_j) / (λ_l − λ_j) (ω_l ∘ ω_j)(ω_l ∘ ω_j)', for kept l and dropped j.
+    """
+    xp, p = namespace(values), values.shape[-1]
+    weights, dropped = objective.weight(values), xp.where(kept[..., None], 0.0, vectors)
+    gaps = xp.maximum(values[..., p - m :, None] - values[..., None, :], gap[..., None, None])
+    coupling = values[..., None, :] * (weights[..., p - m :, None] + weights[..., None, :]) / gaps
+    coupling = xp.where(kept[..., p - m :, None], coupling, 0.0)
+    pairs = xp.reshape(vectors[..., p - m :, None, :] * dropped[..., None, :, :], (*values.shape[:-1], m * p, p))
+    weighted = pairs * xp.reshape(coupling, (*values.shape[:-1], m * p, 1))
+    return ((dropped * weights[..., None]).mT @ dropped) * (dropped.mT @ dropped) - weighted.mT @ pairs

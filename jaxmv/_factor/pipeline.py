@@ -1,0 +1,138 @@
+"""The kernels that take moments, wide rows or incomplete rows to the fields of a fit."""
+
+import math
+from typing import Any
+
+from .._backend.arrays import Array, at_least, diagonal, epsilon, eye, full, namespace, nan_unless, outer
+from .._backend.control import kernel
+from .._backend.derivatives import stop_gradient
+from .._backend.linalg import cholesky
+from .._backend.records import updated
+from .._moments.incomplete import Incomplete, maximize
+from .._moments.moments import Moments
+from .._moments.operators import Dense, wide_operator
+from .._moments.sample import on_any_sharding, unbiased
+from .._rotation.transform import Rotated
+from .estimator import Estimator, Sample, Solution, Warm
+from .model import FactorModel
+from .woodbury import LowRank, positive_part
+
+Fields = dict[str, Any]
+
+
+def turned(model: FactorModel, rotated: Rotated | None) -> FactorModel:
+    if rotated is None:
+        return model
+    return updated(model, loadings=model.loadings @ rotated.transform, factor_correlation=rotated.factor_correlation)
+
+
+def rotation_fields(rotated: Rotated | None) -> Fields:
+    parts = (None,) * 4 if rotated is None else rotated[2:]
+    return dict(zip(("criterion_value", "_rotation_converged", "_collapsed", "n_best"), parts, strict=True))
+
+
+def _estimates(estimator: Estimator, solution: Solution, n_obs: Array, variances: Array) -> Fields:
+    xp, rotated = namespace(n_obs), estimator.orient(solution, None)
+    model = turned(solution.model, rotated)
+    blanked = nan_unless(solution.sound, updated(model, mean=None, scale=None))
+    return (
+        {name: value for name, value in vars(blanked).items() if name != "residual_pairs"}
+        | rotation_fields(rotated)
+        | {
+            "mean": model.mean,
+            "scale": nan_unless(solution.sound, model.scale),
+            "converged": solution.converged if rotated is None else solution.converged & rotated.converged,
+            "heywood": solution.heywood,
+            "n_iter": solution.n_iter,
+            "n_obs": n_obs,
+            "_extracted": solution.converged,
+            "_total_variance": xp.sum(variances / (model.scale * model.scale), axis=-1),
+            "_target": xp.zeros_like(model.loadings),
+        }
+    )
+
+
+def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
+    """NaN for a matrix that is singular within rounding, with a derivative that stays finite."""
+    xp, p = namespace(correlation), correlation.shape[-1]
+    pivots = diagonal(cholesky(stop_gradient(correlation)))
+    regular = (xp.min(pivots, axis=-1) ** 2 > 16 * epsilon(pivots) * p**0.5) & ~(n_obs <= p)
+    if stop_gradient(correlation) is not correlation:
+        pivots = diagonal(cholesky(xp.where(regular[..., None, None], correlation, eye(p, pivots))))
+    return xp.where(regular, 2 * xp.sum(xp.log(pivots), axis=-1), xp.nan)
+
+
+def deviance_of(model: FactorModel, correlation: Any, deviations: Array) -> Array:
+    """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
+    plain, ratio = model._low_rank(), model.scale / deviations
+    structure, sound = positive_part(LowRank(plain.diagonal * ratio**2, plain.columns * ratio[..., None], plain.core), 64 * epsilon(ratio))
+    return nan_unless(sound, structure.deviance(correlation))
+
+
+def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
+    solution = estimator.solve(sample, warm)
+    (correlation, deviations, sound), xp = sample.correlation(), namespace(n_obs)
+    p, dense = deviations.shape[-1], isinstance(correlation, Dense)
+    deviance = solution.deviance
+    if deviance is None:
+        deviance = deviance_of(solution.model, correlation, deviations) if dense else xp.full_like(n_obs, xp.nan)
+    deviance = nan_unless(sound, deviance)
+    baseline = -log_det_or_nan(correlation.matrix, n_obs) if isinstance(correlation, Dense) else xp.full_like(n_obs, xp.nan)
+    constants = 2 * xp.sum(xp.log(deviations), axis=-1) + p * (xp.log1p(-1 / xp.where(n_obs > 1, n_obs, 2.0)) + math.log(2 * math.pi))
+    return _estimates(estimator, solution, n_obs, sample.covariance.diagonal) | {
+        "discrepancy": at_least(deviance + baseline - p, 0.0),
+        "_baseline": baseline,
+        "_log_likelihood": -(deviance + constants) / 2,
+    }
+
+
+@kernel
+def fit_moments(mean: Array, covariance: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
+    return _fit(Sample(mean, Dense(covariance)), n_obs, estimator, warm)
+
+
+@kernel
+def fit_wide(margins: tuple[Array, Array, Array], x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
+    def run(margins: Any, x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
+        mean, variance, share = margins
+        n_obs = n_obs + full(mean.shape[:-1], 0.0, mean)
+        return _fit(Sample(mean, wide_operator(x, share, n_obs, mean, variance)), n_obs, estimator, warm)
+
+    return on_any_sharding(run, margins, x, n_obs, estimator, warm)
+
+
+def _restrict(scatter: Array, warm: Warm, parameters: tuple[Estimator, Array]) -> tuple[Array, Array, Warm]:
+    estimator, n_obs = parameters
+    solution = estimator.solve(Sample(warm.model.mean, Dense(unbiased(scatter, n_obs))), warm)
+    model = solution.model
+    covariance = model._low_rank().dense() * outer(model.scale, model.scale) * (1 - 1 / n_obs)[..., None, None]
+    return covariance, 0.0 if solution.penalty is None else solution.penalty, Warm(model, solution.heywood)
+
+
+def solve_incomplete(
+    rows: Incomplete, start: tuple[Array, Array], n_obs: Array, estimator: Estimator, warm: Warm | None, tol: Any = None
+) -> tuple[Solution, Array, Array]:
+    """Full-information ML, as EM whose M-step is the complete-data fit; the completed covariance; the likelihood."""
+    mean, covariance = stop_gradient(start)
+    first = stop_gradient(estimator).solve(Sample(mean, Dense(covariance)), warm)
+    scatter = covariance * (1 - 1 / stop_gradient(n_obs))[..., None, None]
+    found = maximize(rows, (mean, scatter), _restrict, Warm(first.model, first.heywood), (estimator, n_obs), tol)
+    covariance = unbiased(found.scatter, n_obs)
+    solution = estimator.solve(Sample(found.mean, Dense(covariance)), found.warm)
+    converged, n_iter = solution.converged & found.converged, first.n_iter + found.n_iter
+    return solution._replace(converged=converged, n_iter=n_iter), covariance, found.log_likelihood
+
+
+@kernel
+def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> Fields:
+    """``moments`` are the saturated estimates, or only a start where there are too few rows for those."""
+    xp, n_obs = namespace(moments.mean), moments.n_obs
+    solution, covariance, log_likelihood = solve_incomplete(rows, (moments.mean, moments.covariance), n_obs, estimator, warm)
+    saturated = xp.full_like(n_obs, xp.nan)
+    if moments._converged is not None:
+        saturated = nan_unless(moments._converged, moments._log_likelihood)
+    return _estimates(estimator, solution, n_obs, diagonal(covariance)) | {
+        "discrepancy": at_least(2 * (saturated - log_likelihood), 0.0),
+        "_baseline": 2 * (saturated - rows.independent),
+        "_log_likelihood": log_likelihood,
+    }

@@ -1,0 +1,200 @@
+"""The minimum of a profiled objective over the uniquenesses, for a flat batch.
+
+Up to a few dozen variables: every eigenpair, and Newton's method. Beyond: a warm leading subspace, and L-BFGS
+from the diagonal of the expected Hessian, which needs only products with the matrix and so serves wide data too.
+"""
+
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, arange, as_float, at_least, constant, epsilon, eye, full, is_jax, largest, namespace
+from .._backend.control import best_of_starts, when
+from .._backend.derivatives import value_and_gradient
+from .._backend.linalg import eigh
+from .._moments.operators import Dense, Operator
+from .._numerics.bounded import Minimum, Point, Problem, improves, minimize
+from .._numerics.directions import Secants, capped, newton, quasi_newton
+from .._numerics.subspace import GUARDS, generic_basis, refine
+from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
+
+_DENSE_UP_TO = 60
+_DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
+
+
+class Plan(NamedTuple):
+    objective: Objective
+    m: int
+    dense: bool
+    iterated: bool  # Otherwise x stays as given, and only its eigenpairs are wanted.
+    n_starts: int
+
+
+class Given(NamedTuple):
+    operator: Operator
+    x: Array
+    lower: Array
+    least: Array  # How far the bound may drop.
+    loadings: Array | None  # To start the subspace from, as rows.
+
+
+class Leading(NamedTuple):
+    """The last eigenpairs of B, and the d that they belong to."""
+
+    values: Array
+    vectors: Array
+    scale: Array
+    noise: Array  # In an eigenvalue.
+
+
+def is_dense(operator: Operator, m: int) -> bool:
+    p = operator.diagonal.shape[-1]
+    crowded = p <= m + GUARDS or (4 * m > p and m * p**3 < _DENSE_BUDGET)
+    return isinstance(operator, Dense) and (p <= _DENSE_UP_TO or crowded)
+
+
+def n_starts(p: int) -> int:
+    """Local optima grow rarer with p, and starts dearer."""
+    return 17 if p <= 30 else 7 if p <= _DENSE_UP_TO else 3 if p <= 150 else 1
+
+
+def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading) -> Point:
+    xp, objective, variances = namespace(x), plan.objective, given.operator.diagonal
+    scale, shift = objective.scale_and_shift(x)
+    diagonal = variances * scale * scale - shift
+    if is_jax(x):  # With the eigenvectors held still: the envelope theorem makes that the true gradient.
+
+        def profile(y: Array) -> Array:
+            return objective.value(y, variances, spectrum._replace(values=objective.moved(spectrum, y - x)))
+
+        value, gradient = value_and_gradient(profile, x)
+    else:
+        value, gradient = objective.value(x, variances, spectrum), spectrum.gradient(diagonal)
+    eps, sizes = given.operator.rounding, objective.weight(diagonal)
+    top = at_least(spectrum.values[:, -1], 1.0)
+    noise = 8 * eps * (xp.sum(sizes + xp.abs(x), axis=-1) + xp.abs(value) + top)
+    slack = eps[:, None] * (64 * sizes + (128 + 2 * top)[:, None])
+    return Point(value, noise, gradient if plan.iterated else 0 * x, slack, objective.unit(variances), None, leading)
+
+
+def _kept(values: Array, m: int, noise: Array) -> Array:
+    return (values > noise[:, None]) & (arange(values.shape[-1], values) >= values.shape[-1] - m)
+
+
+def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, accuracy: Array) -> Point:
+    values, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(x.shape[-1], x)))  # type: ignore[union-attr]
+    vectors, noise = vectors.mT, 16 * epsilon(x) * at_least(values[:, -1], 1.0)
+    kept, first = _kept(values, plan.m, noise), x.shape[-1] - warm.values.shape[-1]
+    leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise)
+    point = _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading)
+    return point._replace(curvature=hessian(plan.objective, values, vectors, kept, plan.m, noise)) if plan.iterated else point
+
+
+def _newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
+    return capped(newton(point.curvature, point.gradient, free), plan.objective.longest_step * point.unit), None
+
+
+def _unexplained(kept: Array, squares: Array) -> Array:
+    return 1 - (as_float(kept, squares)[:, None, :] @ squares)[:, 0, :]
+
+
+def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, accuracy: Array) -> Point:
+    xp, operator = namespace(x), given.operator
+    scale, shift = plan.objective.scale_and_shift(x)
+    basis = warm.vectors * (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
+    times = product_of(plan.objective, operator, x)
+    values, vectors, error, value_error = refine(times, basis, plan.m, -xp.max(shift, axis=-1), operator.rounding, accuracy)
+    noise = 16 * operator.rounding * at_least(values[:, -1], 1.0)
+    first = values.shape[-1] - plan.m
+    spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
+    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise))
+    effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
+    curvature = _unexplained(spectrum.kept, spectrum.squares) ** 2
+    return point._replace(noise=point.noise + effect, curvature=curvature, error=error)
+
+
+def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: Secants) -> Any:
+    xp, gradient = namespace(x), plan.objective.straightened(point.gradient)
+    curvature = point.curvature + at_least(gradient, 0.0) * (plan.objective.slope / 4) + epsilon(x) ** 0.5
+    step, memory = quasi_newton(x, gradient, curvature, free, memory)
+    cap = plan.objective.longest_step * point.unit
+    step, plain = (xp.minimum(xp.maximum(a, -cap), cap) for a in (step, xp.where(free, -gradient / curvature, 0.0)))
+    return xp.where((xp.vecdot(step, point.gradient) < 0)[:, None], step, plain), memory
+
+
+def _stay(given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
+    return 0 * x, None
+
+
+def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) -> Array:
+    xp, leading = namespace(lower), point.warm
+
+    def lowered() -> Array:
+        unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
+        steep = held & plan.objective.steep(point.gradient, unexplained, lower)
+        return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
+
+    return when(xp.any(held, axis=-1), lowered, lower)
+
+
+def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum:
+    xp, (members, p) = namespace(x), x.shape
+    x = xp.maximum(x, given.lower)
+    scale = plan.objective.scale_and_shift(x)[0]
+    if plan.dense:
+        vectors = full((members, min(plan.m + 1, p), p), 0.0, x)
+        evaluate, direction, memory = _evaluate_dense, _newton, None
+    else:
+        vectors = xp.broadcast_to(generic_basis(min(plan.m + GUARDS, p), p, x), (members, min(plan.m + GUARDS, p), p))
+        if given.loadings is not None:
+            first = vectors.shape[1] - plan.m
+            known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.4 * vectors[:, first:, :]
+            vectors = xp.concat([vectors[:, :first, :], known], axis=1)
+        evaluate, direction, memory = _evaluate_subspace, _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
+    warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0])
+    if not plan.iterated:
+        return minimize(Problem(partial(evaluate, plan), _stay), given, x, given.lower, warm, None, *limits)
+    problem = Problem(partial(evaluate, plan), partial(direction, plan), partial(_relax, plan))
+    return minimize(problem, given, x, given.lower, warm, memory, *limits)
+
+
+@cache
+def _start_table(count: int, p: int, m: int) -> np.ndarray:
+    """Multipliers of the first start's uniquenesses. Local optima differ mostly in their Heywood cases, so every
+    second start puts up to m variables next to the floor, taking all of them in turn."""
+    random = np.random.default_rng(p)
+    table = random.uniform(0.3, 1.2, (count, p))
+    turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
+    for number in range(1, count, 2):
+        table[number, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
+    table[0] = 1
+    return table
+
+
+def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum:
+    """Minimise from ``given.x``, and from more starts where that solution is suspect. ``limits`` is (tol, max_iter)."""
+    xp, objective, m = namespace(given.x), plan.objective, plan.m
+
+    def starts(given: Given, numbers: Array) -> Array:
+        if plan.n_starts == 1:
+            return given.x
+        table = constant(_start_table(plan.n_starts, given.x.shape[-1], m), given.x)
+        return objective.variables(objective.uniquenesses(given.x) * xp.take(table, numbers, axis=0))
+
+    def suspect(found: Minimum) -> Array:
+        last, following = found.warm.values[:, -m], found.warm.values[:, -m - 1]
+        crowded = last - following < 0.5 * (following + objective.slope)
+        exact = found.converged & (xp.abs(following) <= epsilon(last) ** 0.5)
+        return (crowded | xp.any(found.at_bound, axis=-1) | ~found.converged) & ~exact
+
+    return best_of_starts(partial(_run, plan, limits), given, starts, plan.n_starts, suspect, improves)
+
+
+def resolved(plan: Plan, found: Minimum, variances: Array) -> Array:
+    """Whether rounding left room for the smallest variable, which fails for raw variances that differ enormously."""
+    xp, leading = namespace(variances), found.warm
+    smallest = xp.min(variances, axis=-1)
+    if not plan.iterated:
+        smallest = xp.maximum(smallest, leading.values[:, -plan.m])
+    return (leading.noise <= 1e-2 * smallest) & (largest(found.x / variances) < 20)

@@ -1,0 +1,49 @@
+"""Factor score weights. L is the pattern, Φ the factor correlations, Θ the residual covariance, and C the
+covariance of the standardised variables: the sample's for a fit, and the model's own otherwise."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._backend.arrays import Array, as_float, diagonal, eye, namespace, symmetric
+from .._backend.linalg import solve
+from .._numerics.matrix_functions import inverse_root, reciprocal, root
+
+SCORE_METHODS = ("regression", "bartlett", "anderson_rubin", "ten_berge")
+
+
+class Ingredients(NamedTuple):
+    """Each product is a function, since a method needs only some and the others may not exist."""
+
+    loadings: Array
+    correlation: Array
+    over_covariance: Callable[[], Array]  # C⁻¹L.
+    over_residuals: Callable[[], Array]  # Θ⁻¹L.
+    times_covariance: Callable[[Array], Array]
+
+
+def dual(loadings: Array, weighted: Array) -> Array:
+    """B (L'B)⁻¹, the weights along B that are unbiased for L. A factor without loadings gets none."""
+    gram = loadings.mT @ weighted
+    empty = eye(gram.shape[-1], gram) * as_float(diagonal(gram) == 0, gram)[..., None]
+    return solve(gram + empty, weighted.mT).mT
+
+
+def score_weights(parts: Ingredients, method: str) -> Array:
+    if method == "regression":
+        return parts.over_covariance() @ parts.correlation
+    if method == "ten_berge":
+        half = parts.correlation @ inverse_root(parts.correlation)
+        weights = parts.over_covariance() @ half
+        return weights @ inverse_root(symmetric((parts.loadings @ half).mT @ weights)) @ half
+    weighted = parts.over_residuals()
+    if method == "bartlett":
+        return dual(parts.loadings, weighted)
+    return weighted @ inverse_root(symmetric(weighted.mT @ parts.times_covariance(weighted)))
+
+
+def determinacy(parts: Ingredients, method: str) -> Array:
+    """The correlation of each score with its factor."""
+    xp, weights = namespace(parts.loadings), score_weights(parts, method)
+    variances = xp.sum(weights * parts.times_covariance(weights), axis=-2)
+    covariances = xp.sum(weights * (parts.loadings @ parts.correlation), axis=-2)
+    return covariances * reciprocal(root(variances, variances != 0), variances != 0)

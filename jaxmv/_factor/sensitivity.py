@@ -1,0 +1,103 @@
+"""Newton's step on the optimality conditions of an extraction, from which its derivatives follow.
+
+The conditions are B K = K K' K, and a zero gradient for the free uniquenesses. No eigenvalue difference between
+two kept factors appears: inside their span, K moves by a symmetric matrix, which is right at ties too.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._backend.arrays import Array, arange, as_float, at_least, epsilon, eye, namespace
+from .._backend.derivatives import Step, linear_map
+from .._backend.linalg import eigh
+from .._moments.operators import Operator
+from .._numerics.conjugate_gradients import conjugate_gradients
+from .._numerics.directions import pseudo_inverse, restricted
+from .._numerics.matrix_functions import reciprocal, root
+from .objectives import hessian, matrix_of, product_of
+from .profiled import Plan
+
+Linear = Callable[[Array], Array]
+
+
+class Conditions(NamedTuple):
+    operator: Operator
+    free: Array
+    anchor: Array  # The value of each x that is not free.
+
+
+def _dense_solvers(plan: Plan, given: Conditions, x: Array, values: Array, kept: Array) -> tuple[Linear, Linear]:
+    """The solutions of (λ − B) t = r outside the kept span, and of H d = g, from every eigenpair."""
+    xp, p = namespace(x), x.shape[-1]
+    spectrum, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(p, x)))  # type: ignore[union-attr]
+    is_kept = arange(p, x) >= p - xp.sum(xp.astype(kept, xp.int32), axis=-1, keepdims=True)
+    gaps, noise = values[..., None] - spectrum[..., None, :], 16 * epsilon(x) * at_least(spectrum[..., -1], 1.0)
+    inverse_gaps = reciprocal(gaps, ~is_kept[..., None, :] & (gaps > noise[..., None, None]))
+
+    def resolvent(r: Array) -> Array:
+        return (r @ vectors * inverse_gaps) @ vectors.mT
+
+    if not plan.iterated:
+        return resolvent, resolvent
+    inverse = pseudo_inverse(restricted(hessian(plan.objective, spectrum, vectors.mT, is_kept, plan.m, noise), given.free))
+    return resolvent, lambda g: (inverse @ g[..., None])[..., 0]
+
+
+def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, axes: Array) -> tuple[Linear, Linear]:
+    """The same two solutions from products alone."""
+    xp, objective, free = namespace(x), plan.objective, as_float(given.free, x)
+    times, weights = product_of(objective, given.operator, x), objective.weight(values)[..., None]
+    scale, shift = objective.scale_and_shift(x)
+    diagonal = objective.weight(given.operator.diagonal * scale * scale - shift)
+    active, values = as_float(values > 0, x)[..., None], values[..., None]
+    expected = (1 - xp.sum(axes * axes, axis=-2)) ** 2 + epsilon(x) ** 0.5
+    tolerance = epsilon(x) ** 0.55
+
+    def outside(rows: Array) -> Array:
+        return rows - (rows @ axes.mT) @ axes
+
+    def resolvent(r: Array) -> Array:
+        return conjugate_gradients(lambda t: values * t - outside(times(t)), outside(r) * active, (-1,), tolerance=tolerance / 8)
+
+    def times_hessian(v: Array) -> Array:
+        rows = axes * v[..., None, :]
+        within = (rows @ axes.mT * (weights + weights.mT) / 2) @ axes
+        beyond = values * (2 * weights * resolvent(rows) - objective.slope * outside(rows))
+        return free * (diagonal * v - xp.sum(axes * (within + beyond), axis=-2))
+
+    def solve(g: Array) -> Array:
+        return conjugate_gradients(times_hessian, free * g, (-1,), lambda r: r / expected, tolerance)
+
+    return (lambda r: linear_map(resolvent, r)), lambda g: linear_map(solve, g)
+
+
+def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) -> Step:
+    """For ``implicit``. A solution is K, with factors as rows, and x."""
+    start, x = solution
+    xp, objective = namespace(x), plan.objective
+    values = xp.sum(start * start, axis=-1)
+    kept = values > 0
+    sizes, active = root(values, kept)[..., None], as_float(kept, x)[..., None]
+    axes, sums = start / sizes, sizes + sizes.mT
+    if plan.dense:
+        resolvent, solve = _dense_solvers(plan, given, x, values, kept)
+    else:
+        resolvent, solve = _iterative_solvers(plan, given, x, values, axes)
+
+    def corrected(k: Array, x: Array, operator: Operator) -> Array:
+        residual = product_of(objective, operator, x)(k) - (k @ k.mT) @ k
+        inside = k @ axes.mT
+        turn = (inside - inside.mT) * sizes.mT / sums  # A rotation of K, which the conditions leave open.
+        return active * (k + (residual @ axes.mT / (sizes * sums) - turn) @ axes + resolvent(residual))
+
+    def step(solution: tuple[Array, Array], given: Conditions) -> tuple[Array, Array]:
+        x = xp.where(given.free, solution[1], given.anchor)
+        k = corrected(solution[0], x, given.operator)
+        if not plan.iterated:
+            return k, x
+        scale, shift = objective.scale_and_shift(x)
+        gradient = xp.sum(k * k, axis=-2) - given.operator.diagonal * scale * scale + shift
+        x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
+        return corrected(k, x, given.operator), x
+
+    return step

@@ -1,0 +1,122 @@
+"""One pass over data that do not fit in memory: an iterable of chunks, or a Dask array."""
+
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from typing import Any
+
+import array_api_compat
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import is_array, to_numpy
+from .._backend.frames import as_frame
+from .._backend.records import updated
+from .._backend.tables import Table, read_table
+from .._backend.workspace import Workspace
+from .._report.progress import progress
+from .moments import Moments
+from .observations import Observations, variances
+
+_FAN_IN = 8
+TOO_WIDE = "`efa` and `cca` take wide rows in memory directly, and form no such matrix."
+
+
+def is_dask(x: Any) -> bool:
+    return array_api_compat.is_dask_array(x)
+
+
+def is_chunked(x: Any) -> bool:
+    """Whether ``x`` is a Dask array or yields tables; a list of lists of numbers is one table."""
+    if is_array(x):
+        return is_dask(x)
+    if isinstance(x, list | tuple):
+        return bool(x) and (len(getattr(x[0], "shape", ())) == 2 or isinstance(x[0], Table))
+    if isinstance(x, Iterator):
+        return True
+    plain = isinstance(x, str | bytes | dict | Table) or hasattr(x, "shape") or hasattr(x, "__array__")
+    return isinstance(x, Iterable) and not plain and as_frame(x, "x") is None
+
+
+def _of_chunk(table: Table, weights: Any, counts: Any, missing: str) -> Moments | None:
+    """In float64 where the library has it, so that merging many chunks loses nothing. None if no row counts."""
+    checks.square_limit(table.shape[-1], TOO_WIDE)
+    if not table.shape[-2]:
+        return None
+    rows = Observations.read({"x": table}, weights, counts)
+    moments = rows.complete_moments()
+    if not np.isfinite(variances(moments)).all():
+        empty = np.isnan(to_numpy(rows.values))
+        holes = empty & ~empty.all(axis=-1, keepdims=True)
+        if missing != "listwise":
+            rows.refuse(
+                holes.reshape(-1, table.shape[-1]).any(axis=0),
+                "{argument} has empty cells in {columns}. One pass over chunks cannot use incomplete rows: "
+                'load the data, or drop those rows with `missing="listwise"`.',
+            )
+        if empty.any(axis=-1).all():
+            return None
+        rows = rows.resolve("listwise")[0]
+        if not to_numpy(rows.totals[2]).any():
+            return None
+        moments = rows.complete_moments()
+    return updated(moments, names=table.names, _library=table.library)
+
+
+def _merged(*parts: Moments | None) -> Moments | None:
+    present = [part for part in parts if part is not None]
+    return reduce(Moments.merge, present) if present else None
+
+
+def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:
+    result, start, example = None, 0, None
+    extras = {name: a for name, a in (("weights", weights), ("counts", counts)) if a is not None}
+    for number, chunk in enumerate(progress(chunks, "Moments")):
+        table = read_table(chunk, "x")
+        if result is not None and table.shape[-1] != result.mean.shape[-1]:
+            raise ValueError(f"Chunk {number} of `x` has {table.shape[-1]} columns, not {result.mean.shape[-1]}.")
+        if result is not None and table.names != result.names:
+            table = read_table(table, "x", result.names)
+        stop = start + table.shape[-2]
+        if any(len(a) < stop for a in extras.values()):
+            raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each row of all the chunks.")
+        part = _of_chunk(table, *(a if a is None else a[start:stop] for a in (weights, counts)), missing)
+        result, start = _merged(result, part), stop
+        example = table.values[..., :0, :] + 0 if example is None else example
+    if any(len(a) != start for a in extras.values()):
+        raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each of the {start:,} rows.")
+    return result, example
+
+
+def _of_block(block: Any, weights: Any, counts: Any, missing: str) -> Moments | None:
+    return _of_chunk(read_table(block, "x"), weights, counts, missing)
+
+
+def _of_dask(x: Any, weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:
+    """One task for each block of rows and a tree of merges, so only p×p results travel."""
+    import dask
+    import dask.array
+
+    if x.ndim != 2:
+        raise ValueError(f"A Dask array must have shape (rows, columns), not {x.shape}.")
+    checks.square_limit(x.shape[1], TOO_WIDE)
+    blocks = x.rechunk({1: -1}).to_delayed().ravel()
+
+    def alongside(argument: str, a: Any) -> Any:
+        if a is None:
+            return [None] * len(blocks)
+        if (a := dask.array.asarray(a)).shape != x.shape[:1]:
+            raise ValueError(f"`{argument}` must have one entry for each of {x.shape[0]} rows, not shape {a.shape}.")
+        return a.rechunk((x.chunks[0],)).to_delayed()
+
+    jobs = zip(blocks, alongside("weights", weights), alongside("counts", counts), strict=True)
+    parts = [dask.delayed(_of_block)(*job, missing) for job in jobs]
+    while len(parts) > 1:
+        parts = [dask.delayed(_merged)(*parts[i : i + _FAN_IN]) for i in range(0, len(parts), _FAN_IN)]
+    return parts[0].compute(), np.empty(0, x.dtype)
+
+
+def chunked_moments(x: Any, weights: Any, counts: Any, missing: str) -> Moments:
+    result, example = (_of_dask if is_dask(x) else _of_iterable)(x, weights, counts, missing)
+    if result is None:
+        raise ValueError("`x` has no complete rows with weight. An iterator can be read only once.")
+    return Workspace(example).give(result)

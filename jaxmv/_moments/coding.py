@@ -1,0 +1,69 @@
+"""The map from the codes of ordinal columns to their latent normal scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, is_traced, namespace, to_numpy
+from .._backend.checks import Names, label
+from .._backend.records import record, static
+from .._backend.tables import find_columns
+
+
+class Thresholds(tuple[Array, ...]):
+    """One array for each column, by position or by name; empty for a continuous column."""
+
+    names: Names = None
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            key = find_columns(self.names or (), [key], "the data")[0]
+        return super().__getitem__(key)
+
+
+@record
+class Coding:
+    """Rows are columns of the data, padded with NaN after their ``sizes`` categories."""
+
+    codes: Array
+    cuts: Array
+    centres: Array  # The mean of the latent variable within each category.
+    sizes: tuple[int, ...] = static()
+
+    @classmethod
+    def of(cls, categories: Sequence[np.ndarray], thresholds: Sequence[np.ndarray]) -> "Coding":
+        from scipy.special import ndtr
+
+        sizes = tuple(map(len, categories))
+        codes, cuts, centres = np.full((3, len(sizes), max(1, *sizes)), np.nan)
+        for j in np.flatnonzero(sizes):
+            edges = np.concatenate([[-np.inf], thresholds[j], [np.inf]])
+            codes[j, : sizes[j]], cuts[j, : sizes[j] - 1] = categories[j], thresholds[j]
+            centres[j, : sizes[j]] = -np.diff(np.exp(-(edges**2) / 2)) / np.sqrt(2 * np.pi) / np.diff(ndtr(edges))
+        return cls(codes, cuts, centres, sizes)
+
+    def thresholds(self, names: Names) -> Thresholds:
+        result = Thresholds(self.cuts[j, : max(size - 1, 0)] for j, size in enumerate(self.sizes))
+        result.names = names
+        return result
+
+    def pick(self, numbers: Sequence[int]) -> "Coding":
+        xp = namespace(self.codes)
+        codes, cuts, centres = (xp.stack([a[j, :] for j in numbers]) for a in (self.codes, self.cuts, self.centres))
+        return Coding(codes, cuts, centres, tuple(self.sizes[j] for j in numbers))
+
+    def latent(self, x: Array, names: Names, argument: str) -> Array:
+        """``x`` with each code replaced by its category's latent mean."""
+        xp = namespace(x)
+        result = xp.where(xp.isnan(self.codes[:, 0]), x, xp.nan)
+        for k in range(self.codes.shape[-1]):
+            result = xp.where(xp.abs(x - self.codes[:, k]) <= 1e-7 * xp.abs(x), self.centres[:, k], result)
+        if not is_traced(result):
+            unknown = np.argwhere(to_numpy(xp.isnan(result) & ~xp.isnan(x)))
+            if len(unknown):
+                raise ValueError(
+                    f"Column {label(names, unknown[0, -1])} of `{argument}` holds {to_numpy(x)[*unknown[0]]:g}, "
+                    "a category that the fitted data did not have. Recode it, or set it to NaN."
+                )
+        return result

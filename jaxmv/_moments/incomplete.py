@@ -1,0 +1,223 @@
+"""The normal likelihood of rows with empty cells, and its maximum by EM.
+
+With K = Σ⁻¹, the cells M that a row lacks have covariance (K_MM)⁻¹ given the others, and mean −(K_MM)⁻¹(K z)_M,
+z being the centred row with zeros in M. So a row costs the cube of the number of cells that it lacks, and rows
+need share no pattern. Columns are standardised by their observed margins throughout.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import (
+    Array,
+    arange,
+    as_float,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    namespace,
+    outer,
+    scatter_sum,
+    symmetric,
+    total,
+)
+from .._backend.control import kernel, sum_over_rows
+from .._backend.derivatives import stop_gradient
+from .._backend.linalg import inverse, inverse_factor, log_det
+from .._numerics.fixed_point import as_fixed_point, fixed_point
+from .pairwise import observed_margins
+
+_MAX_ITER = 2000
+
+Restriction = Callable[[Array, Any, Any], tuple[Array, Array, Any]]
+"""The M-step: of (completed covariance, warm start, parameters), the model's covariance, a penalty and a new start."""
+
+
+class _Group(NamedTuple):
+    """Rows that lack at most k cells. Every leaf is (..., rows, something)."""
+
+    z: Array
+    share: Array
+    cells: Array  # k distinct columns, the empty ones among them.
+    empty: Array  # One where such a column is empty, and zero elsewhere.
+
+
+class Incomplete(NamedTuple):
+    groups: tuple[_Group, ...]
+    whole: tuple[Array, Array, Array]  # Of the complete rows: their share, and their sums of z and of z z'.
+    centre: Array
+    scale: Array
+    coverage: Array  # The share of rows that show each column.
+    independent: Array  # The greatest log-likelihood of uncorrelated columns, for each observation.
+
+
+class Completed(NamedTuple):
+    """The expected moments of the complete data at the maximum, with divisor n."""
+
+    mean: Array
+    scatter: Array
+    log_likelihood: Array  # For each observation.
+    converged: Array
+    n_iter: Array
+    warm: Any
+
+
+def plan_groups(empty: np.ndarray) -> tuple[np.ndarray | None, list[tuple[np.ndarray | None, np.ndarray]]]:
+    """Sort rows by how many cells they lack, within a factor of three: the complete rows, and (rows, cells) pairs."""
+    counts = empty.sum(axis=-1)
+    if empty.ndim > 2:
+        return None, [(None, np.argsort(~empty, axis=-1, kind="stable")[..., : counts.max()])]
+    counts[counts == empty.shape[-1]] = 0  # A wholly empty row has no weight.
+    levels, groups = np.ceil(np.log(np.maximum(counts, 1)) / np.log(3) - 1e-9), []
+    for level in np.unique(levels[counts > 0]):
+        rows = np.flatnonzero((levels == level) & (counts > 0))
+        groups.append((rows, np.argsort(~empty[rows], axis=-1, kind="stable")[:, : counts[rows].max()]))
+    return np.flatnonzero(counts == 0), groups  # type: ignore[return-value]
+
+
+@kernel
+def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
+    """Without a plan, as under a trace, every row is taken to lack any cell."""
+    xp, p = namespace(x), x.shape[-1]
+    complete, groups = plan or (None, [(None, xp.broadcast_to(arange(p, x), x.shape))])
+    share = weights / xp.sum(weights, axis=-1, keepdims=True)
+    seen = as_float(~xp.isnan(x), x)
+    # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
+    _, centre, scale, _ = observed_margins(stop_gradient(x), as_float(xp.any(seen > 0, axis=-1), x))
+    z = xp.where(seen > 0, x - centre[..., None, :], 0.0) / scale[..., None, :]
+
+    def rows(a: Array, index: Array | None) -> Array:
+        return a if index is None else xp.take(a, index, axis=-2)
+
+    parts = tuple(
+        _Group(rows(z, index), rows(share[..., None], index), cells, 1 - xp.take_along_axis(rows(seen, index), cells, axis=-1))
+        for index, cells in groups
+    )
+    kept, full = (z[..., :0, :], share[..., :0, None]) if complete is None else (rows(z, complete), rows(share[..., None], complete))
+    whole = (xp.sum(full, axis=-2), (full.mT @ kept)[..., 0, :], (kept * full).mT @ kept)
+    coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
+    variance = (second / coverage - (first / coverage) ** 2) * scale**2
+    independent = -xp.sum(coverage * (xp.log(2 * math.pi * variance) + 1), axis=-1) / 2
+    return Incomplete(parts, whole, centre, scale, coverage, independent)
+
+
+def _gather(values: Array, index: Array) -> Array:
+    """``values[..., index]`` for an index (..., rows, k) whose leading axes are batch axes too."""
+    xp = namespace(values)
+    flat = xp.reshape(index, (*index.shape[:-2], -1))
+    if index.ndim == 2:
+        taken = xp.take(values, flat, axis=-1)
+    else:
+        taken = xp.take_along_axis(values, xp.broadcast_to(flat, (*values.shape[:-1], flat.shape[-1])), axis=-1)
+    return xp.reshape(taken, (*taken.shape[:-1], *index.shape[-2:]))
+
+
+def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ...]:
+    """Sums over rows of the completed z, of z z', of the conditional covariances, and of log det K_MM."""
+    xp, p, k = namespace(mean), mean.shape[-1], group.cells.shape[-1]
+    pairs = xp.reshape(group.cells[..., :, None] * p + group.cells[..., None, :], (*group.cells.shape[:-1], k * k))
+    mask = outer(group.empty, group.empty)
+    blocks = _gather(xp.reshape(precision, (*precision.shape[:-2], p * p)), pairs)
+    blocks = xp.reshape(blocks, (*blocks.shape[:-1], k, k)) * mask + eye(k, mean) * (1 - mask)
+    covariances, log_dets = (1 / blocks, xp.log(blocks[..., 0, 0])) if k == 1 else (inverse(blocks), log_det(blocks))
+    covariances = covariances * mask
+    pull = (group.z - mean[..., None, :]) @ precision
+    pull = xp.take_along_axis(pull, xp.broadcast_to(group.cells, (*pull.shape[:-1], k)), axis=-1)
+    z = group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p)
+    spread = covariances * group.share[..., None]
+    spread = scatter_sum(xp.reshape(pairs, (*pairs.shape[:-2], -1)), xp.reshape(spread, (*spread.shape[:-3], -1)), p * p)
+    return (
+        (group.share.mT @ z)[..., 0, :],
+        (z * group.share).mT @ z,
+        xp.reshape(spread, (*spread.shape[:-1], p, p)),
+        xp.sum(group.share[..., 0] * log_dets, axis=-1),
+    )
+
+
+def expectation(rows: Incomplete, mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
+    """The completed mean and scatter under a normal model, and its log-likelihood, on the standardised scale."""
+    xp = namespace(mean)
+    factor = inverse_factor(covariance)
+    precision = factor.mT @ factor
+    sums: Any = (*rows.whole[1:], 0.0, 0.0)
+    for group in rows.groups:
+        size = math.prod(mean.shape[:-1]) * (4 * group.cells.shape[-1] ** 2 + mean.shape[-1])
+        more = sum_over_rows(partial(_group_sums, mean, precision), group, size)
+        sums = [a + b for a, b in zip(sums, more, strict=True)]
+    first, second, spread, log_dets = sums
+    scatter, gap = second - outer(first, first), first - mean
+    deviance = log_dets - 2 * xp.sum(xp.log(diagonal(factor)), axis=-1) + total(precision * (scatter + outer(gap, gap)))
+    jacobian = xp.sum(rows.coverage * (xp.log(rows.scale) + math.log(2 * math.pi) / 2), axis=-1)
+    return first, symmetric(scatter + spread), -deviance / 2 - jacobian
+
+
+def _pack(mean: Array, scatter: Array) -> Array:
+    xp = namespace(mean)
+    return xp.concat([mean, xp.reshape(scatter, (*scatter.shape[:-2], -1))], axis=-1)
+
+
+def _unpack(state: Array, p: int) -> tuple[Array, Array]:
+    return state[..., :p], symmetric(namespace(state).reshape(state[..., p:], (*state.shape[:-1], p, p)))
+
+
+def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
+    rows, warm, parameters = inputs
+    mean, covariance = _unpack(state, rows.scale.shape[-1])
+    penalty: Any = 0.0
+    if restrict is not None:
+        units = outer(rows.scale, rows.scale)
+        covariance, penalty, warm = restrict(covariance * units, warm, parameters)
+        covariance = covariance / units
+    mean, scatter, log_likelihood = expectation(rows, mean, covariance)
+    return _pack(mean, scatter), log_likelihood, penalty, warm
+
+
+@kernel
+def first_step(rows: Incomplete) -> tuple[Array, Array]:
+    """The mean and scatter that are expected if columns are independent: a start that is always positive definite."""
+    rows = stop_gradient(rows)
+    zero = namespace(rows.scale).zeros_like(rows.coverage)
+    mean, scatter, _ = expectation(rows, zero, eye(zero.shape[-1], zero) + zero[..., None])
+    return rows.centre + mean * rows.scale, scatter * outer(rows.scale, rows.scale)
+
+
+def maximize(
+    rows: Incomplete,
+    start: tuple[Array, Array] | None = None,
+    restrict: Restriction | None = None,
+    warm: Any = None,
+    parameters: Any = None,
+    tol: Any = None,
+) -> Completed:
+    """EM from a mean and a scatter. Without ``restrict`` the model is saturated."""
+    p, units = rows.scale.shape[-1], outer(rows.scale, rows.scale)
+    inputs = stop_gradient((rows, parameters))
+    mean, scatter = start or first_step(rows)
+    state = stop_gradient(_pack((mean - rows.centre) / rows.scale, scatter / units))
+
+    def step(state: Array, warm: Any) -> tuple[Array, Array, Any]:
+        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], warm, inputs[1]))
+        return state, log_likelihood - penalty / 2, warm
+
+    tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
+    found = fixed_point(step, state, stop_gradient(warm), tol, _MAX_ITER)
+    live = (rows, found.warm, parameters)
+    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
+    mean, scatter = _unpack(state, p)
+    log_likelihood = _em_step(restrict, state, live)[1]
+    return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, found.converged, found.n_iter, found.warm)
+
+
+def plan_for(x: Array, empty: np.ndarray) -> Any:
+    """``plan_groups``, with its indices beside ``x``."""
+    complete, groups = plan_groups(empty)
+
+    def place(index: np.ndarray | None) -> Array | None:
+        return None if index is None else constant(index, x)
+
+    return place(complete), [(place(rows), place(cells)) for rows, cells in groups]

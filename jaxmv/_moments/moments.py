@@ -1,0 +1,236 @@
+"""``Moments``: all that most fits need from the rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, constant, diagonal, is_array, is_traced, namespace, outer, symmetric, to_numpy
+from .._backend.checks import Names, columns, label
+from .._backend.control import kernel
+from .._backend.frames import as_frame
+from .._backend.linalg import cholesky
+from .._backend.records import record, static, updated
+from .._backend.tables import Table, as_array, check_finite, find_columns, read_table
+from .._backend.workspace import Workspace, compute
+from .._report.summary import Grid, Report, Summarized, row_labels, whole
+from .coding import Coding, Thresholds
+from .sample import standardized, unbiased
+
+_ASYMMETRY = 1e-4  # Between two copies of one correlation; more than this is no rounding.
+
+NO_THEORY = {
+    "em": "complete-data formulas do not hold for moments estimated from incomplete rows",
+    "pairwise": "complete-data formulas do not hold for pairwise moments",
+    "polychoric": "normal theory does not hold for polychoric correlations",
+}
+"""Why classical tests and standard errors are unavailable, for each kind of moments that has none."""
+
+
+@record
+class Moments(Summarized):
+    """Means and covariances. Make one with ``moments``, ``polychoric`` or ``Moments.from_covariance``.
+
+    Attributes:
+        mean: (..., p).
+        covariance: (..., p, p), with divisor n − 1.
+        n_obs: The number of observations, or their effective number under weights; NaN if it is unknown.
+        n_missing: How many cells were empty.
+        repair: The largest change made to a correlation to make the matrix positive definite.
+        names: The variables' names, or None.
+        kind: "sample", "em", "pairwise" or "polychoric".
+    """
+
+    mean: Array
+    covariance: Array
+    n_obs: Array
+    n_missing: Array
+    repair: Array
+    _weight: Array  # The rows' total, which merging needs.
+    _converged: Array | None = None  # Of EM.
+    _log_likelihood: Array | None = None  # EM's maximum, for each observation.
+    _coding: Coding | None = None
+    names: Names = static(default=None)
+    kind: str = static(default="sample")
+    _library: str | None = static(default=None)
+
+    @classmethod
+    def from_covariance(
+        cls, cov: Any, n_obs: Any = None, mean: Any = None, names: Sequence[str] | None = None
+    ) -> "Moments":
+        """Moments from a published covariance or correlation matrix.
+
+        Args:
+            cov: (..., p, p), or a square data frame. Its divisor is taken to be n − 1.
+            n_obs: The sample size. Tests and standard errors need it.
+            mean: (..., p); zero by default. Scores and ``log_prob`` of raw rows need it.
+            names: The variables' names; by default, the columns of a frame.
+        """
+        table = _read_square(cov)
+        p = table.shape[-1]
+        if names is not None:
+            if isinstance(names, str) or len(names := tuple(map(str, names))) != p or len(set(names)) != p:
+                raise ValueError(f"`names` must be {p} different names, one for each variable.")
+            table = Table(table.values, names, table.library)
+        mean = np.zeros(p) if mean is None else _read_mean(mean, table.names)
+        if mean.shape[-1:] != (p,):
+            raise ValueError(f"`mean` must have {p} entries, one for each variable, but its shape is {mean.shape}.")
+        if n_obs is not None and np.ndim(n_obs) == 0:
+            checks.number("n_obs", n_obs, 1, np.inf)
+        with Workspace(table.values, also=(mean, n_obs)) as work:
+            matrix, mean, size = map(work.array, (table.values, mean, np.nan if n_obs is None else n_obs))
+            batch = checks.batch_shape(cov=matrix.shape[:-2], mean=mean.shape[:-1], n_obs=size.shape)
+            if matrix.ndim == 2 and not is_traced(matrix):
+                _check_covariance(to_numpy(matrix).astype(float), table.names, work.epsilon)
+            result = _from_covariance(matrix, mean, size, batch=batch, eps=work.epsilon)
+            return updated(work.give(result), names=table.names, _library=table.library)
+
+    @property
+    def correlation(self) -> Array:
+        """(..., p, p)."""
+        return compute(lambda covariance: standardized(covariance)[0], self.covariance)
+
+    @property
+    def thresholds(self) -> Thresholds | None:
+        """For polychoric moments, each column's cuts on its latent normal scale, by position or by name."""
+        return None if self._coding is None else self._coding.thresholds(self.names)
+
+    def merge(self, other: "Moments") -> "Moments":
+        """The moments of both sets of rows together, exactly. Named variables are matched by name."""
+        if not isinstance(other, Moments):
+            raise TypeError(f"`other` must be a Moments, not {type(other).__name__}. Make one with `moments`.")
+        if other.mean.shape[-1] != self.mean.shape[-1]:
+            raise ValueError(f"`other` has {other.mean.shape[-1]} variables, not {self.mean.shape[-1]}.")
+        for part in (self, other):
+            if part.kind != "sample":
+                raise ValueError(f"Only moments of complete rows merge exactly, and these are {part.kind} estimates.")
+            if not is_traced(part.n_obs) and np.isnan(to_numpy(part.n_obs)).all():
+                raise ValueError("Moments cannot be merged without `n_obs`.")
+        if self.names and other.names and self.names != other.names:
+            other = other._pick(find_columns(other.names, self.names, "`other`"))
+        merged = compute(_merge, self._bare(), other._bare())
+        return updated(merged, names=self.names or other.names, _library=self._library)
+
+    def _bare(self) -> "Moments":
+        """Without names, so that one compiled kernel serves every set of them."""
+        return updated(self, names=None, _library=None)
+
+    def _pick(self, numbers: Sequence[int]) -> "Moments":
+        xp, index = namespace(self.mean), constant(numbers, self.mean)
+        return updated(
+            self,
+            mean=xp.take(self.mean, index, axis=-1),
+            covariance=xp.take(xp.take(self.covariance, index, axis=-1), index, axis=-2),
+            names=self.names and tuple(self.names[j] for j in numbers),
+            _coding=self._coding and self._coding.pick(numbers),
+            _log_likelihood=None,
+        )
+
+    def _is_single(self) -> bool:
+        return self.covariance.ndim == 2
+
+    def _report(self) -> Report:
+        p = len(self.mean)
+        labels = row_labels(self.names, p)
+        table = {"mean": self.mean, "sd": np.sqrt(diagonal(self.covariance))}
+        if p <= 10 and not set(labels) & set(table):
+            table |= dict(zip(labels, self.correlation, strict=True))
+        title = f"Moments of {p:,} variables, n = {whole(self.n_obs)}"
+        return Report(title, [*data_notes(self), Grid(labels, table)], data_problems(self))
+
+
+def data_notes(moments: Moments, method: str = "EM") -> list[str]:
+    """What a summary says of how single, concrete moments were estimated."""
+    notes = ["Polychoric correlations."] if moments.kind == "polychoric" else []
+    if moments.n_missing > 0:
+        how = {"sample": "their rows were left out", "em": f"all rows used, by {method}"}
+        notes.append(f"{whole(moments.n_missing)} empty cells: {how.get(moments.kind, 'each pair uses its own rows')}.")
+    return notes
+
+
+def data_problems(moments: Moments) -> list[str]:
+    problems = []
+    if (repair := float(to_numpy(moments.repair))) > 0:
+        problems.append(
+            f"The {moments.kind} correlation matrix was not positive definite. "
+            f"It was repaired, which changed a correlation by at most {repair:.2g}."
+        )
+    if moments._converged is not None and not moments._converged:
+        problems.append("EM did not converge: there may be too few complete pairs, or columns that repeat others.")
+    return problems
+
+
+def plain_moments(mean: Array, covariance: Array, n_obs: Array, weight: Array) -> Moments:
+    xp, batch = namespace(covariance), covariance.shape[:-2]
+    n_obs, weight = (xp.broadcast_to(a, batch) if batch else a for a in (n_obs, weight))
+    return Moments(mean, covariance, n_obs, xp.zeros_like(n_obs), xp.zeros_like(n_obs), weight)
+
+
+@kernel
+def _from_covariance(matrix: Array, mean: Array, n_obs: Array, *, batch: tuple[int, ...], eps: float) -> Moments:
+    xp, p = namespace(matrix), matrix.shape[-1]
+    covariance = xp.broadcast_to(symmetric(matrix), (*batch, p, p))
+    if batch:  # A member that is no covariance matrix cannot raise, so it is blanked, and its fit is flagged.
+        correlation = standardized(matrix)[0]
+        factor = cholesky(correlation + constant(np.eye(p) * _slack(p, eps), matrix))
+        sound = xp.isfinite(factor[..., -1:, -1:]) & ~(xp.abs(correlation - correlation.mT) > _ASYMMETRY)
+        covariance = xp.where(xp.all(sound, axis=(-2, -1), keepdims=True), covariance, xp.nan)
+    return plain_moments(xp.broadcast_to(mean, (*batch, p)) + 0, covariance + 0, n_obs, n_obs)
+
+
+@kernel
+def _merge(a: Moments, b: Moments) -> Moments:
+    xp, weight = namespace(a.mean), a._weight + b._weight
+    first, second, gap = a._weight / weight, b._weight / weight, b.mean - a.mean
+    scatter = (first * second)[..., None, None] * outer(gap, gap)
+    for share, part in ((first, a), (second, b)):
+        scatter = scatter + (share * (1 - 1 / part.n_obs))[..., None, None] * part.covariance
+    unweighted = (a._weight == a.n_obs) & (b._weight == b.n_obs)
+    n_obs = xp.where(unweighted, weight, 1 / (first**2 / a.n_obs + second**2 / b.n_obs))
+    merged = plain_moments(a.mean + second[..., None] * gap, unbiased(scatter, n_obs), n_obs, weight)
+    return updated(merged, n_missing=a.n_missing + b.n_missing)
+
+
+def _read_square(cov: Any) -> Table:
+    table = read_table(cov, "cov")
+    if table.shape[-1] != table.shape[-2]:
+        raise ValueError(f"`cov` must be square, but its shape is {table.shape}. For rows of data, use `moments`.")
+    checks.square_limit(table.shape[-1], "Pass the rows to `efa` or `cca` instead.")
+    order = None if table.index is None else tuple(map(str, table.index))
+    if order and table.names and order != table.names and set(order) == set(table.names):
+        return Table(table.values[find_columns(order, table.names, "`cov`")], table.names, table.library)
+    return table
+
+
+def _read_mean(mean: Any, names: Names) -> Array:
+    if not is_array(mean) and as_frame(mean, "mean") is not None and names:
+        labelled = set(map(str, getattr(mean, "index", ()))) == set(names)
+        if labelled:
+            return read_table(mean, "mean", names, vector="row").values[0]
+    return as_array(mean, "mean")
+
+
+def _slack(p: int, eps: float) -> float:
+    """How far below zero rounding can put an eigenvalue of a correlation matrix."""
+    return max(1e-8, 8 * p * eps)
+
+
+def _check_covariance(matrix: np.ndarray, names: Names, eps: float) -> None:
+    check_finite(Table(matrix, names), "cov")
+    if (empty := np.isnan(matrix).any(axis=0)).any():
+        raise ValueError(f"`cov` has empty cells in {columns(names, empty)}. Fill in both triangles.")
+    if (flat := matrix.diagonal() <= 0).any():
+        raise ValueError(f"`cov` has a variance of zero or less for {columns(names, flat)}.")
+    correlation = standardized(matrix)[0]
+    i, j = np.unravel_index(np.argmax(np.abs(correlation - correlation.T)), matrix.shape)
+    if abs(correlation[i, j] - correlation[j, i]) > _ASYMMETRY:
+        raise ValueError(
+            f"`cov` is not symmetric: for columns {label(names, int(i))} and {label(names, int(j))} "
+            f"it has both {matrix[i, j]:g} and {matrix[j, i]:g}."
+        )
+    if np.isnan(cholesky(correlation + _slack(len(matrix), eps) * np.eye(len(matrix)))[-1, -1]):
+        raise ValueError(
+            "`cov` is not positive semi-definite: on the correlation scale its smallest eigenvalue is "
+            f"{np.linalg.eigvalsh(correlation)[0]:.2g}. Check it for a typing error, or pass the rows."
+        )

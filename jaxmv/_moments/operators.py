@@ -1,0 +1,119 @@
+"""A covariance matrix as a product: held whole, or reached through wide rows that are never copied."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from .._backend.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
+from .._backend.control import kernel, slices
+from .._backend.derivatives import stop_gradient
+from .sample import on_any_sharding
+
+_WIDE_FROM = 1000
+
+
+def is_wide(n: int, p: int, limit: int) -> bool:
+    """Whether products with the rows beat forming the matrix, or are the only way."""
+    return p > max(n, _WIDE_FROM) or p > limit
+
+
+class Dense(NamedTuple):
+    matrix: Array
+
+    @property
+    def diagonal(self) -> Array:
+        return diagonal(self.matrix)
+
+    @property
+    def rounding(self) -> Array:
+        """The relative error of a product."""
+        return full(self.matrix.shape[:-2], epsilon(self.matrix), self.matrix)
+
+    def times(self, rows: Array) -> Array:
+        return rows @ self.matrix
+
+    def scaled(self, factors: Array) -> "Dense":
+        return Dense(self.matrix * outer(factors, factors))
+
+
+class Wide(NamedTuple):
+    """The covariance of ``x * factors``. Centring happens on the short side, after the product with ``x``."""
+
+    x: Array
+    share: Array  # The rows' weights, summing to one.
+    inflation: Array  # n / (n − 1).
+    factors: Array
+    diagonal: Array
+    rounding: Array
+
+    def scores(self, rows: Array) -> Array:
+        """(..., k, p) to the centred (..., k, n)."""
+        rows = rows * self.factors[..., None, :]
+        if self.x.dtype == rows.dtype or is_jax(rows):
+            scores = rows @ self.x.mT
+        else:
+            scores = sum(rows[..., where] @ block.mT for where, block in self._blocks(rows))
+        return scores - scores @ self.share[..., None]
+
+    def covariances(self, scores: Array) -> Array:
+        """Of centred (..., k, n) with each variable: (..., k, p)."""
+        scores = scores * (self.share * self.inflation[..., None])[..., None, :]
+        if self.x.dtype == scores.dtype or is_jax(scores):
+            return scores @ self.x * self.factors[..., None, :]
+        parts = [scores @ block for _, block in self._blocks(scores)]
+        return namespace(scores).concat(parts, axis=-1) * self.factors[..., None, :]
+
+    def times(self, rows: Array) -> Array:
+        return self.covariances(self.scores(rows))
+
+    def scaled(self, factors: Array) -> "Wide":
+        return self._replace(factors=self.factors * factors, diagonal=self.diagonal * factors * factors)
+
+    def _blocks(self, like: Array) -> Array:
+        """Rows of another dtype are converted a few columns at a time."""
+        for where in slices(self.x.shape[-1], 16 * self.x.shape[-2], least=64):
+            yield where, namespace(like).astype(self.x[..., where], like.dtype)
+
+
+Operator = Dense | Wide
+
+
+def _margins_at_once(x: Array, share: Array) -> tuple[Array, Array]:
+    shift = stop_gradient(share[..., None, :] @ x)
+    offset = jnp.sum((x - shift) * share[..., None], axis=-2)
+    variance = jnp.sum((x - shift) ** 2 * share[..., None], axis=-2) - offset**2
+    return shift[..., 0, :] + offset, jnp.where(variance <= 256 * epsilon(share) * offset**2, 0, variance)
+
+
+def _margins_in_blocks(x: Array, share: Array) -> tuple[Array, Array]:
+    xp, weights = namespace(x), share[..., None, :]
+    heaviest = int(xp.argmax(xp.sum(xp.reshape(share, (-1, share.shape[-1])), axis=0)))
+    shift = xp.astype(stop_gradient(x[..., heaviest : heaviest + 1, :]), share.dtype)
+    n, p = x.shape[-2:]
+    by_columns = getattr(x, "strides", (1, 0))[-2] < getattr(x, "strides", (1, 0))[-1]
+    means, variances = [], []
+    for across in slices(p, 32 * n if by_columns else 256):
+        first = second = 0.0
+        for down in slices(n, 32 * (across.stop - across.start)):
+            centred = xp.astype(x[..., down, across], share.dtype, copy=False) - shift[..., across]
+            first, second = first + weights[..., down] @ centred, second + weights[..., down] @ (centred * centred)
+        means.append(shift[..., across] + first)
+        variances.append(second - first * first)
+    return xp.concat(means, axis=-1)[..., 0, :], xp.concat(variances, axis=-1)[..., 0, :]
+
+
+@kernel
+def wide_margins(weights: Array, x: Array, n_obs: Array) -> tuple[Array, Array, Array]:
+    """Each column's mean and variance, and each row's share of the weight."""
+    xp = namespace(weights)
+    share = weights / xp.sum(weights, axis=-1, keepdims=True)
+    mean, variance = on_any_sharding(_margins_at_once, x, share) if is_jax(x) else _margins_in_blocks(x, share)
+    return mean, variance * (n_obs / (n_obs - 1))[..., None], share
+
+
+def wide_operator(x: Array, share: Array, n_obs: Array, mean: Array, variance: Array) -> Wide:
+    xp, batch = namespace(mean), mean.shape[:-1]
+    # Products with uncentred rows lose the digits that a large mean takes.
+    rounding = epsilon(mean) * xp.sqrt(1 + xp.mean(stop_gradient(mean * mean / variance), axis=-1))
+    x, share = xp.broadcast_to(x, (*batch, *x.shape[-2:])), xp.broadcast_to(share, (*batch, share.shape[-1]))
+    return Wide(x, share, xp.broadcast_to(n_obs / (n_obs - 1), batch), xp.ones_like(mean), variance, rounding)

@@ -1,0 +1,148 @@
+"""The public ways from data to ``Moments``."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import diagonal, is_traced, outer, to_numpy
+from .._backend.checks import columns, label
+from .._backend.records import updated
+from .._backend.tables import Table, check_finite, check_not_a_matrix, find_columns, read_table
+from .chunks import TOO_WIDE, chunked_moments, is_chunked
+from .coding import Coding
+from .moments import Moments, data_problems, plain_moments
+from .observations import MISSING, Observations, variances
+from .ordinal import latent_correlations
+from .pairwise import repaired
+
+MAX_ORDINAL = 5_000
+
+
+def read_rows(data: Any, argument: str, wanted: checks.Names = None) -> Table:
+    table = read_table(data, argument, wanted)
+    check_not_a_matrix(table, argument)
+    return table
+
+
+def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "auto") -> Moments:
+    """The mean and covariance of rows, in one pass and in bounded memory.
+
+    Args:
+        x: Rows (..., n, p) as an array, a memory map or a data frame; or a Dask array; or an iterable of chunks.
+        weights: Relative weights (..., n), as ``aweights`` in ``numpy.cov``. They must be floats.
+        counts: How often each row occurred.
+        missing: What to do with empty cells: "auto" or "fiml" (EM), "pairwise", "listwise" or "raise".
+            Under a JAX transformation "auto" means that the rows are complete.
+    """
+    missing = checks.choice("missing", missing, MISSING)
+    if is_chunked(x):
+        return chunked_moments(x, weights, counts, missing)
+    table = read_rows(x, "x")
+    checks.square_limit(table.shape[-1], TOO_WIDE)
+    rows = Observations.read({"x": table}, weights, counts)
+    result, rows, _ = rows.estimate(missing)
+    if rows.visible:
+        rows.check_variances(variances(result), result.n_obs, constant=True)
+        checks.warn(data_problems(result))
+    return updated(rows.work.give(result), names=table.names, _library=table.library)
+
+
+def summarized(data: Any, weights: Any, counts: Any, missing: str) -> Moments | None:
+    """``data`` if it is a ``Moments``, its moments if it comes in chunks, and None if it is one table."""
+    if isinstance(data, Moments):
+        if weights is not None or counts is not None:
+            raise TypeError("`weights` and `counts` apply to rows. Pass them to `moments` or `polychoric`.")
+        return data
+    return chunked_moments(data, weights, counts, missing) if is_chunked(data) else None
+
+
+def check_moments(given: Moments, argument: str) -> None:
+    """Raise where one concrete ``Moments`` has no usable correlations."""
+    if given.covariance.ndim == 2 and not is_traced(given):
+        if to_numpy(given.n_obs) < 2 - 1e-6:
+            raise ValueError(f"`{argument}` has fewer than 2 rows, so it has no correlations.")
+        if (flat := ~(variances(given) > 0)).any():
+            raise ValueError(
+                f"`{argument}` is constant in {columns(given.names, flat)}, and a constant has no correlations. Drop it."
+            )
+
+
+def usable_moments(data: Any, weights: Any = None, counts: Any = None, missing: str = "auto", names: checks.Names = None) -> Moments:
+    """The moments of any ``data``, checked to have correlations."""
+    missing = checks.choice("missing", missing, MISSING)
+    given = summarized(data, weights, counts, missing)
+    if given is None:
+        given = moments(read_rows(data, "data", names), weights=weights, counts=counts, missing=missing)
+    check_moments(given, "data")
+    return given
+
+
+def _ordinal_mask(ordinal: Any, table: Table) -> np.ndarray:
+    p = table.shape[-1]
+    if ordinal is None:
+        return np.ones(p, bool)
+    chosen = [ordinal] if isinstance(ordinal, str) else list(ordinal)
+    if len(chosen) == p and all(isinstance(item, bool | np.bool_) for item in chosen):
+        return np.array(chosen)
+    return np.isin(np.arange(p), column_numbers(chosen, table.names, p, "ordinal"))
+
+
+def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argument: str) -> list[int]:
+    """The positions of columns that are given by name or by number."""
+    found = []
+    for item in items:
+        if isinstance(item, str):
+            found += find_columns(names or (), [item], "the data")
+        elif (number := checks.count(argument, item, 0)) >= width:
+            raise ValueError(f"`{argument}` names column {number}, but columns run from 0 to {width - 1}.")
+        else:
+            found.append(number)
+    return found
+
+
+def polychoric(x: Any, ordinal: Any = None, *, weights: Any = None, counts: Any = None) -> Moments:
+    """Correlations of the normal variables behind ordinal columns, by the two-step method.
+
+    Pairs are polychoric (tetrachoric, if binary), polyserial or Pearson, as their columns are ordinal or not.
+    Each pair uses the rows that show both. Empty cells of a contingency table are not corrected, as in lavaan
+    with ``zero.add=0``; psych adds 0.5. A matrix that is not positive definite is repaired, with a warning.
+    The work is done on the host, outside JAX's transformations.
+
+    Args:
+        x: Rows (n, p). An ordinal column has at most 50 categories, whose codes matter only in their order.
+        ordinal: The names or numbers of the ordinal columns; by default, all.
+        weights: Relative weights, as floats.
+        counts: How often each row occurred, for a table of response patterns.
+    """
+    table = read_rows(x, "x")
+    if table.values.ndim != 2:
+        raise ValueError(f"`x` must be one table (rows, columns), but its shape is {table.shape}.")
+    if (p := table.shape[-1]) > MAX_ORDINAL:
+        raise ValueError(f"`x` has {p:,} columns, and the limit for polychoric correlations is {MAX_ORDINAL:,}.")
+    rows = Observations.read({"x": table}, weights, counts, host=True)
+    check_finite(table, "x")
+    mask, empty = _ordinal_mask(ordinal, table), np.isnan(rows.values)
+    holes, used = empty.sum(axis=-1), ~empty.all(axis=-1)
+    times = used * (1.0 if counts is None else rows.work.array(rows.counts))
+    relative, _, weight, n_obs = Observations(rows.work, rows.tables, rows.weights, times).totals
+    if not n_obs >= 2:
+        raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
+    labels = [label(table.names, j) for j in range(p)]
+    latent = latent_correlations(rows.values, mask, None if weights is None and counts is None else relative, labels)
+    correlation, change = repaired(latent.correlation)
+    scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
+    result = updated(
+        plain_moments(latent.mean, correlation * outer(scale, scale), n_obs, weight),
+        n_missing=times @ holes,
+        repair=change,
+        kind="polychoric",
+        _coding=Coding.of(latent.categories, latent.thresholds),
+    )
+    problems = data_problems(result)
+    if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
+        pairs = checks.listing(f"({labels[i]}, {labels[j]})" for i, j in perfect)
+        problems.append(f"Empty cells in the tables of {pairs} put their estimates at ±1.")
+    checks.warn(problems)
+    return updated(rows.work.give(result), names=table.names, _library=table.library)

@@ -1,0 +1,123 @@
+"""The pass over complete rows: a mean and a covariance with the total weight as divisor."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
+from .._backend.control import kernel, slices
+from .._backend.derivatives import stop_gradient
+
+_HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
+_SPLIT_ORDER = 512
+
+
+def side_by_side(blocks: list[Array]) -> Array:
+    if len(blocks) == 1:
+        return blocks[0]
+    xp = namespace(blocks[0])
+    batch = np.broadcast_shapes(*(tuple(block.shape[:-2]) for block in blocks))
+    return xp.concat([xp.broadcast_to(block, (*batch, *block.shape[-2:])) for block in blocks], axis=-1)
+
+
+def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[Array, Array]:
+    """Shift by a typical row, which keeps a large mean from costing digits, and sum a few rows at a time."""
+    xp, n = namespace(blocks[0]), blocks[0].shape[-2]
+
+    def rows(where: slice) -> Array:
+        return side_by_side([xp.astype(block[..., where, :], dtype, copy=False) for block in blocks])
+
+    if weights is None:
+        head = stop_gradient(rows(slice(0, min(n, 32))))
+        shift = head[..., :1, :] + xp.sum(head - head[..., :1, :], axis=-2, keepdims=True) / head.shape[-2]
+    else:
+        heaviest = int(xp.argmax(xp.sum(xp.reshape(weights, (-1, n)), axis=0)))
+        shift = stop_gradient(rows(slice(heaviest, heaviest + 1)))
+    p = shift.shape[-1]
+    members = math.prod(np.broadcast_shapes(tuple(shift.shape[:-2]), () if weights is None else tuple(weights.shape[:-1])))
+    sums = products = None
+    for where in slices(n, 16 * p * members, least=max(512, 2 * p)):
+        centred = rows(where) - shift
+        share = xp.ones_like(centred[..., :, 0]) if weights is None else weights[..., where]
+        part = (centred if weights is None else centred * share[..., None]).mT @ centred
+        part, row = (xp.astype(a, xp.float64, copy=False) for a in (part, share[..., None, :] @ centred))
+        sums, products = (row, part) if sums is None else (sums + row, products + part)
+    assert sums is not None and products is not None
+    size = n if weights is None else xp.sum(weights, axis=-1)[..., None, None]
+    offset = sums / size
+    return (shift + offset)[..., 0, :], products / size - offset.mT * offset
+
+
+def _gram(z: Array) -> Array:
+    """z'z. XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
+    if z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
+        return z.mT @ z
+    parts = jnp.array_split(z, 4, axis=-1)
+    upper = {(i, j): parts[i].mT @ parts[j] for i in range(4) for j in range(i, 4)}
+    return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
+
+
+def on_any_sharding(function: Any, *args: Any) -> Any:
+    """Call ``function`` on arrays whose rows may lie along explicit mesh axes; its result is replicated."""
+    meshes = [jax.typeof(a).sharding.mesh for a in jax.tree.leaves(args) if isinstance(a, jax.Array)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=jax.P())(*args)
+
+
+def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Array, Array]:
+    """Whole-array operations, which XLA fuses and can shard by rows."""
+    x = side_by_side([block.astype(dtype) for block in blocks])
+    share = None if weights is None else weights / jnp.sum(weights, axis=-1, keepdims=True)
+
+    def average(rows: Array) -> Array:
+        return jnp.mean(rows, axis=-2, keepdims=True) if share is None else share[..., None, :] @ rows
+
+    shift = stop_gradient(average(x))
+    centred = x - shift
+    offset = average(centred)
+    products = _gram(centred) / x.shape[-2] if share is None else (centred * share[..., None]).mT @ centred
+    covariance = products - offset.mT * offset
+    varies = ~(diagonal(covariance) <= 256 * epsilon(x) * offset[..., 0, :] ** 2)
+    return (shift + offset)[..., 0, :], covariance * outer(varies, varies)
+
+
+@kernel
+def _compiled(blocks: list[Array], weights: Array | None, *, dtype: Any) -> tuple[Array, Array]:
+    return on_any_sharding(partial(_at_once, dtype), blocks, weights)
+
+
+def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[Array, Array]:
+    """The moments of tables that stand side by side. Rows keep their own dtype until a block of them is used."""
+    if not is_jax(blocks[0]):
+        with np.errstate(all="ignore"):
+            return _in_blocks(blocks, weights, dtype)
+    work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
+    if work > _HOST_WORK and weights is None and not is_traced(blocks):
+        device, *others = {device for block in blocks for device in block.devices()}
+        if device.platform == "cpu" and not others:
+            moments = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
+            return jax.device_put(tuple(a.astype(dtype) for a in moments), device if blocks[0].committed else None)
+    return _compiled(blocks, weights, dtype=dtype)
+
+
+def unbiased(scatter: Array, n_obs: Array) -> Array:
+    """From the divisor n to n − 1. One observation has no scatter, and keeps none."""
+    return scatter * (n_obs / at_least(n_obs - 1, 1e-3))[..., None, None]
+
+
+def standardized(covariance: Array) -> tuple[Array, Array]:
+    """The correlation matrix and the standard deviations."""
+    xp = namespace(covariance)
+    if xp is NUMPY:
+        with np.errstate(all="ignore"):
+            scale = np.sqrt(diagonal(covariance))
+            return covariance * outer(1 / scale, 1 / scale), scale
+    scale = xp.sqrt(diagonal(covariance))
+    return covariance * outer(1 / scale, 1 / scale), scale

@@ -1,0 +1,1 @@
+"""Optimisers, eigenproblems and their derivatives. Nothing here knows any statistics."""

@@ -1,0 +1,84 @@
+"""Tail probabilities, from scipy.special on the host and from jax.scipy.special on JAX arrays."""
+
+from typing import Any
+
+import jax.scipy.special
+import numpy as np
+
+from .._backend.arrays import Array, at_least, constant, full, is_jax, is_torch, namespace, to_numpy
+from .._backend.control import while_any
+from .._backend.derivatives import carries_derivative, change, stop_gradient
+
+_MIXTURE_TERMS = 129
+_BISECTIONS = 50
+
+
+def _special(name: str, *args: Array) -> Array:
+    """A function that both libraries offer under one name. The last argument sets the library."""
+    if is_jax(args[-1]):
+        return getattr(jax.scipy.special, name)(*args)
+    import scipy.special
+
+    return constant(getattr(scipy.special, name)(*map(to_numpy, args)), args[-1])
+
+
+def _with_slope(value: Array, x: Array, log_density: Any) -> Array:
+    """A tail probability that was computed on the host, with its derivative in ``x`` for PyTorch."""
+    if not (is_torch(x) and carries_derivative(x)):
+        return value
+    slope = -namespace(x).exp(log_density(x))
+    return value + (slope + stop_gradient(slope)) / 2 * change(x)  # The trapezoid rule: right to second order.
+
+
+def chi_square_tail(statistic: Array, df: Array) -> Array:
+    xp, half = namespace(statistic), stop_gradient(df) / 2
+    return _with_slope(
+        _special("gammaincc", half, statistic / 2),
+        statistic / 2,
+        lambda x: (half - 1) * xp.log(x) - x - _special("gammaln", half),
+    )
+
+
+def f_tail(statistic: Array, df1: Array, df2: Array) -> Array:
+    xp, (a, b) = namespace(statistic), stop_gradient((df2 / 2, df1 / 2))
+    share = df2 / (df2 + df1 * statistic)
+    return _with_slope(
+        _special("betainc", a, b, share),
+        1 - share,
+        lambda x: (b - 1) * xp.log(x) + (a - 1) * xp.log1p(-x) - _special("betaln", a, b),
+    )
+
+
+def _noncentral_cdf(x: Array, df: Array, noncentrality: Array) -> Array:
+    """A Poisson mixture of central χ², summed on a grid whose step grows with the Poisson's spread."""
+    xp, mean = namespace(x), noncentrality[..., None] / 2
+    stride = xp.ceil(xp.sqrt(mean + 1) / 6)
+    terms = xp.floor(mean) + stride * constant(np.arange(_MIXTURE_TERMS) - _MIXTURE_TERMS // 2 + 0.0, x)
+    counts = at_least(terms, 0.0)
+    logs = xp.where(terms >= 0, _special("xlogy", counts, mean) - _special("gammaln", counts + 1), -xp.inf)
+    weights = xp.exp(logs - xp.max(logs, axis=-1, keepdims=True))
+    parts = _special("gammainc", df[..., None] / 2 + counts, x[..., None] / 2)
+    return xp.sum(weights * parts, axis=-1) / xp.sum(weights, axis=-1)
+
+
+def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:
+    """The noncentrality at which the χ² distribution function of ``statistic`` is ``probability``, or zero."""
+    xp = namespace(statistic)
+    x, df, probability = xp.broadcast_arrays(*stop_gradient((statistic, df, probability)))
+    if is_jax(x):
+
+        def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            count, low, width = state
+            above = _noncentral_cdf(x, df, low + width / 2) > probability
+            return count + 1, xp.where(above, low + width / 2, low), width / 2
+
+        start = (full((), 0, x), 0 * x, x + 10 * xp.sqrt(x) + 10)
+        found = while_any(lambda state: state[0] < _BISECTIONS, halve, start)[1]
+    else:
+        found = xp.where(_special("gammainc", df / 2, x / 2) <= probability, 0.0, _special("chndtrinc", x, df, probability))
+    if not (is_jax(x) or carries_derivative(statistic)):
+        return found
+    # Holding the probability fixed, dλ/dx is the ratio of the densities with df and with df + 2 degrees.
+    lower, middle, upper = (_noncentral_cdf(x, at_least(df + shift, 1e-3), found) for shift in (0, 2, 4))
+    ratio = (df * (lower - middle) + found * (middle - upper)) / (x * (lower - middle))
+    return found + xp.where((found > 0) & xp.isfinite(ratio), ratio, 0.0) * change(statistic)

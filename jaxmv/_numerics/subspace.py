@@ -1,0 +1,94 @@
+"""Leading eigenpairs of a symmetric matrix that is known through products, refined from a warm basis.
+
+Vectors are rows, (..., k, p), which BLAS multiplies up to twice as fast as columns. Eigenvalues rise.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, at_least, at_most, constant, diagonal, epsilon, eye, full, largest, namespace
+from .._backend.control import while_any
+from .._backend.linalg import eigh, inverse_factor
+
+GUARDS = 4
+"""Extra vectors. They set the gap that governs convergence when the last wanted eigenvalue has close neighbours."""
+
+_MAX_DEGREE = 16
+
+
+class Refined(NamedTuple):
+    values: Array
+    vectors: Array
+    error: Array  # In the wanted vectors, each scaled by the root of its eigenvalue.
+    value_error: Array  # In each eigenvalue.
+
+
+@cache
+def _noise_tables(count: int, side: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((2, count, side))
+
+
+def generic_basis(count: int, size: int, like: Array) -> Array:
+    """Fixed pseudo-random rows of about unit length, built from two short tables to keep compiled constants small."""
+    xp, side = namespace(like), math.isqrt(size - 1) + 1
+    tables = constant(_noise_tables(count, max(side, count)), like)
+    rows = xp.reshape(tables[0, :, : -(-size // tables.shape[-1]), None] * tables[1, :, None, :], (count, -1))
+    return rows[:, :size] / math.sqrt(size)
+
+
+def refine(
+    times: Callable[[Array], Array], basis: Array, wanted: int, bottom: Array, rounding: Array, accuracy: Array
+) -> Refined:
+    """One Rayleigh–Ritz step, then a Chebyshev correction of the lowest degree that reaches ``accuracy``.
+
+    Each Ritz vector u gets a correction t, orthogonal to all of them, that approaches the solution of
+    (λ − B) t = B u − λ u. Unlike a filter on the basis itself, this stays well conditioned however strong the
+    leading eigenvalues are. ``bottom`` bounds the spectrum below; ``rounding`` is the relative error of ``times``.
+    """
+    xp, count = namespace(basis), basis.shape[-2]
+    first = count - wanted
+
+    def norms(rows: Array) -> Array:
+        return xp.vecdot(rows, rows)
+
+    product, gram = times(basis), basis @ basis.mT
+    whiten = inverse_factor(gram + eye(count, gram) * (epsilon(gram) * diagonal(gram))[..., None])
+    values, rotation = eigh(whiten @ (basis @ product.mT) @ whiten.mT)
+    rotation = rotation.mT @ whiten
+    vectors = rotation @ basis
+    residual = rotation @ product - values[..., None] * vectors
+
+    noise = (8 * rounding * (values[..., -1] - bottom))[..., None]
+    radius = (values[..., :1] - bottom[..., None]) / 2
+    centre = values[..., :1] - radius
+    reach = values - centre + 16 * noise
+    ratio = radius / reach
+    top = residual[..., first:, :]
+    size = xp.sqrt(at_least(values[..., first:] + xp.sqrt(norms(top)), 0.0))
+    excess = at_least(largest(top) - noise * largest(vectors[..., first:, :], (-2, -1))[..., None], 0.0)
+    before = size * excess / (values[..., first:] - values[..., :1] + 16 * noise)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        degree, correction, _, _, damping = state
+        rough = xp.max(before * damping[..., first:], axis=-1) > accuracy
+        return rough & (xp.max(norms(correction), axis=-1) < 1) & (degree < _MAX_DEGREE)
+
+    def raise_degree(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        degree, correction, previous, weight, damping = state
+        weight = 1 / (1 - ratio * ratio * weight / 4)
+        moved = times(correction)
+        moved = moved - (moved @ vectors.mT) @ vectors - centre[..., None] * correction
+        following = weight[..., None] * ((residual + moved) / reach[..., None] - previous) + previous
+        return degree + 1, following, correction, weight, damping * ratio * weight / 2
+
+    start = (full((), 1, basis), residual / reach[..., None], xp.zeros_like(basis), xp.full_like(ratio, 2.0), ratio)
+    _, correction, _, _, damping = while_any(unfinished, raise_degree, start)
+
+    lengths, gain = norms(correction), xp.vecdot(residual, correction)
+    error = xp.max(before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:], axis=-1)
+    vectors = (vectors + correction) / xp.sqrt(1 + lengths)[..., None]
+    return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths))

@@ -1,0 +1,1 @@
+"""What users read: summaries as text and HTML, and progress bars."""

@@ -1,0 +1,1 @@
+"""Rotation criteria, the search over transforms, and alignment."""

@@ -1,0 +1,70 @@
+"""The order and signs of factors, as signed permutation matrices to multiply loadings by."""
+
+import itertools
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, arange, as_float, constant, epsilon, is_jax, namespace, to_numpy
+from .._backend.derivatives import stop_gradient
+
+_ENUMERATED = 6  # Up to this many factors, trying every permutation is one small product.
+
+
+def signs(loadings: Array) -> Array:
+    """±1 for each column, to make its sum positive; where the sum is zero, its first large entry."""
+    xp, loadings = namespace(loadings), stop_gradient(loadings)
+    sums, sizes = xp.sum(loadings, axis=-2), xp.abs(loadings)
+    level = xp.abs(sums) <= 4 * epsilon(loadings) ** 0.6 * xp.sum(sizes, axis=-2)
+    if is_jax(loadings) or bool(xp.any(level)):
+        first = xp.argmax(as_float(sizes >= xp.max(sizes, axis=-2, keepdims=True) / 2, sizes), axis=-2, keepdims=True)
+        sums = xp.where(level, xp.take_along_axis(loadings, first, axis=-2)[..., 0, :], sums)
+    return 1 - 2 * as_float(sums < 0, sums)
+
+
+def _permutation(order: Array, like: Array) -> Array:
+    """The matrix whose column j picks column ``order[j]``."""
+    return as_float(arange(order.shape[-1], like)[:, None] == order[..., None, :], like)
+
+
+def by_size(loadings: Array, keep: int = 0) -> Array:
+    """Falling sums of squares after the first ``keep`` columns, each with a positive sum."""
+    xp, loadings = namespace(loadings), stop_gradient(loadings)
+    sizes = xp.sum(loadings * loadings, axis=-2)
+    if keep:
+        sizes = xp.where(arange(sizes.shape[-1], sizes) < keep, xp.inf, sizes)
+    return signs(loadings)[..., :, None] * _permutation(xp.argsort(-sizes, axis=-1, stable=True), loadings)
+
+
+@cache
+def _orders(m: int) -> tuple[np.ndarray, np.ndarray]:
+    orders = np.array(list(itertools.permutations(range(m))), dtype=np.int32)
+    return orders, (orders[:, None, :] == np.arange(m)[:, None]).reshape(len(orders), -1).T.astype(float)
+
+
+def _assign(costs: np.ndarray) -> np.ndarray:
+    from scipy.optimize import linear_sum_assignment
+
+    members = np.nan_to_num(np.asarray(costs)).reshape(-1, *costs.shape[-2:])
+    return np.array([linear_sum_assignment(cost.T)[1] for cost in members], np.int32).reshape(costs.shape[:-1])
+
+
+def toward(loadings: Array, target: Array) -> Array:
+    """The order and signs that bring ``loadings`` nearest to ``target`` in least squares. NaN is a free cell."""
+    xp, m = namespace(loadings), loadings.shape[-1]
+    loadings, target = stop_gradient((loadings, target))
+    given = ~xp.isnan(target)
+    products = loadings.mT @ xp.where(given, target, 0.0)
+    costs = (loadings * loadings).mT @ as_float(given, loadings) - 2 * xp.abs(products)
+    if m <= _ENUMERATED:
+        orders, cells = (constant(table, costs) for table in _orders(m))
+        best = xp.argmin(xp.reshape(costs, (*costs.shape[:-2], m * m)) @ cells, axis=-1)
+        order = xp.reshape(xp.take(orders, xp.reshape(best, (-1,)), axis=0), costs.shape[:-1])
+    elif is_jax(costs):
+        shape = jax.ShapeDtypeStruct(costs.shape[:-1], jnp.int32)
+        order = jax.pure_callback(_assign, shape, costs, vmap_method="expand_dims")
+    else:
+        order = constant(_assign(to_numpy(costs)), costs)
+    return _permutation(xp.astype(order, arange(1, costs).dtype), costs) * (1 - 2 * as_float(products < 0, costs))

@@ -1,0 +1,232 @@
+"""Rotation criteria: functions of the loadings, to be minimised. Values are scaled as GPArotation's.
+
+Below, L is the (p, m) loading matrix and S holds its squares.
+"""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, arange, as_float, constant, diagonal, epsilon, eye, is_array, namespace, total
+from .._backend.derivatives import stop_gradient
+from .._backend.functions import UserFunction
+from .._backend.linalg import inverse, log_det
+from .._backend.records import record
+
+
+class Criterion:
+    """A built-in criterion states its gradient, which lets libraries without autodiff run it."""
+
+    oblique: ClassVar[bool] = True
+    normalize: ClassVar[bool] = False
+    n_starts: ClassVar[int] = 8
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def __call__(self, loadings: Array) -> Array:
+        return self.value_and_gradient(loadings)[0]
+
+    def gradient(self, loadings: Array) -> Array:
+        return self.value_and_gradient(loadings)[1]
+
+    def __repr__(self) -> str:
+        shown = [f"{name}={value}" for name, value in vars(self).items() if not getattr(value, "ndim", 0)]
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _row_sums(x: Array) -> Array:
+    return namespace(x).sum(x, axis=-1, keepdims=True)
+
+
+def _column_sums(x: Array) -> Array:
+    return namespace(x).sum(x, axis=-2, keepdims=True)
+
+
+def _quartic(loadings: Array, squares: Array, weights: Array) -> tuple[Array, Array]:
+    """A criterion ΣS∘W / 4 whose W is a symmetric linear function of S."""
+    return total(squares * weights) / 4, loadings * weights
+
+
+class _Orthomax(Criterion):
+    """Orthogonal by default. Rotated obliquely, each is the Crawford–Ferguson criterion that it equals."""
+
+    oblique, normalize, n_starts = False, True, 4
+
+    def kappa(self, p: int, m: int) -> float:
+        raise NotImplementedError
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        return CrawfordFerguson(self.kappa(*loadings.shape[-2:])).value_and_gradient(loadings)
+
+
+@record
+class Varimax(_Orthomax):
+    """Minus the spread of S within columns, −Σ(S − column mean)² / 4 (Kaiser, 1958)."""
+
+    def kappa(self, p: int, m: int) -> float:
+        return 1 / p
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        squares = loadings * loadings
+        return _quartic(loadings, squares, _column_sums(squares) / loadings.shape[-2] - squares)
+
+
+@record
+class Quartimax(_Orthomax):
+    """−ΣS² / 4."""
+
+    def kappa(self, p: int, m: int) -> float:
+        return 0.0
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        squares = loadings * loadings
+        return _quartic(loadings, squares, -squares)
+
+
+@record
+class Equamax(_Orthomax):
+    """Crawford–Ferguson with κ = m / 2p."""
+
+    def kappa(self, p: int, m: int) -> float:
+        return m / (2 * p)
+
+
+@record
+class Parsimax(_Orthomax):
+    """Crawford–Ferguson with κ = (m − 1) / (p + m − 2)."""
+
+    def kappa(self, p: int, m: int) -> float:
+        return (m - 1) / max(p + m - 2, 1)
+
+
+@record
+class CrawfordFerguson(Criterion):
+    """Products of S within rows, weighted 1 − ``kappa``, and within columns (Crawford and Ferguson, 1970)."""
+
+    kappa: float = 0.0
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        squares = loadings * loadings
+        weights = (1 - self.kappa) * _row_sums(squares) + self.kappa * _column_sums(squares) - squares
+        return _quartic(loadings, squares, weights)
+
+
+@record
+class Quartimin(Criterion):
+    """The sum of products of S within rows, over ordered pairs of factors, divided by 4."""
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        squares = loadings * loadings
+        return _quartic(loadings, squares, _row_sums(squares) - squares)
+
+
+@record
+class Oblimin(Criterion):
+    """Quartimin with the share ``gamma`` of each column's mean removed. Above zero, factors can collapse."""
+
+    gamma: float = 0.0
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        squares = loadings * loadings
+        others = _row_sums(squares) - squares
+        return _quartic(loadings, squares, others - self.gamma / loadings.shape[-2] * _column_sums(others))
+
+
+@record
+class Geomin(Criterion):
+    """The sum over rows of the geometric mean of S + ``epsilon``."""
+
+    n_starts = 30
+    epsilon: float = 0.01
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        xp, m = namespace(loadings), loadings.shape[-1]
+        shifted = loadings * loadings + self.epsilon
+        means = xp.exp(_row_sums(xp.log(shifted)) / m)  # The product itself underflows in float32.
+        return total(means), loadings / shifted * (2 / m * means)
+
+
+@record
+class Bentler(Criterion):
+    """−log det(S'S scaled to a unit diagonal) / 4."""
+
+    n_starts = 16
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        xp = namespace(loadings)
+        squares = loadings * loadings
+        products = squares.mT @ squares
+        weights = eye(loadings.shape[-1], loadings) / diagonal(products)[..., None] - inverse(products)
+        value = (xp.sum(xp.log(diagonal(products)), axis=-1) - log_det(products)) / 4
+        return value, loadings * (squares @ weights)
+
+
+@record
+class Infomax(Criterion):
+    """log m minus the mutual information of rows and columns in the table S / ΣS."""
+
+    n_starts = 16
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        xp = namespace(loadings)
+        squares = loadings * loadings
+        size = total(squares)[..., None, None]
+        cells = squares / size + epsilon(stop_gradient(loadings)) ** 2  # So that 0 log 0 is 0.
+        surprise = xp.log(cells / _row_sums(cells) / _column_sums(cells))
+        information = total(cells * surprise)
+        value = xp.log(constant(float(loadings.shape[-1]), loadings)) - information
+        return value, 2 * loadings * (information[..., None, None] - surprise) / size
+
+
+@record
+class Bifactor(Criterion):
+    """Four times quartimin on every factor but the first, which is left general (Jennrich and Bentler, 2011)."""
+
+    oblique, n_starts = False, 30
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        specific = as_float(arange(loadings.shape[-1], loadings) > 0, loadings)
+        value, gradient = Quartimin().value_and_gradient(loadings * specific)
+        return 4 * value, 4 * gradient
+
+
+@record
+class Target(Criterion):
+    """The sum of squared differences from ``target``, a (p, m) array in which NaN leaves a loading free."""
+
+    oblique, n_starts = False, 16
+    target: Array
+
+    def __post_init__(self) -> None:
+        if not is_array(self.target):
+            object.__setattr__(self, "target", np.asarray(self.target, dtype=float))
+
+    def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        xp = namespace(loadings)
+        misfit = xp.where(xp.isnan(self.target), 0.0, loadings - self.target)
+        return total(misfit * misfit), 2 * misfit
+
+
+@record
+class Promax(Criterion):
+    """Varimax, then a least-squares fit to its loadings raised to ``power``, as R's ``stats::promax``.
+
+    Kaiser normalisation applies to the varimax step alone. Promax minimises no criterion, so its value is NaN.
+    """
+
+    normalize, n_starts = True, 4
+    power: float = 4.0
+
+
+@record
+class Custom(Criterion):
+    """A user's JAX function of one loading matrix, with its gradient by autodiff."""
+
+    oblique, n_starts = False, 16
+    function: UserFunction
+
+    def value_and_gradient(self, loadings: Array) -> Any:
+        return jnp.vectorize(jax.value_and_grad(self.function), signature="(p,m)->(),(p,m)")(loadings)

@@ -1,0 +1,205 @@
+"""``rotate``, ``align`` and ``congruence`` for bare loading matrices."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, is_traced, namespace, to_numpy, total
+from .._backend.checks import Names, label
+from .._backend.control import kernel, select
+from .._backend.derivatives import stop_gradient
+from .._backend.records import record, static, updated
+from .._backend.tables import Table, as_array, read_table
+from .._backend.workspace import Workspace
+from .._numerics.matrix_functions import polar, reciprocal, root
+from .._report.summary import Grid, Report, Summarized, figure, row_labels
+from .arrangement import toward
+from .criteria import Criterion, Custom
+from .options import describe, prepared, read_rotation
+from .transform import Rotated, Settings, find_rotation
+
+
+def factor_labels(m: int) -> tuple[str, ...]:
+    return tuple(f"F{j + 1}" for j in range(m))
+
+
+def by_factor(matrix: Any, labels: Any) -> dict[str, Any]:
+    return dict(zip(labels, matrix.T, strict=True))
+
+
+def rotation_problems(converged: Any, collapsed: Any) -> list[str]:
+    if collapsed:
+        return ["The rotation collapsed: its factors became almost identical. Try another criterion or fewer factors."]
+    return [] if converged else ["The rotation did not converge."]
+
+
+@record
+class Rotation(Summarized):
+    """The result of ``rotate``.
+
+    Attributes:
+        loadings: The pattern, (..., p, m): the input times ``transform``.
+        factor_correlation: (..., m, m).
+        transform: (..., m, m).
+        criterion_value: At the solution; under Kaiser normalisation, of the normalised rows.
+        converged: False too if the factors collapsed.
+        collapsed: Whether every start ran toward a singular factor correlation matrix.
+        n_best: How many of the ``n_starts`` starts reached the best value. If it is one, try more starts.
+    """
+
+    loadings: Array
+    factor_correlation: Array
+    transform: Array
+    criterion_value: Array
+    converged: Array
+    collapsed: Array
+    n_best: Array
+    n_starts: int = static()
+    names: Names = static(default=None)
+    _title: str = static(default="")
+
+    def _is_single(self) -> bool:
+        return self.loadings.ndim == 2
+
+    def _report(self) -> Report:
+        (p, m), correlation = self.loadings.shape, self.factor_correlation
+        parts: list[Any] = [
+            f"Criterion {figure(self.criterion_value, 6)}, reached by {self.n_best} of {self.n_starts} starts.",
+            Grid(row_labels(self.names, p), by_factor(self.loadings, factor_labels(m))),
+        ]
+        if (correlation != np.eye(m)).any():
+            parts.append(Grid(factor_labels(m), by_factor(correlation, factor_labels(m)), "correlation"))
+        return Report(self._title.capitalize(), parts, rotation_problems(self.converged, self.collapsed))
+
+
+@record
+class Alignment(Summarized):
+    """The result of ``align``: ``loadings`` is the input times ``transform``. ``numpy.asarray`` gives the loadings."""
+
+    loadings: Array
+    transform: Array
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(to_numpy(self.loadings), dtype=dtype, copy=copy)
+
+    def _is_single(self) -> bool:
+        return self.loadings.ndim == 2
+
+    def _report(self) -> Report:
+        p, m = self.loadings.shape
+        return Report("Aligned loadings", [Grid(row_labels(None, p), by_factor(self.loadings, factor_labels(m)))])
+
+
+def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Table:
+    """Loadings (..., p, m) from an array, a frame whose index names the variables, or a result that has some."""
+    table = read_table(getattr(given, "loadings", given), argument, vector="column")
+    named = table.index is not None and all(isinstance(name, str) for name in table.index)
+    names = tuple(table.index) if named else getattr(given, "names", None) if hasattr(given, "loadings") else None
+    if table.values.ndim == 2 and not is_traced(table.values):
+        seen = to_numpy(table.values).astype(float)
+        if (bad := np.isinf(seen) if free_cells else ~np.isfinite(seen)).any():
+            row = label(names, int(np.argmax(bad.any(axis=1))))
+            raise ValueError(f"`{argument}` has a value that is not finite in row {row}.")
+    return Table(table.values, names)
+
+
+def read_target(given: Any, like: Table, how: str) -> Array:
+    """Loadings to align to, with named variables put in the order of ``like``."""
+    target = read_loadings(given, "target", free_cells=how == "permute")
+    if target.shape[-2:] != like.shape[-2:]:
+        raise ValueError(f"`target` must have the loadings' shape {like.shape[-2:]}, not {target.shape[-2:]}.")
+    checks.batch_shape(loadings=like.shape[:-2], target=target.shape[:-2])
+    if like.names and target.names and like.names != target.names:
+        return read_table(Table(target.values.mT, target.names), "target", like.names).values.mT
+    return target.values
+
+
+def rotate_finite(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
+    """``find_rotation``, with members of a batch that are not finite kept out of the search."""
+    xp = namespace(loadings)
+    finite = xp.isfinite(total(stop_gradient(loadings)))
+    found = find_rotation(select(finite, loadings, xp.zeros_like(loadings)), criterion, settings, anchor)
+    return found._replace(converged=found.converged & finite)
+
+
+@kernel
+def _rotate(loadings: Array, criterion: Criterion, *, settings: Settings) -> Rotation:
+    found = rotate_finite(loadings, criterion, settings)
+    transform, correlation, *rest = found
+    return Rotation(loadings @ transform, correlation, transform, *rest, settings.n_starts)  # type: ignore[call-arg]
+
+
+def rotate(
+    loadings: Any,
+    criterion: Any,
+    *,
+    oblique: bool | None = None,
+    normalize: bool | None = None,
+    n_starts: int | None = None,
+) -> Rotation:
+    """Rotate the loadings of uncorrelated factors to the best value that several fixed starts reach.
+
+    Args:
+        loadings: (..., p, m).
+        criterion: A name, an object from ``criteria``, or a JAX function of one (p, m) matrix to minimise.
+        oblique: Whether factors may correlate. By default they may, except under the orthomax family,
+            bifactor, a target or a function.
+        normalize: Whether to rotate rows of unit length (Kaiser). By default, for the orthomax family and promax.
+        n_starts: By default 4 to 30, as the criterion is prone to local optima.
+    """
+    chosen, settings = read_rotation(criterion, "criterion", oblique, normalize, n_starts)
+    if hasattr(loadings, "factor_correlation"):
+        raise TypeError("`loadings` must be a matrix. To rotate a fit, use `fit.rotate(criterion)`.")
+    table = read_loadings(loadings, "loadings")
+    p, m = table.shape[-2:]
+    if m > p:
+        raise ValueError(f"`loadings` has {p} rows and {m} columns. Variables go in rows: transpose it.")
+    with Workspace(table.values, also=chosen, jax_function=isinstance(chosen, Custom)) as work:
+        result = work.give(_rotate(work.array(table.values), prepared(chosen, settings, (p, m), work), settings=settings))
+    if result.converged.ndim == 0 and not is_traced(result.converged):
+        checks.warn(rotation_problems(result.converged, result.collapsed))
+    return updated(result, names=table.names, _title=describe(chosen, settings))
+
+
+def aligning(loadings: Array, target: Array, how: str) -> Array:
+    """The transform that aligns ``loadings``."""
+    return toward(loadings, target) if how == "permute" else polar(loadings.mT @ target)
+
+
+@kernel
+def _align(loadings: Array, target: Array, *, how: str) -> Alignment:
+    transform = aligning(loadings, target, how)
+    return Alignment(loadings @ transform, transform)
+
+
+def align(loadings: Any, target: Any, *, how: str = "permute") -> Alignment:
+    """Bring ``loadings`` (..., p, m) nearest to ``target`` in least squares.
+
+    ``how="permute"`` reorders and reflects the columns, and ignores cells where ``target`` is NaN;
+    ``how="orthogonal"`` is the Procrustes rotation.
+    """
+    how = checks.choice("how", how, ("permute", "orthogonal"))
+    table = read_loadings(loadings, "loadings")
+    target = read_target(target, table, how)
+    with Workspace(table.values, also=target) as work:
+        return work.give(_align(work.array(table.values), work.array(target), how=how))
+
+
+@kernel
+def _congruence(a: Array, b: Array) -> Array:
+    def unit(x: Array) -> Array:
+        squares = namespace(x).sum(x * x, axis=-2, keepdims=True)
+        return x * reciprocal(root(squares, squares != 0), squares != 0)
+
+    return unit(a).mT @ unit(b)
+
+
+def congruence(a: Any, b: Any) -> Array:
+    """Tucker's coefficient, the cosine, of each column of ``a`` (rows of the result) with each column of ``b``."""
+    first, second = (as_array(read_loadings(x, name).values, name) for x, name in ((a, "a"), (b, "b")))
+    if first.shape[-2] != second.shape[-2]:
+        raise ValueError(f"`a` has {first.shape[-2]} variables, but `b` has {second.shape[-2]}.")
+    checks.batch_shape(a=first.shape[:-2], b=second.shape[:-2])
+    with Workspace(first, second) as work:
+        return work.give(_congruence(work.array(first), work.array(second)))

@@ -1,0 +1,134 @@
+"""From orthogonal loadings and a rotation's options to its transform: normalisation, starts, promax and order."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, largest, namespace, total
+from .._backend.control import select
+from .._backend.derivatives import stop_gradient
+from .._backend.linalg import eigh, inverse, solve
+from .._numerics.matrix_functions import polar, root
+from .arrangement import by_size, signs
+from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
+from .search import search, unit_rows
+
+
+class Settings(NamedTuple):
+    """The options of a rotation that shape its computation."""
+
+    oblique: bool
+    normalize: bool
+    n_starts: int
+
+
+class Rotated(NamedTuple):
+    transform: Array
+    factor_correlation: Array
+    value: Array
+    converged: Array
+    collapsed: Array
+    n_best: Array
+
+
+def unrotated(loadings: Array) -> Rotated:
+    """The identity, as a rotation of ``loadings``."""
+    xp, like = namespace(loadings), stop_gradient(loadings)
+    batch, m = like.shape[:-2], like.shape[-1]
+    identity = eye(m, like) + xp.zeros_like(like[..., :1, :1])
+    return Rotated(identity, identity, *(full(batch, value, like) for value in (float("nan"), True, False, 0)))
+
+
+@cache
+def generic_rotations(count: int, m: int) -> np.ndarray:
+    """Fixed draws from the uniform distribution on orthogonal matrices."""
+    q, r = np.linalg.qr(np.random.default_rng(m).standard_normal((count, m, m)))
+    return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
+
+
+def _starts(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None) -> tuple[Array, Array]:
+    """Starting axes, and generic ones. Both are relative to the principal axes, so no rotation of the input matters."""
+    xp, m = namespace(loadings), loadings.shape[-1]
+    gram = loadings.mT @ loadings
+    principal = eigh(gram)[1]
+    principal = (principal * signs(loadings @ principal)[..., None, :]).mT[..., None, :, :]
+    starts = constant(generic_rotations(settings.n_starts, m), loadings) @ principal
+    generic = starts[..., 0, :, :]
+    if anchor is not None:
+        products = anchor.mT @ loadings
+        ridge = (epsilon(gram) ** 0.5 * largest(gram, (-2, -1)))[..., None, None]
+        near = unit_rows(solve(anchor.mT @ anchor + ridge * eye(m, gram), products + ridge * eye(m, gram)))
+        near = select(xp.isfinite(total(near)), near, generic) if settings.oblique else polar(products)
+        return near[..., None, :, :], generic
+    if isinstance(criterion, Target):
+        near = polar(xp.where(xp.isnan(criterion.target), 0.0, criterion.target).mT @ loadings)
+        starts = xp.concat([near[..., None, :, :], starts[..., 1:, :, :]], axis=-3)
+    return starts, generic
+
+
+def _promax(loadings: Array, power: Array) -> Array:
+    xp, frozen = namespace(loadings), stop_gradient(loadings)
+    sign = xp.sign(frozen)
+    size = xp.where(frozen == 0, 1.0, sign * loadings / largest(frozen, (-2, -1))[..., None, None])
+    gram = loadings.mT @ loadings
+    empty = eye(frozen.shape[-1], frozen) * as_float(diagonal(stop_gradient(gram)) == 0, frozen)[..., None]
+    transform = solve(gram + empty, loadings.mT @ (sign * size**power) + empty)
+    back = inverse(transform)
+    return transform * xp.sqrt(xp.sum(back * back, axis=-1))[..., None, :]
+
+
+def _arrangement(loadings: Array, normalized: Array, criterion: Criterion) -> Array:
+    """The conventional order and signs, as far as the criterion is indifferent to them."""
+    xp, m = namespace(loadings), loadings.shape[-1]
+    if isinstance(criterion, Target):
+        signed = xp.any(xp.abs(criterion.target) > 0, axis=-2)
+        return xp.where(signed, eye(m, loadings), by_size(loadings, m))
+    if not isinstance(criterion, Custom):
+        return by_size(loadings, int(isinstance(criterion, Bifactor)))
+    value, gradient = criterion.value_and_gradient(normalized)
+    noise = 64 * epsilon(value) * (xp.abs(value) + total(xp.abs(gradient * normalized)))
+    options = xp.stack([by_size(loadings, keep) for keep in (0, 1, m)] + [unrotated(loadings).transform])
+    harmless = criterion(normalized @ options) <= value + noise
+    return xp.take_along_axis(options, xp.argmax(harmless, axis=0)[None, ..., None, None], axis=0)[0]
+
+
+def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
+    """Rotate orthogonal ``loadings``; with an ``anchor``, from the one start that is nearest to those loadings."""
+    xp, m = namespace(loadings), loadings.shape[-1]
+    promax = isinstance(criterion, Promax)
+    searched, oblique = (Varimax(), False) if promax else (criterion, settings.oblique)
+    lengths = None
+    normalized = loadings
+    if settings.normalize:
+        squares = xp.sum(loadings * loadings, axis=-1, keepdims=True)
+        seen = stop_gradient(squares)
+        lengths = root(squares, seen > (8 * epsilon(seen)) ** 2 * xp.max(seen, axis=-2, keepdims=True))
+        normalized = loadings / lengths
+    result = unrotated(loadings)
+    if m > 1:
+        if anchor is not None and lengths is not None:
+            anchor = anchor / stop_gradient(lengths)
+        start_settings = settings._replace(oblique=oblique)
+        starts, generic = _starts(stop_gradient(normalized), stop_gradient(searched), start_settings, anchor)
+        axes, *flags = search(eye(m, generic) @ normalized.mT, starts, generic, searched, oblique)
+        correlation = axes @ axes.mT if oblique else result.factor_correlation
+        result = Rotated(inverse(axes) if oblique else axes.mT, correlation, result.value, *flags)
+    else:
+        result = result._replace(n_best=result.n_best + settings.n_starts)
+    transform, correlation = result.transform, result.factor_correlation
+    if m == 1 and isinstance(criterion, Target | Custom):  # One factor can still be reflected.
+        kept, flipped = stop_gradient((criterion(normalized), criterion(-normalized)))
+        transform = xp.where((flipped < kept)[..., None, None], -transform, transform)
+    if isinstance(criterion, Promax) and m > 1:
+        transform = transform @ _promax(loadings @ transform, criterion.power)
+        back = inverse(transform)
+        correlation = back @ back.mT
+    rotated = normalized @ transform
+    order = _arrangement(*stop_gradient((rotated if lengths is None else rotated * lengths, rotated, criterion)))
+    if settings.oblique:
+        identity = eye(m, order)
+        correlation = order.mT @ correlation @ order * (1 - identity) + identity
+    value = result.value if promax else criterion(rotated)
+    finite = xp.isfinite(total(stop_gradient(transform)))
+    return Rotated(transform @ order, correlation, value, result.converged & finite, result.collapsed, result.n_best)
