@@ -1,9 +1,72 @@
+"""Factor analysis and canonical correlation analysis, as pure functions of NumPy, JAX and PyTorch arrays."""
+
+import importlib
+from types import ModuleType
+
 from . import criteria
 from ._backend.checks import FitWarning
+from ._backend.tables import Table
+from ._canonical.cca import cca, cca_from_moments, manova
+from ._canonical.cross_validation import cca_cv
+from ._canonical.loss import cca_loss
+from ._canonical.result import CanonicalFit
 from ._factor.cfa import cfa
 from ._factor.efa import discrepancy, efa
 from ._factor.fit import FactorFit
 from ._factor.model import FactorModel
+from ._inference.adequacy import adequacy
+from ._inference.bootstrap import bootstrap
+from ._inference.comparison import likelihood_ratio_test
+from ._inference.errors import standard_errors
+from ._inference.parallel import parallel_analysis
+from ._inference.permutation import permutation_test
+from ._inference.reliability import reliability
+from ._inference.retention import suggest_n_factors
 from ._moments.moments import Moments
 from ._moments.reading import moments, polychoric
 from ._rotation.rotate import align, congruence, rotate
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CanonicalFit",
+    "FactorFit",
+    "FactorModel",
+    "FitWarning",
+    "Moments",
+    "Table",
+    "adequacy",
+    "align",
+    "bootstrap",
+    "cca",
+    "cca_cv",
+    "cca_from_moments",
+    "cca_loss",
+    "cfa",
+    "congruence",
+    "criteria",
+    "discrepancy",
+    "efa",
+    "likelihood_ratio_test",
+    "manova",
+    "moments",
+    "parallel_analysis",
+    "permutation_test",
+    "polychoric",
+    "reliability",
+    "rotate",
+    "standard_errors",
+    "suggest_n_factors",
+]
+
+_ON_FIRST_USE = ("datasets", "plot", "sklearn")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _ON_FIRST_USE:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_ON_FIRST_USE]

@@ -85,7 +85,9 @@ def number(argument: str, value: Any, low: float, high: float, *, closed: bool =
     if not is_traced(value):
         seen = float(to_numpy(value))
         if not (low <= seen <= high if closed else low < seen < high):
-            limits = f"from {low:g} to {high:g}" if closed else f"above {low:g}" + f" and below {high:g}" * (high < np.inf)
+            limits = (
+                f"from {low:g} to {high:g}" if closed else f"above {low:g}" + f" and below {high:g}" * (high < np.inf)
+            )
             raise ValueError(f"`{argument}` must be {limits}, not {seen:g}.")
     return float(value) if isinstance(value, numbers.Real) else value
 

@@ -49,6 +49,10 @@ class Table:
         values = namespace(self.values).take(self.values, constant(numbers, self.values), axis=-1)
         return dataclasses.replace(self, values=values, names=self.names and tuple(self.names[j] for j in numbers))
 
+    def chosen(self, numbers: tuple[int, ...] | None) -> "Table":
+        """These columns, unless the table is too narrow to be anything but them already."""
+        return self.pick(numbers) if numbers and self.shape[-1] > max(len(numbers), *numbers) else self
+
     def to_frame(self, library: str | None = None) -> Any:
         """As a frame of "pandas", "polars" or "pyarrow"; by default, of the first that is installed."""
         names = self.names or map(str, range(self.shape[-1]))
@@ -130,9 +134,7 @@ def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | Non
 
 def read_new_rows(x: Any, argument: str, names: Names, width: int, chosen: tuple[int, ...] | None = None) -> Table:
     """Rows for a fit of ``width`` variables, which may have been the ``chosen`` columns of a wider array."""
-    table = read_table(x, argument, names, vector="row" if width > 1 else "column")
-    if chosen is not None and table.shape[-1] > max(width, *chosen):
-        table = table.pick(chosen)
+    table = read_table(x, argument, names, vector="row" if width > 1 else "column").chosen(chosen)
     if table.shape[-1] != width:
         raise ValueError(f"`{argument}` has {table.shape[-1]} columns, but the model has {width} variables.")
     return table
@@ -156,7 +158,11 @@ def check_paired(**tables: Table) -> None:
 def check_finite(table: Table, argument: str) -> None:
     """Name the columns that hold an infinity, where values can be seen and are not one member of a batch."""
     xp = namespace(table.values)
-    if table.values.ndim == 2 and not is_traced(table.values) and not xp.isdtype(table.values.dtype, ("bool", "integral")):
+    if (
+        table.values.ndim == 2
+        and not is_traced(table.values)
+        and not xp.isdtype(table.values.dtype, ("bool", "integral"))
+    ):
         infinite = to_numpy(xp.any(xp.isinf(table.values), axis=0))
         if infinite.any():
             raise ValueError(

@@ -37,9 +37,12 @@ class Workspace:
         also: Trees whose arrays can set the library, but leave the dtype alone.
         jax_function: Whether a user's JAX function takes part.
         host: Whether the work is NumPy's whatever the input.
+        uncompiled: Whether concrete JAX arrays on a CPU go to NumPy too, for a job that is seldom repeated.
     """
 
-    def __init__(self, *data: Any, also: Any = (), jax_function: bool = False, host: bool = False) -> None:
+    def __init__(
+        self, *data: Any, also: Any = (), jax_function: bool = False, host: bool = False, uncompiled: bool = False
+    ) -> None:
         main = [a for a in jax.tree.leaves(data) if is_array(a)]
         arrays = main + [a for a in jax.tree.leaves(also) if is_array(a)]
         foreign = [a for a in arrays if namespace(a) is not NUMPY]
@@ -54,15 +57,19 @@ class Workspace:
         self.epsilon = float(xp.finfo(self._result).eps)
         """The rounding unit of the caller's data, which can be coarser than that of the work."""
 
-        gradient = is_torch(self._like) and any(map(carries_derivative, foreign))
+        self.differentiates = gradient = is_torch(self._like) and any(map(carries_derivative, foreign))
         if gradient and jax_function:
             raise TypeError(
                 "A JAX function (a penalty or a rotation criterion) cannot pass gradients to PyTorch tensors. "
                 "Use JAX arrays or a built-in criterion, or detach the tensors."
             )
         if host and (gradient or is_traced(arrays)):
-            raise TypeError("This function needs concrete values: call it outside jit, vmap and grad.")
+            raise TypeError(
+                "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, or detach the tensors."
+            )
         plain_tensor = is_torch(self._like) and self._like.device.type == "cpu" and not gradient
+        if uncompiled and xp is jnp and not is_traced(arrays):
+            host = host or all(device.platform == "cpu" for device in self._like.devices())
         self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
         self.dtype = self._result if self.xp is xp is jnp else self.xp.float64
         self._stack = ExitStack()
@@ -103,8 +110,14 @@ class Workspace:
             x = np.asarray(x, dtype=dtype) if namespace(x) is NUMPY else np.array(x, dtype=dtype)
             return x if x.ndim else x[()]
         if namespace(x) is not xp:
-            return xp.asarray(np.array(x), dtype=dtype, device=device_of(self._like))
+            return xp.asarray(np.array(x), dtype=dtype, device=self._device())
         return x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)
+
+    def _device(self) -> Any:
+        if self._caller is not jnp or is_traced(self._like):
+            return device_of(self._like)
+        device, *others = self._like.devices()
+        return device if self._like.committed and not others else None
 
     def give(self, tree: T) -> T:
         """A kernel's result in the caller's library, device and dtype."""

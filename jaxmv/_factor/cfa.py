@@ -87,7 +87,9 @@ def _read_pattern(pattern: Any, names: Names, width: int) -> tuple[np.ndarray, l
         raise TypeError("`pattern` sets the shape of the problem, so it must be concrete under jit.")
     mask = to_numpy(pattern)
     if mask.ndim != 2 or len(mask) != width or not mask.size or not np.isin(mask, (0, 1)).all():
-        raise ValueError(f"`pattern` must be a dict of factors' columns, or a Boolean array of shape ({width}, factors).")
+        raise ValueError(
+            f"`pattern` must be a dict of factors' columns, or a Boolean array of shape ({width}, factors)."
+        )
     return mask.astype(bool), list(range(width)), factor_labels(mask.shape[1])
 
 
@@ -123,7 +125,11 @@ def cfa(
     mask, chosen, factors = _read_pattern(pattern, names, width)
     pairs: list[tuple[int, int]] = []
     for pair in residual_covariances:
-        both = [] if isinstance(pair, str) or not hasattr(pair, "__iter__") else column_numbers(list(pair), names, width, "residual_covariances")
+        both = (
+            []
+            if isinstance(pair, str) or not hasattr(pair, "__iter__")
+            else column_numbers(list(pair), names, width, "residual_covariances")
+        )
         if len(both) != 2 or both[0] == both[1] or not set(both) <= set(chosen):
             raise ValueError(f"`residual_covariances` must hold pairs of different columns of `pattern`, not {pair!r}.")
         first, second = sorted(map(chosen.index, both))

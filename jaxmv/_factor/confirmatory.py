@@ -67,7 +67,9 @@ def _start_table(pattern: Pattern) -> np.ndarray:
     """Multipliers of the first guess: other sizes of loadings, a few other signs, and weaker correlations."""
     random, count = np.random.default_rng(0), int(np.sum(pattern.loadings))
     table = np.ones((_N_STARTS, len(directions(pattern).a)))
-    table[1:, :count] = random.uniform(0.3, 1.1, (_N_STARTS - 1, count)) * random.choice([-1, 1, 1, 1, 1], (_N_STARTS - 1, count))
+    table[1:, :count] = random.uniform(0.3, 1.1, (_N_STARTS - 1, count)) * random.choice(
+        [-1, 1, 1, 1, 1], (_N_STARTS - 1, count)
+    )
     table[1:, count : pattern.first_uniqueness] = random.uniform(0, 1, (_N_STARTS - 1, 1))
     return table
 
@@ -79,7 +81,9 @@ def _search(pattern: Pattern, n_starts: int, given: tuple[Array, ...], limits: t
         local = Local.at(unpack(pattern, theta), given[0])
         gradient, sizes = local.gradient(which), diagonal(local.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
-        unit = 1 / xp.sqrt(entries(local.precision, which.a, which.a) * entries(local.precision, which.b, which.b) + 0.1)
+        unit = 1 / xp.sqrt(
+            entries(local.precision, which.a, which.a) * entries(local.precision, which.b, which.b) + 0.1
+        )
         near = largest(xp.where((theta > given[2]) | (gradient < 0), gradient * unit, 0.0)) < _SCORING_ABOVE
         curvature = local.hessian(which, as_float(near, theta)[:, None, None]) * outer(unit, unit)
         noise = 8 * epsilon(theta) * (xp.sum(sizes[:, :p], axis=-1) + xp.abs(local.deviance))
@@ -163,7 +167,9 @@ class Confirmatory(Estimator):
             guess = pack(pattern, rescaled(earlier, 1 / _implied_deviations(earlier))) * ones[..., :1]
             floor = warm.start(ones).floors(floor, least)
         unbounded = xp.full_like(guess, -xp.inf)
-        lower, least = (xp.concat([unbounded[..., :first], a, unbounded[..., first + p :]], axis=-1) for a in (floor, least))
+        lower, least = (
+            xp.concat([unbounded[..., :first], a, unbounded[..., first + p :]], axis=-1) for a in (floor, least)
+        )
         search = partial(_search, pattern, _N_STARTS if warm is None else 1)
         size = 16 * guess.shape[-1] ** 2
         found = over_members(search, ones.shape[:-1], (frozen, guess, lower, least), limits.stopping(frozen), size)
@@ -173,4 +179,6 @@ class Confirmatory(Estimator):
         model = rescaled(model, 1 / implied if self.standardize else deviations, signs(model.loadings))
         scale = deviations * implied if self.standardize else xp.ones_like(deviations)
         heywood = found.at_bound[..., first : first + p]
-        return Solution(updated(model, mean=sample.mean, scale=scale), heywood, found.converged & sound, found.n_iter, sound)
+        return Solution(
+            updated(model, mean=sample.mean, scale=scale), heywood, found.converged & sound, found.n_iter, sound
+        )

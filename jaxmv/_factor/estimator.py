@@ -112,7 +112,9 @@ class Estimator:
 class Recipe:
     """A fit's options, kept in its tree's structure so that ``refit`` works and a fit can be the carry of a scan."""
 
-    def __init__(self, estimator: Estimator, missing: str, columns: tuple[int, ...] | None, library: str | None) -> None:
+    def __init__(
+        self, estimator: Estimator, missing: str, columns: tuple[int, ...] | None, library: str | None
+    ) -> None:
         self.estimator, self.missing, self.columns, self.library = estimator, missing, columns, library
 
     @cached_property

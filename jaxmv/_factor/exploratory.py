@@ -70,12 +70,16 @@ class Exploratory(Estimator):
         if self.m > limit:
             advice = f"at most {limit}" if limit else "none: it needs three variables"
             other = ' `method="principal_component"` allows up to one for each variable.' * (self.m <= p)
-            raise ValueError(f'`n_factors` is {self.m}, but with {p} variables method="{self.method}" allows {advice}.{other}')
+            raise ValueError(
+                f'`n_factors` is {self.m}, but with {p} variables method="{self.method}" allows {advice}.{other}'
+            )
         changes: dict[str, Any] = {"limits": work.take(self.limits)}
         if self.criterion is not None and self.settings is not None:
             changes["criterion"] = prepared(self.criterion, self.settings, (p, self.m), work)
         if self.penalty is not None:
-            vector, matrix, square = (jax.ShapeDtypeStruct(s, work.dtype) for s in ((p,), (p, self.m), (self.m, self.m)))
+            vector, matrix, square = (
+                jax.ShapeDtypeStruct(s, work.dtype) for s in ((p,), (p, self.m), (self.m, self.m))
+            )
             example = bare_model(matrix, vector, factor_correlation=square, mean=vector, scale=vector)
             changes["penalty"] = UserFunction.trace(self.penalty, example, "penalty")
         return updated(self, **changes)
@@ -102,9 +106,15 @@ class Exploratory(Estimator):
                 start = Start(plain.loadings, plain.uniquenesses, plain.heywood)
                 floor, start = start.floors(floor, least), start._replace(heywood=None)
             frame = Frame(unit, sample.mean, scale)
-            found, value, pinned = penalized(operator, frame, self.penalty, self.limits, start, start.floors(floor, least), earlier)
-        model = bare_model(found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale)
-        return Solution(model, found.heywood, found.converged & sound, found.n_iter, sound, found.deviance, value, pinned)
+            found, value, pinned = penalized(
+                operator, frame, self.penalty, self.limits, start, start.floors(floor, least), earlier
+            )
+        model = bare_model(
+            found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale
+        )
+        return Solution(
+            model, found.heywood, found.converged & sound, found.n_iter, sound, found.deviance, value, pinned
+        )
 
     def orient(self, solution: Solution, anchor: Array | None) -> Rotated:
         loadings = solution.model.loadings

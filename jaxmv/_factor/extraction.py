@@ -121,7 +121,10 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
         guess = stop_gradient(fixed)
     elif start is not None and start.heywood is not None:
-        guess, floor = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, variances / 2), start.floors(floor, least)
+        guess, floor = (
+            xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, variances / 2),
+            start.floors(floor, least),
+        )
     else:
         guess = _first_guess(method, frozen, m, dense) * variances
         guess = guess if start is None else select(xp.all(start.uniquenesses > 0, axis=-1), start.uniquenesses, guess)
@@ -144,7 +147,9 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     if not method.iterated:
         conditions = Conditions(operator, at_bound, fixed)
     else:
-        conditions = Conditions(operator, ~at_bound, x if objective is Likelihood else x / variances * operator.diagonal)
+        conditions = Conditions(
+            operator, ~at_bound, x if objective is Likelihood else x / variances * operator.diagonal
+        )
     k, x = implicit((k, x), conditions, partial(newton_step, plan))
     loadings = (k / objective.scale_and_shift(x)[0][..., None, :]).mT
     if not method.bounded:

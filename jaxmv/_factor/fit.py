@@ -15,8 +15,7 @@ from .._backend.tables import Table, find_columns
 from .._backend.workspace import Workspace
 from .._moments.coding import Coding
 from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
-from .._moments.observations import Observations, variances
-from .._moments.operators import is_wide, wide_margins
+from .._moments.observations import Observations
 from .._moments.reading import check_moments, polychoric, read_rows, summarized
 from .._report.summary import Report, figure, whole
 from .._rotation.options import read_rotation
@@ -27,7 +26,8 @@ from .exploratory import Exploratory
 from .goodness import GoodnessOfFit, goodness
 from .model import FactorModel, bare_model, orthogonal_loadings
 from .modification import ModificationIndices, modification_indices
-from .pipeline import Fields, fit_incomplete, fit_moments, fit_wide, rotation_fields, turned
+from .pipeline import Fields, fit_moments, rotation_fields, turned
+from .routes import fit_rows
 from .scores import Ingredients, dual
 from .table import loadings_table
 
@@ -95,12 +95,16 @@ class FactorFit(FactorModel):
         recipe = self._recipe
         if not isinstance(recipe.estimator, Exploratory):
             raise TypeError("A confirmatory fit cannot be rotated: its pattern fixes the factors.")
-        chosen = (None, None) if criterion is None else read_rotation(criterion, "criterion", oblique, normalize, n_starts)
+        chosen = (
+            (None, None) if criterion is None else read_rotation(criterion, "criterion", oblique, normalize, n_starts)
+        )
         estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False)
         rotator = updated(estimator, penalty=None)
         with Workspace(self.loadings, also=rotator, jax_function=rotator.needs_jax) as work:
             model = work.take(self.model._bare())
-            fields = work.give(_rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work)))
+            fields = work.give(
+                _rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
+            )
         fit = updated(self, **fields, _recipe=Recipe(estimator, recipe.missing, recipe.columns, recipe.library))
         if fit.converged.ndim == 0 and not is_traced(fit.converged):
             checks.warn(rotation_problems(fit._rotation_converged, fit._collapsed))
@@ -114,7 +118,9 @@ class FactorFit(FactorModel):
         """
         how = checks.choice("how", how, ("permute", "orthogonal"))
         if isinstance(self._recipe.estimator, Confirmatory):
-            raise TypeError("A confirmatory fit keeps its pattern's order. To compare it with a target, use `align(fit.loadings, target)`.")
+            raise TypeError(
+                "A confirmatory fit keeps its pattern's order. To compare it with a target, use `align(fit.loadings, target)`."
+            )
         target = read_target(target, Table(self.loadings, self.names), how)
         if target.ndim > self.loadings.ndim:
             raise ValueError("`target` has batch axes that the fit lacks.")
@@ -128,7 +134,15 @@ class FactorFit(FactorModel):
         deviations = np.sqrt(fit.communalities + fit.uniquenesses)[:, None]
         return np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, 1, closed=True) * deviations
 
-    def table(self, *, sort: bool = False, threshold: float = 0.0, intervals: Any = None, level: float = 0.95, digits: int | None = None) -> Any:
+    def table(
+        self,
+        *,
+        sort: bool = False,
+        threshold: float = 0.0,
+        intervals: Any = None,
+        level: float = 0.95,
+        digits: int | None = None,
+    ) -> Any:
         """The loadings, communalities and uniquenesses as a data frame, of the library that the data came in.
 
         Args:
@@ -178,11 +192,13 @@ class FactorFit(FactorModel):
         return self._recipe.columns
 
     def _own_columns(self, data: Any) -> Table:
-        return _pick(read_rows(data, "data", self.names), self._recipe.columns)
+        return read_rows(data, "data", self.names).chosen(self._recipe.columns)
 
     def _concrete(self, what: str) -> "FactorFit":
         if is_traced(self) or self.loadings.ndim != 2:
-            raise ValueError(f"`{what}` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit.")
+            raise ValueError(
+                f"`{what}` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit."
+            )
         return jax.tree.map(to_numpy, self)
 
     def _scores_need_inverse(self) -> bool:
@@ -194,7 +210,9 @@ class FactorFit(FactorModel):
         if self._scoring == "components":  # Also right where the sample covariance is singular.
             own = own._replace(over_covariance=lambda: dual(loadings, loadings) @ inverse(self.factor_correlation))
         if self._moments is None:
-            components = own._replace(times_covariance=lambda b: loadings @ (self.factor_correlation @ (loadings.mT @ b)))
+            components = own._replace(
+                times_covariance=lambda b: loadings @ (self.factor_correlation @ (loadings.mT @ b))
+            )
             return components if self._scoring == "components" else own
         if self._scoring == "model":
             return own
@@ -233,7 +251,11 @@ class FactorFit(FactorModel):
             if not self._extracted:
                 stopped = int(self.n_iter) >= estimator.limits.max_iter
                 raw = not estimator.standardize and estimator.method != "ml" and not stopped
-                advice = "Standardise: the variances may differ too much." if raw else "Try fewer factors, or a larger `max_iter`."
+                advice = (
+                    "Standardise: the variances may differ too much."
+                    if raw
+                    else "Try fewer factors, or a larger `max_iter`."
+                )
                 problems.append(f"The fit did not converge in {int(self.n_iter)} iterations. {advice}")
             if self._rotation_converged is not None:
                 problems += rotation_problems(self._rotation_converged, self._collapsed)
@@ -257,7 +279,9 @@ class FactorFit(FactorModel):
         described = estimator.describe()
         if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
             starts = f"; {self.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
-            described = described + starts if self.n_best else "maximum likelihood with a penalty, which fixes the rotation"
+            described = (
+                described + starts if self.n_best else "maximum likelihood with a penalty, which fixes the rotation"
+            )
         scale = "correlation scale" if estimator.standardize else "the data's units"
         test = [indices._test_line()]
         if np.isfinite(indices.rmsea):
@@ -301,10 +325,6 @@ def _align(model: FactorModel, earlier: Array, target: Array, *, how: str) -> Fi
     return {"loadings": model.loadings, "factor_correlation": model.factor_correlation, "_target": target}
 
 
-def _pick(table: Table, chosen: tuple[int, ...] | None) -> Table:
-    return table.pick(chosen) if chosen is not None and table.shape[-1] > max(len(chosen), *chosen) else table
-
-
 def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
     if init is None:
         return None
@@ -315,47 +335,7 @@ def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> W
     return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
 
 
-def _wide_fields(rows: Observations, estimator: Estimator, missing: str, init: Any) -> Fields | None:
-    """None if the rows have empty cells to estimate, which takes a p×p matrix."""
-    work, table = rows.work, rows.tables["data"]
-
-    def margins_of(rows: Observations) -> tuple[Any, Array]:
-        weights, _, _, n_obs = rows.totals
-        n_obs = work.array(n_obs)
-        return wide_margins(work.array(np.ones(table.shape[-2]) if weights is None else weights), rows.blocks[0], n_obs), n_obs
-
-    margins, n_obs = margins_of(rows)
-    if missing not in ("auto", "raise") if is_traced(margins) else not np.isfinite(to_numpy(margins[1])).all():
-        rows, how = rows.resolve(missing)
-        if how != "complete":
-            return None
-        margins, n_obs = margins_of(rows)
-    if rows.visible:
-        rows.check_variances(to_numpy(margins[1]), n_obs)
-    warm = _warm(init, table.names, (*margins[0].shape, estimator.m), work)
-    return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm)
-
-
-def _fields_of_rows(rows: Observations, estimator: Estimator, missing: str, init: Any) -> Fields:
-    table = rows.tables["data"]
-    n, p = table.shape[-2:]
-    if isinstance(estimator, Exploratory) and is_wide(n, p, checks.MAX_VARIABLES):
-        if estimator.m >= n:
-            raise ValueError(f"`n_factors` is {estimator.m}, but {n} rows span at most {n - 1} dimensions.")
-        if (fields := _wide_fields(rows, estimator, missing, init)) is not None:
-            return fields | {"_moments": None}
-    checks.square_limit(p, "`efa` on complete rows does not.")
-    likelihood = estimator.method == "ml"
-    moments, rows, how = rows.estimate(missing, saturate=n > p or not likelihood)
-    if rows.visible:
-        rows.check_variances(variances(moments), moments.n_obs)
-    warm = _warm(init, table.names, (*moments.mean.shape, estimator.m), rows.work)
-    if how == "fiml" and likelihood:
-        return fit_incomplete(moments, rows.incomplete, estimator, warm) | {"_moments": moments, "_full_information": True}
-    return fit_moments(moments.mean, moments.covariance, moments.n_obs, estimator, warm) | {"_moments": moments}
-
-
-def run_fit(
+def quiet_fit(
     data: Any,
     estimator: Estimator,
     missing: str,
@@ -371,12 +351,13 @@ def run_fit(
     given = summarized(data, weights, counts, missing)
     if given is None:
         table = read_rows(data, "data", names)
-        table = table if names and table.names else _pick(table, chosen)
+        table = table if names and table.names else table.chosen(chosen)
         rows = Observations.read({"data": table}, weights, counts, **options)
         names, library = table.names or names, table.library
         with rows.work as work:
-            fields = _fields_of_rows(rows, estimator.prepared(table.shape[-1], work), missing, init)
-            fields = work.give(fields)
+            ready = estimator.prepared(table.shape[-1], work)
+            warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
+            fields = work.give(fit_rows(rows, ready, missing, warm))
     else:
         if names and given.names:
             given = given if names == given.names else given._pick(find_columns(given.names, names, "`data`"))
@@ -391,8 +372,13 @@ def run_fit(
             fields = fit_moments(moments.mean, moments.covariance, moments.n_obs, ready, warm)
             fields = work.give(fields | {"_moments": moments})
     statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
-    fit = assemble(FactorFit, **{"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs})
+    return assemble(FactorFit, **{"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs})
+
+
+def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:
+    """``quiet_fit``, with one warning for what went wrong in a single concrete fit."""
+    fit = quiet_fit(data, *args, **options)
     if fit.converged.ndim == 0 and not is_traced(fit.converged):
-        fresh = given is None and fit._kind() != "sample" and fit._moments is not None
+        fresh = not isinstance(data, Moments) and fit._kind() != "sample" and fit._moments is not None
         checks.warn(fit._problems() + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
     return fit

@@ -7,7 +7,19 @@ import jax
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, epsilon, eye, full, is_array, is_jax, is_traced, namespace, nan_unless, outer, to_numpy
+from .._backend.arrays import (
+    Array,
+    epsilon,
+    eye,
+    full,
+    is_array,
+    is_jax,
+    is_traced,
+    namespace,
+    nan_unless,
+    outer,
+    to_numpy,
+)
 from .._backend.checks import Names, columns
 from .._backend.control import kernel
 from .._backend.linalg import cholesky
@@ -158,7 +170,9 @@ class FactorModel(Summarized):
         Under a JAX transformation rows are taken to be complete, unless ``missing="fiml"``.
         """
         if self._ordinal_coding() is not None:
-            raise ValueError("A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values.")
+            raise ValueError(
+                "A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values."
+            )
         self._need_inverse("log_prob")
         return self._on_rows(_log_prob, x, missing)[1]
 
@@ -187,7 +201,11 @@ class FactorModel(Summarized):
         with Workspace(self.loadings, also=(self, np.zeros(0) if not is_traced(seed) else jax.numpy.zeros(0))) as work:
             model = work.take(self._bare())
             if is_jax(model.loadings):
-                key = seed if checks.is_key(seed) else jax.random.key(seed if is_traced(seed) else checks.count("seed", seed, 0))
+                key = (
+                    seed
+                    if checks.is_key(seed)
+                    else jax.random.key(seed if is_traced(seed) else checks.count("seed", seed, 0))
+                )
                 noise = jax.random.normal(key, shape, work.dtype)
             else:
                 noise = work.array(checks.generator(seed).standard_normal(shape))
@@ -257,10 +275,16 @@ class FactorModel(Summarized):
         def over_residuals() -> Array:
             if self.residual_covariances is None:
                 return self.loadings / self.uniquenesses[..., None]
-            return LowRank(structure.diagonal, structure.columns[..., m:], structure.core[..., m:, m:]).solve(self.loadings)
+            return LowRank(structure.diagonal, structure.columns[..., m:], structure.core[..., m:, m:]).solve(
+                self.loadings
+            )
 
         return Ingredients(
-            self.loadings, self.factor_correlation, lambda: structure.solve_columns()[..., :m], over_residuals, structure.times
+            self.loadings,
+            self.factor_correlation,
+            lambda: structure.solve_columns()[..., :m],
+            over_residuals,
+            structure.times,
         )
 
     def _is_single(self) -> bool:
@@ -287,7 +311,9 @@ class FactorModel(Summarized):
 def bare_model(loadings: Array, uniquenesses: Array, **fields: Any) -> FactorModel:
     """A model from a kernel's own arrays, with nothing checked."""
     blank = dict.fromkeys(("factor_correlation", "mean", "scale", "residual_covariances", "names", "factor_names"))
-    return assemble(FactorModel, loadings=loadings, uniquenesses=uniquenesses, **blank | {"residual_pairs": ()} | fields)
+    return assemble(
+        FactorModel, loadings=loadings, uniquenesses=uniquenesses, **blank | {"residual_pairs": ()} | fields
+    )
 
 
 def orthogonal_loadings(model: FactorModel) -> Array:
@@ -382,7 +408,10 @@ def _determinacy(model: FactorModel, *, method: str) -> Array:
 def _sample(model: FactorModel, noise: Array) -> Array:
     xp, m = namespace(noise), model.n_factors
     if model.residual_covariances is None:
-        z = noise[..., :m] @ orthogonal_loadings(model).mT + noise[..., m:] * xp.sqrt(xp.abs(model.uniquenesses))[..., None, :]
+        z = (
+            noise[..., :m] @ orthogonal_loadings(model).mT
+            + noise[..., m:] * xp.sqrt(xp.abs(model.uniquenesses))[..., None, :]
+        )
     else:
         z = noise[..., m:] @ cholesky(model._low_rank().dense()).mT
     return model.mean[..., None, :] + z * model.scale[..., None, :]

@@ -143,4 +143,6 @@ class Local(NamedTuple):
         structure, pattern = identity[:, -2 * m : -m], identity[:, -m:]
         link = structure @ pattern.mT
         second = structure @ self.correlation @ structure.mT + link + link.mT
-        return traces(self.precision, self.precision - 2 * misfit, which, which) + 2 * traces(misfit, second, which, which)
+        return traces(self.precision, self.precision - 2 * misfit, which, which) + 2 * traces(
+            misfit, second, which, which
+        )

@@ -88,8 +88,13 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
         theta = x.reshape(p, m + 1)
         value, gradient = jax.value_and_grad(_objective)(theta, given, penalty)
         sizes = operator.rounding * (2 + jnp.exp(-theta[:, -1:]))
-        noise, slack = 16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value)), jnp.broadcast_to(128 * sizes, theta.shape)
-        return Point(value[None], noise[None], gradient.reshape(1, -1), slack.reshape(1, -1), jnp.ones_like(x), None, None)
+        noise, slack = (
+            16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value)),
+            jnp.broadcast_to(128 * sizes, theta.shape),
+        )
+        return Point(
+            value[None], noise[None], gradient.reshape(1, -1), slack.reshape(1, -1), jnp.ones_like(x), None, None
+        )
 
     def direction(_: None, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
         theta, free, gradient = (a.reshape(p, m + 1) for a in (x, free, point.gradient))
@@ -123,11 +128,19 @@ def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> St
 
 
 def penalized(
-    operator: Operator, frame: Frame, penalty: UserFunction, limits: Limits, start: Start, floor: Array, earlier: Array | None
+    operator: Operator,
+    frame: Frame,
+    penalty: UserFunction,
+    limits: Limits,
+    start: Start,
+    floor: Array,
+    earlier: Array | None,
 ) -> tuple[Extracted, Array, Array]:
     """The minimum from an unpenalised ``start``; the penalty there; and whether it depends on the orientation."""
     data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
     theta, held, converged, n_iter, pinned, gauge = over_members(_search, floor.shape[:-1], data, shared, 1)
     loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
-    value = _over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)((frame, loadings, uniquenesses), penalty)
+    value = _over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
+        (frame, loadings, uniquenesses), penalty
+    )
     return Extracted(loadings, uniquenesses, held[..., -1], converged, n_iter, None), value, pinned

@@ -19,6 +19,8 @@ from .woodbury import LowRank, positive_part
 
 Fields = dict[str, Any]
 
+_REPLICATE_TOLERANCE = 1e-5  # Of EM in a bootstrap: far below any sampling error.
+
 
 def turned(model: FactorModel, rotated: Rotated | None) -> FactorModel:
     if rotated is None:
@@ -31,8 +33,14 @@ def rotation_fields(rotated: Rotated | None) -> Fields:
     return dict(zip(("criterion_value", "_rotation_converged", "_collapsed", "n_best"), parts, strict=True))
 
 
-def _estimates(estimator: Estimator, solution: Solution, n_obs: Array, variances: Array) -> Fields:
-    xp, rotated = namespace(n_obs), estimator.orient(solution, None)
+def is_replicate(warm: Warm | None) -> bool:
+    """Whether this fit follows a trusted one, in a bootstrap or a derivative, so that only its estimates matter."""
+    return warm is not None and warm.heywood is not None
+
+
+def _estimates(estimator: Estimator, solution: Solution, n_obs: Array, variances: Array, warm: Warm | None) -> Fields:
+    anchor = stop_gradient(warm.model.loadings) if warm is not None and is_replicate(warm) else None
+    xp, rotated = namespace(n_obs), estimator.orient(solution, anchor)
     model = turned(solution.model, rotated)
     blanked = nan_unless(solution.sound, updated(model, mean=None, scale=None))
     return (
@@ -65,21 +73,30 @@ def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
 def deviance_of(model: FactorModel, correlation: Any, deviations: Array) -> Array:
     """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
     plain, ratio = model._low_rank(), model.scale / deviations
-    structure, sound = positive_part(LowRank(plain.diagonal * ratio**2, plain.columns * ratio[..., None], plain.core), 64 * epsilon(ratio))
+    structure, sound = positive_part(
+        LowRank(plain.diagonal * ratio**2, plain.columns * ratio[..., None], plain.core), 64 * epsilon(ratio)
+    )
     return nan_unless(sound, structure.deviance(correlation))
 
 
 def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
     solution = estimator.solve(sample, warm)
+    fields = _estimates(estimator, solution, n_obs, sample.covariance.diagonal, warm)
+    if is_replicate(warm):
+        return fields
     (correlation, deviations, sound), xp = sample.correlation(), namespace(n_obs)
     p, dense = deviations.shape[-1], isinstance(correlation, Dense)
     deviance = solution.deviance
     if deviance is None:
         deviance = deviance_of(solution.model, correlation, deviations) if dense else xp.full_like(n_obs, xp.nan)
     deviance = nan_unless(sound, deviance)
-    baseline = -log_det_or_nan(correlation.matrix, n_obs) if isinstance(correlation, Dense) else xp.full_like(n_obs, xp.nan)
-    constants = 2 * xp.sum(xp.log(deviations), axis=-1) + p * (xp.log1p(-1 / xp.where(n_obs > 1, n_obs, 2.0)) + math.log(2 * math.pi))
-    return _estimates(estimator, solution, n_obs, sample.covariance.diagonal) | {
+    baseline = (
+        -log_det_or_nan(correlation.matrix, n_obs) if isinstance(correlation, Dense) else xp.full_like(n_obs, xp.nan)
+    )
+    constants = 2 * xp.sum(xp.log(deviations), axis=-1) + p * (
+        xp.log1p(-1 / xp.where(n_obs > 1, n_obs, 2.0)) + math.log(2 * math.pi)
+    )
+    return fields | {
         "discrepancy": at_least(deviance + baseline - p, 0.0),
         "_baseline": baseline,
         "_log_likelihood": -(deviance + constants) / 2,
@@ -92,7 +109,9 @@ def fit_moments(mean: Array, covariance: Array, n_obs: Array, estimator: Estimat
 
 
 @kernel
-def fit_wide(margins: tuple[Array, Array, Array], x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
+def fit_wide(
+    margins: tuple[Array, Array, Array], x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None
+) -> Fields:
     def run(margins: Any, x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
         mean, variance, share = margins
         n_obs = n_obs + full(mean.shape[:-1], 0.0, mean)
@@ -127,11 +146,18 @@ def solve_incomplete(
 def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> Fields:
     """``moments`` are the saturated estimates, or only a start where there are too few rows for those."""
     xp, n_obs = namespace(moments.mean), moments.n_obs
-    solution, covariance, log_likelihood = solve_incomplete(rows, (moments.mean, moments.covariance), n_obs, estimator, warm)
+    solution, covariance, log_likelihood = solve_incomplete(
+        rows,
+        (moments.mean, moments.covariance),
+        n_obs,
+        estimator,
+        warm,
+        _REPLICATE_TOLERANCE if is_replicate(warm) and epsilon(n_obs) < 1e-10 else None,
+    )
     saturated = xp.full_like(n_obs, xp.nan)
     if moments._converged is not None:
         saturated = nan_unless(moments._converged, moments._log_likelihood)
-    return _estimates(estimator, solution, n_obs, diagonal(covariance)) | {
+    return _estimates(estimator, solution, n_obs, diagonal(covariance), warm) | {
         "discrepancy": at_least(2 * (saturated - log_likelihood), 0.0),
         "_baseline": 2 * (saturated - rows.independent),
         "_log_likelihood": log_likelihood,

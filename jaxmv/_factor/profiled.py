@@ -9,7 +9,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, as_float, at_least, constant, epsilon, eye, full, is_jax, largest, namespace
+from .._backend.arrays import (
+    Array,
+    arange,
+    as_float,
+    at_least,
+    constant,
+    epsilon,
+    eye,
+    full,
+    is_jax,
+    largest,
+    namespace,
+)
 from .._backend.control import best_of_starts, when
 from .._backend.derivatives import value_and_gradient
 from .._backend.linalg import eigh
@@ -88,7 +100,11 @@ def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, accuracy:
     kept, first = _kept(values, plan.m, noise), x.shape[-1] - warm.values.shape[-1]
     leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise)
     point = _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading)
-    return point._replace(curvature=hessian(plan.objective, values, vectors, kept, plan.m, noise)) if plan.iterated else point
+    return (
+        point._replace(curvature=hessian(plan.objective, values, vectors, kept, plan.m, noise))
+        if plan.iterated
+        else point
+    )
 
 
 def _newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
@@ -104,7 +120,9 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, accura
     scale, shift = plan.objective.scale_and_shift(x)
     basis = warm.vectors * (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times = product_of(plan.objective, operator, x)
-    values, vectors, error, value_error = refine(times, basis, plan.m, -xp.max(shift, axis=-1), operator.rounding, accuracy)
+    values, vectors, error, value_error = refine(
+        times, basis, plan.m, -xp.max(shift, axis=-1), operator.rounding, accuracy
+    )
     noise = 16 * operator.rounding * at_least(values[:, -1], 1.0)
     first = values.shape[-1] - plan.m
     spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])

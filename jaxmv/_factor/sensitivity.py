@@ -39,7 +39,9 @@ def _dense_solvers(plan: Plan, given: Conditions, x: Array, values: Array, kept:
 
     if not plan.iterated:
         return resolvent, resolvent
-    inverse = pseudo_inverse(restricted(hessian(plan.objective, spectrum, vectors.mT, is_kept, plan.m, noise), given.free))
+    inverse = pseudo_inverse(
+        restricted(hessian(plan.objective, spectrum, vectors.mT, is_kept, plan.m, noise), given.free)
+    )
     return resolvent, lambda g: (inverse @ g[..., None])[..., 0]
 
 
@@ -57,7 +59,9 @@ def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, a
         return rows - (rows @ axes.mT) @ axes
 
     def resolvent(r: Array) -> Array:
-        return conjugate_gradients(lambda t: values * t - outside(times(t)), outside(r) * active, (-1,), tolerance=tolerance / 8)
+        return conjugate_gradients(
+            lambda t: values * t - outside(times(t)), outside(r) * active, (-1,), tolerance=tolerance / 8
+        )
 
     def times_hessian(v: Array) -> Array:
         rows = axes * v[..., None, :]

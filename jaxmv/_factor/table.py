@@ -35,10 +35,16 @@ def loadings_table(
         if digits is None:
             table |= {factor + end: np.where(shown[:, j], values[:, j], np.nan) for end, values in parts.items()}
             continue
-        cells = zip(*([figure(v, checks.count("digits", digits, 0)) for v in a[:, j]] for a in parts.values()), strict=True)
+        cells = zip(
+            *([figure(v, checks.count("digits", digits, 0)) for v in a[:, j]] for a in parts.values()), strict=True
+        )
         text = [value + (" [{}, {}]".format(*limits) if limits else "") for value, *limits in cells]
         table[factor] = np.where(shown[:, j], np.array(text, dtype=object), "")
-    table |= totals if digits is None else {k: np.array([figure(v, digits) for v in a], dtype=object) for k, a in totals.items()}
+    table |= (
+        totals
+        if digits is None
+        else {k: np.array([figure(v, digits) for v in a], dtype=object) for k, a in totals.items()}
+    )
     order = by_strongest_factor(fit.loadings) if checks.flag("sort", sort) else slice(None)
     table = {name: a[order].tolist() if a.dtype == object else a[order] for name, a in table.items()}
     return make_frame(table, library, "variable")

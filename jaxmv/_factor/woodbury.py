@@ -38,7 +38,10 @@ class LowRank(NamedTuple):
         return LowRank(self.diagonal, columns, identity[:, :m] @ self.core @ identity[:m, :] + corner + corner.mT)
 
     def dense(self) -> Array:
-        return self.columns @ self.core @ self.columns.mT + eye(self.columns.shape[-2], self.core) * self.diagonal[..., None]
+        return (
+            self.columns @ self.core @ self.columns.mT
+            + eye(self.columns.shape[-2], self.core) * self.diagonal[..., None]
+        )
 
     def times(self, b: Array) -> Array:
         return self.diagonal[..., None] * b + self.columns @ (self.core @ (self.columns.mT @ b))
@@ -123,5 +126,3 @@ def seen_cells(z: Array) -> tuple[Array, Array]:
     xp = namespace(z)
     empty = xp.isnan(z)
     return xp.where(empty, 0.0, z), as_float(~empty, z)
-
-

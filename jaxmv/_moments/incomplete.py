@@ -26,7 +26,7 @@ from .._backend.arrays import (
     symmetric,
     total,
 )
-from .._backend.control import kernel, sum_over_rows
+from .._backend.control import kernel, slices, sum_over_rows
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import inverse, inverse_factor, log_det
 from .._numerics.fixed_point import as_fixed_point, fixed_point
@@ -95,10 +95,19 @@ def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
         return a if index is None else xp.take(a, index, axis=-2)
 
     parts = tuple(
-        _Group(rows(z, index), rows(share[..., None], index), cells, 1 - xp.take_along_axis(rows(seen, index), cells, axis=-1))
+        _Group(
+            rows(z, index),
+            rows(share[..., None], index),
+            cells,
+            1 - xp.take_along_axis(rows(seen, index), cells, axis=-1),
+        )
         for index, cells in groups
     )
-    kept, full = (z[..., :0, :], share[..., :0, None]) if complete is None else (rows(z, complete), rows(share[..., None], complete))
+    kept, full = (
+        (z[..., :0, :], share[..., :0, None])
+        if complete is None
+        else (rows(z, complete), rows(share[..., None], complete))
+    )
     whole = (xp.sum(full, axis=-2), (full.mT @ kept)[..., 0, :], (kept * full).mT @ kept)
     coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
     variance = (second / coverage - (first / coverage) ** 2) * scale**2
@@ -117,8 +126,8 @@ def _gather(values: Array, index: Array) -> Array:
     return xp.reshape(taken, (*taken.shape[:-1], *index.shape[-2:]))
 
 
-def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ...]:
-    """Sums over rows of the completed z, of z z', of the conditional covariances, and of log det K_MM."""
+def _conditional(mean: Array, precision: Array, group: _Group) -> tuple[Array, Array, Array, Array]:
+    """For each row: z completed, the covariance of its empty cells, their flat positions, and log det K_MM."""
     xp, p, k = namespace(mean), mean.shape[-1], group.cells.shape[-1]
     pairs = xp.reshape(group.cells[..., :, None] * p + group.cells[..., None, :], (*group.cells.shape[:-1], k * k))
     mask = outer(group.empty, group.empty)
@@ -128,9 +137,30 @@ def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ..
     covariances = covariances * mask
     pull = (group.z - mean[..., None, :]) @ precision
     pull = xp.take_along_axis(pull, xp.broadcast_to(group.cells, (*pull.shape[:-1], k)), axis=-1)
-    z = group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p)
+    return group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p), covariances, pairs, log_dets
+
+
+def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
+    """Centred rows with each empty cell replaced by its expectation given the rest of its row."""
+    xp, precision = namespace(z), inverse(covariance)
+    cells = constant(np.argsort(~empty, axis=-1, kind="stable")[..., : max(empty.sum(axis=-1).max(), 1)], z)
+    holes = xp.take_along_axis(as_float(xp.isnan(z), z), cells, axis=-1)
+    z, zero = xp.where(xp.isnan(z), 0.0, z), xp.zeros_like(precision[..., 0])
+    groups = (
+        _Group(z[..., s, :], None, cells[..., s, :], holes[..., s, :])
+        for s in slices(z.shape[-2], cells.shape[-1] ** 2)
+    )
+    return xp.concat([_conditional(zero, precision, group)[0] for group in groups], axis=-2)
+
+
+def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ...]:
+    """Sums over rows of the completed z, of z z', of the conditional covariances, and of log det K_MM."""
+    xp, p = namespace(mean), mean.shape[-1]
+    z, covariances, pairs, log_dets = _conditional(mean, precision, group)
     spread = covariances * group.share[..., None]
-    spread = scatter_sum(xp.reshape(pairs, (*pairs.shape[:-2], -1)), xp.reshape(spread, (*spread.shape[:-3], -1)), p * p)
+    spread = scatter_sum(
+        xp.reshape(pairs, (*pairs.shape[:-2], -1)), xp.reshape(spread, (*spread.shape[:-3], -1)), p * p
+    )
     return (
         (group.share.mT @ z)[..., 0, :],
         (z * group.share).mT @ z,
@@ -210,7 +240,9 @@ def maximize(
     state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
     mean, scatter = _unpack(state, p)
     log_likelihood = _em_step(restrict, state, live)[1]
-    return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, found.converged, found.n_iter, found.warm)
+    return Completed(
+        rows.centre + mean * rows.scale, scatter * units, log_likelihood, found.converged, found.n_iter, found.warm
+    )
 
 
 def plan_for(x: Array, empty: np.ndarray) -> Any:

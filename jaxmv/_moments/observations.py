@@ -72,7 +72,7 @@ def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
 
 
 @kernel
-def _saturated(rows: Incomplete, n_obs: Array, weight: Array) -> Moments:
+def saturated(rows: Incomplete, n_obs: Array, weight: Array) -> Moments:
     found = maximize(rows)
     moments = _finish(found.scatter, found.mean, n_obs, weight)
     return updated(moments, _converged=found.converged, _log_likelihood=found.log_likelihood, kind="em")
@@ -94,14 +94,12 @@ class Observations:
         """``options`` are those of the workspace, which the caller enters."""
         check_paired(**tables)
         weights, counts = read_weights(weights, "weights", tables), read_weights(counts, "counts", tables)
-        shapes = {name: table.shape[:-2] for name, table in tables.items()}
-        shapes |= {name: a.shape[:-1] for name, a in (("weights", weights), ("counts", counts)) if a is not None}
-        if any(shapes.values()):
-            checks.batch_shape(**shapes)
         if not (first := next(iter(tables.items())))[1].shape[-2]:
             raise ValueError(f"`{first[0]}` has no rows.")
         also = (weights, counts, options.pop("also", ()))
-        return cls(Workspace([t.values for t in tables.values()], also=also, **options), tables, weights, counts)
+        rows = cls(Workspace([t.values for t in tables.values()], also=also, **options), tables, weights, counts)
+        rows.batch  # noqa: B018  (It checks that the batch axes agree.)
+        return rows
 
     @cached_property
     def blocks(self) -> list[Array]:
@@ -121,11 +119,17 @@ class Observations:
         return _totals(*(self.work.array(np.ones(n) if a is None else a) for a in (self.weights, self.counts)))
 
     @cached_property
+    def batch(self) -> tuple[int, ...]:
+        shapes = {name: table.shape[:-2] for name, table in self.tables.items()}
+        shapes |= {
+            name: tuple(a.shape[:-1]) for name in ("weights", "counts") if (a := getattr(self, name)) is not None
+        }
+        return checks.batch_shape(**shapes) if any(shapes.values()) else ()
+
+    @cached_property
     def visible(self) -> bool:
         """Whether this is one concrete data set, so that bad values raise."""
-        single = all(t.values.ndim == 2 for t in self.tables.values())
-        single = single and all(a is None or a.ndim == 1 for a in (self.weights, self.counts))
-        return single and not is_traced(self.blocks, self.totals)
+        return not self.batch and not is_traced(self.blocks, self.totals)
 
     @property
     def names(self) -> Names:
@@ -232,7 +236,7 @@ class Observations:
             mean, covariance, change = pairwise_moments(rows.values, weights, squares)
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
         elif saturate:
-            moments = _saturated(rows.incomplete, n_obs, weight)
+            moments = saturated(rows.incomplete, n_obs, weight)
         else:
             moments = updated(_finish(*first_step(rows.incomplete)[::-1], n_obs, weight), kind="em")
         return updated(moments, n_missing=moments.n_missing + rows.n_missing), rows, how
@@ -242,7 +246,9 @@ class Observations:
         if not constant and not float(to_numpy(n_obs)) >= 2 - 1e-6:
             what = "rows" if self.weights is None and self.counts is None else "complete rows with weight"
             raise ValueError(f"`{next(iter(self.tables))}` has fewer than 2 {what}, so it has no correlations.")
-        self.refuse(~np.isfinite(variance), "{argument} has no finite variance in {columns}. Check its values and weights.")
+        self.refuse(
+            ~np.isfinite(variance), "{argument} has no finite variance in {columns}. Check its values and weights."
+        )
         if not constant:
             self.refuse(variance <= 0, _CONSTANT)
 
@@ -251,7 +257,11 @@ _CONSTANT = "{argument} is constant in {columns}, and a constant has no correlat
 
 
 def variances(moments: Moments) -> np.ndarray:
-    return diagonal(to_numpy(moments.covariance)) if moments.mean.shape[-1] < 512 else to_numpy(diagonal(moments.covariance))
+    return (
+        diagonal(to_numpy(moments.covariance))
+        if moments.mean.shape[-1] < 512
+        else to_numpy(diagonal(moments.covariance))
+    )
 
 
 def has_nan(blocks: list[Array]) -> bool:

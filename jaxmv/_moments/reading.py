@@ -69,7 +69,9 @@ def check_moments(given: Moments, argument: str) -> None:
             )
 
 
-def usable_moments(data: Any, weights: Any = None, counts: Any = None, missing: str = "auto", names: checks.Names = None) -> Moments:
+def usable_moments(
+    data: Any, weights: Any = None, counts: Any = None, missing: str = "auto", names: checks.Names = None
+) -> Moments:
     """The moments of any ``data``, checked to have correlations."""
     missing = checks.choice("missing", missing, MISSING)
     given = summarized(data, weights, counts, missing)
@@ -102,6 +104,34 @@ def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argume
     return found
 
 
+def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, list[str]]:
+    """Of one table on the host, with what a user should be warned of."""
+    (table,), empty = rows.tables.values(), np.isnan(rows.values)
+    holes, used = empty.sum(axis=-1), ~empty.all(axis=-1)
+    times = used * (1.0 if rows.counts is None else rows.work.array(rows.counts))
+    relative, _, weight, n_obs = Observations(rows.work, rows.tables, rows.weights, times).totals
+    if not n_obs >= 2:
+        raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
+    labels = [label(table.names, j) for j in range(len(mask))]
+    latent = latent_correlations(
+        rows.values, mask, None if rows.weights is None and rows.counts is None else relative, labels
+    )
+    correlation, change = repaired(latent.correlation)
+    scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
+    result = updated(
+        plain_moments(latent.mean, correlation * outer(scale, scale), n_obs, weight),
+        n_missing=times @ holes,
+        repair=change,
+        kind="polychoric",
+        _coding=Coding.of(latent.categories, latent.thresholds),
+    )
+    problems = data_problems(result)
+    if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
+        pairs = checks.listing(f"({labels[i]}, {labels[j]})" for i, j in perfect)
+        problems.append(f"Empty cells in the tables of {pairs} put their estimates at ±1.")
+    return result, problems
+
+
 def polychoric(x: Any, ordinal: Any = None, *, weights: Any = None, counts: Any = None) -> Moments:
     """Correlations of the normal variables behind ordinal columns, by the two-step method.
 
@@ -123,26 +153,6 @@ def polychoric(x: Any, ordinal: Any = None, *, weights: Any = None, counts: Any 
         raise ValueError(f"`x` has {p:,} columns, and the limit for polychoric correlations is {MAX_ORDINAL:,}.")
     rows = Observations.read({"x": table}, weights, counts, host=True)
     check_finite(table, "x")
-    mask, empty = _ordinal_mask(ordinal, table), np.isnan(rows.values)
-    holes, used = empty.sum(axis=-1), ~empty.all(axis=-1)
-    times = used * (1.0 if counts is None else rows.work.array(rows.counts))
-    relative, _, weight, n_obs = Observations(rows.work, rows.tables, rows.weights, times).totals
-    if not n_obs >= 2:
-        raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
-    labels = [label(table.names, j) for j in range(p)]
-    latent = latent_correlations(rows.values, mask, None if weights is None and counts is None else relative, labels)
-    correlation, change = repaired(latent.correlation)
-    scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
-    result = updated(
-        plain_moments(latent.mean, correlation * outer(scale, scale), n_obs, weight),
-        n_missing=times @ holes,
-        repair=change,
-        kind="polychoric",
-        _coding=Coding.of(latent.categories, latent.thresholds),
-    )
-    problems = data_problems(result)
-    if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
-        pairs = checks.listing(f"({labels[i]}, {labels[j]})" for i, j in perfect)
-        problems.append(f"Empty cells in the tables of {pairs} put their estimates at ±1.")
+    result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table))
     checks.warn(problems)
     return updated(rows.work.give(result), names=table.names, _library=table.library)

@@ -38,7 +38,9 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
         heaviest = int(xp.argmax(xp.sum(xp.reshape(weights, (-1, n)), axis=0)))
         shift = stop_gradient(rows(slice(heaviest, heaviest + 1)))
     p = shift.shape[-1]
-    members = math.prod(np.broadcast_shapes(tuple(shift.shape[:-2]), () if weights is None else tuple(weights.shape[:-1])))
+    members = math.prod(
+        np.broadcast_shapes(tuple(shift.shape[:-2]), () if weights is None else tuple(weights.shape[:-1]))
+    )
     sums = products = None
     for where in slices(n, 16 * p * members, least=max(512, 2 * p)):
         centred = rows(where) - shift

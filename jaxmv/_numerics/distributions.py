@@ -75,7 +75,9 @@ def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:
         start = (full((), 0, x), 0 * x, x + 10 * xp.sqrt(x) + 10)
         found = while_any(lambda state: state[0] < _BISECTIONS, halve, start)[1]
     else:
-        found = xp.where(_special("gammainc", df / 2, x / 2) <= probability, 0.0, _special("chndtrinc", x, df, probability))
+        found = xp.where(
+            _special("gammainc", df / 2, x / 2) <= probability, 0.0, _special("chndtrinc", x, df, probability)
+        )
     if not (is_jax(x) or carries_derivative(statistic)):
         return found
     # Holding the probability fixed, dλ/dx is the ratio of the densities with df and with df + 2 degrees.

@@ -30,7 +30,9 @@ class _State(NamedTuple):
     best: FixedPoint
 
 
-def fixed_point(function: Callable[[Array, Any], tuple[Array, Array, Any]], x: Array, warm: Any, tol: Any, max_iter: Any) -> FixedPoint:
+def fixed_point(
+    function: Callable[[Array, Any], tuple[Array, Array, Any]], x: Array, warm: Any, tol: Any, max_iter: Any
+) -> FixedPoint:
     """Iterate ``x, height, warm = function(x, warm)`` on vectors (..., n) until ``x`` moves by under ``tol``.
 
     An extrapolation that lowers the height is dropped for the plain step.
@@ -75,7 +77,9 @@ def _series(jacobian: Callable[[Array], Array], b: Array) -> Array:
 
 def _newton_step(function: Step, start: Array, inputs: Any) -> Step:
     forward, backward = linearize_both_ways(lambda x: function(x, inputs), start)
-    return lambda x, inputs: x + linear_map(partial(_series, forward), function(x, inputs) - x, partial(_series, backward))
+    return lambda x, inputs: (
+        x + linear_map(partial(_series, forward), function(x, inputs) - x, partial(_series, backward))
+    )
 
 
 def as_fixed_point(x: Array, inputs: Any, function: Step) -> Array:

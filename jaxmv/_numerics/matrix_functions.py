@@ -41,7 +41,9 @@ def _eigenvector_step(start: Array, matrix: Array) -> Step:
         product = matrix @ v
         residual = product - v @ (tied_within * (v.mT @ product))
         within = symmetric(start.mT @ v) - (v.mT @ v - eye(v.shape[-1], start)) / 2
-        return v + basis @ (inverse_gaps * (basis.mT @ residual) - tied * (basis.mT @ v)) + start @ (tied_within * within)
+        return (
+            v + basis @ (inverse_gaps * (basis.mT @ residual) - tied * (basis.mT @ v)) + start @ (tied_within * within)
+        )
 
     return step
 

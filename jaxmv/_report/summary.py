@@ -2,6 +2,7 @@
 
 import html
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -95,8 +96,6 @@ def _text_table(grid: Grid) -> str:
 
 
 def as_text(report: Report) -> str:
-    import textwrap
-
     parts = [*(f"! {problem}" for problem in report.problems), report.title, *report.parts]
     lines = [_text_table(p) if isinstance(p, Grid) else textwrap.fill(_plain(p), _WIDTH) for p in parts]
     return "\n".join(lines).replace("\n\n\n", "\n\n").rstrip()
@@ -135,6 +134,9 @@ class Summarized:
         """Called on a single result whose leaves are NumPy arrays."""
         raise NotImplementedError
 
+    def _shapes(self) -> dict[str, Any]:
+        return vars(self)
+
     def _batch_notes(self) -> list[str]:
         converged = getattr(self, "converged", None)
         if not isinstance(converged, np.ndarray) or converged.dtype != bool:
@@ -152,7 +154,7 @@ class Summarized:
             name, notes = f"{name} with batch axes", host._batch_notes()
         elif is_traced(leaves):
             name += ", traced"
-        shapes = {key: value for key, value in vars(self).items() if key[0] != "_" and hasattr(value, "shape")}
+        shapes = {key: value for key, value in self._shapes().items() if key[0] != "_" and hasattr(value, "shape")}
         return Report(name, [*notes, Grid(list(shapes), {"shape": [str(tuple(a.shape)) for a in shapes.values()]})])
 
     def __repr__(self) -> str:

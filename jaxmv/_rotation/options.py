@@ -41,7 +41,11 @@ def read_rotation(
     if isinstance(given, type) and issubclass(given, Criterion):
         raise TypeError(f"`{argument}` is the class {given.__name__}. Pass an instance: `{given.__name__}(...)`.")
     if isinstance(given, Criterion):
-        values = {k: checks.number(k, v, *_LIMITS[k][:2], closed=_LIMITS[k][2]) for k, v in vars(given).items() if k in _LIMITS}
+        values = {
+            k: checks.number(k, v, *_LIMITS[k][:2], closed=_LIMITS[k][2])
+            for k, v in vars(given).items()
+            if k in _LIMITS
+        }
         criterion = type(given)(**values) if values else given
     elif callable(given):
         criterion = Custom(jax.tree_util.Partial(given))  # type: ignore[arg-type]

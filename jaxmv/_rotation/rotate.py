@@ -156,7 +156,9 @@ def rotate(
     if m > p:
         raise ValueError(f"`loadings` has {p} rows and {m} columns. Variables go in rows: transpose it.")
     with Workspace(table.values, also=chosen, jax_function=isinstance(chosen, Custom)) as work:
-        result = work.give(_rotate(work.array(table.values), prepared(chosen, settings, (p, m), work), settings=settings))
+        result = work.give(
+            _rotate(work.array(table.values), prepared(chosen, settings, (p, m), work), settings=settings)
+        )
     if result.converged.ndim == 0 and not is_traced(result.converged):
         checks.warn(rotation_problems(result.converged, result.collapsed))
     return updated(result, names=table.names, _title=describe(chosen, settings))

@@ -1,0 +1,1 @@
+"""Canonical correlation: the fit, its tests, a loss to train with, and cross-validation."""

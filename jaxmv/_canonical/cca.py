@@ -1,0 +1,222 @@
+"""``cca``, ``cca_from_moments`` and ``manova``."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import is_array, is_traced, to_numpy
+from .._backend.checks import Names, columns
+from .._backend.records import assemble
+from .._backend.tables import Table, check_not_a_matrix, read_labels, read_table
+from .._backend.workspace import Workspace
+from .._moments.chunks import is_chunked, is_dask
+from .._moments.moments import Moments, data_problems
+from .._moments.observations import MISSING, Observations, variances
+from .._moments.reading import check_moments, moments
+from .independence import likelihood_ratio
+from .pairs import Fields, Shape, from_moments, from_rows, from_rows_where
+from .result import CanonicalFit
+from .significance import CanonicalTests
+
+PER_PAIR = ("correlations", *(f"{side}_{what}" for side in "xy" for what in ("weights", "loadings", "cross_loadings")))
+
+
+def read_shrinkage(shrinkage: Any) -> tuple[Any, Any]:
+    if is_array(shrinkage) and shrinkage.shape == (2,):
+        shrinkage = (shrinkage[0], shrinkage[1])
+    pair = shrinkage if isinstance(shrinkage, list | tuple) else (shrinkage, shrinkage)
+    if len(pair) != 2:
+        raise ValueError("`shrinkage` must be one number, or a pair for x and y. To search a grid, use `cca_cv`.")
+    first, second = (checks.number("shrinkage", c, 0, 1, closed=True) for c in pair)
+    return first, second
+
+
+def n_pairs(n_components: Any, most: int) -> int:
+    if n_components is not None and checks.count("n_components", n_components) > most:
+        raise ValueError(f"`n_components` is {n_components}, but these blocks have at most {most} pairs.")
+    return most if n_components is None else int(n_components)
+
+
+def read_blocks(x: Any, y: Any, confounds: Any) -> dict[str, Table]:
+    given = {"x": x, "y": y} | ({} if confounds is None else {"confounds": confounds})
+    for argument, block in given.items():
+        if isinstance(block, Moments) or is_chunked(block):
+            raise TypeError(
+                f"`{argument}` must be one table of rows. For chunks or a matrix, use `moments` and `cca_from_moments`."
+            )
+    tables = {argument: read_table(block, argument, vector="column") for argument, block in given.items()}
+    for argument in "xy":
+        check_not_a_matrix(tables[argument], argument)
+    return tables
+
+
+def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: str) -> tuple[Fields, Observations]:
+    """The fields of a fit, by the route that the rows need, and the rows as they were used."""
+    work, (n, p), q = rows.work, rows.blocks[0].shape[-2:], rows.blocks[1].shape[-1]
+    shape, shrinkage = Shape(p, q, k, work.epsilon), work.take(shrinkage)
+
+    def row_arguments(rows: Observations) -> tuple[Any, ...]:
+        weights, _, _, n_obs = rows.totals
+        blocks = [work.array(block) for block in rows.blocks]
+        return work.array(np.ones(n) if weights is None else weights), blocks, work.array(n_obs), shrinkage
+
+    if max(p, q) >= n:
+        checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")
+        rows, how = rows.resolve(missing)
+        if how == "complete":
+            return from_rows(*row_arguments(rows), shape=shape) | {"_moments": None}, rows
+        if how == "fiml":
+            holes = (
+                np.zeros(p + q, bool)
+                if rows.empty is None
+                else rows.empty.reshape(-1, rows.empty.shape[-1]).any(axis=0)
+            )
+            rows.refuse(
+                holes,
+                '{argument} has empty cells in {columns}, and EM needs more rows than columns. Use `missing="pairwise"` or "listwise".',
+            )
+    checks.square_limit(p + q, "Blocks with more columns than rows do not.")
+    joint, rows, how = rows.estimate(missing)
+    if rows.visible:
+        rows.check_variances(variances(joint), joint.n_obs, constant=True)
+    fields, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
+    if how == "complete" and (is_traced(rough) or to_numpy(rough).any()):
+        fields = from_rows_where(rough, fields, *row_arguments(rows), shape=shape)
+    return fields | {"_moments": joint}, rows
+
+
+def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> CanonicalFit:
+    """Raise for what can be seen to be wrong, and drop the pairs beyond the blocks' ranks."""
+    crowded, varies = fields.pop("_crowded"), fields.pop("_varies")
+    if crowded.ndim == 0 and not is_traced(crowded):
+        p, ranks = fields["x_mean"].shape[-1], [int(to_numpy(fields[f"{side}_rank"])) for side in "xy"]
+        for side, flat in zip("xy", np.split(~to_numpy(varies), [p]), strict=True):
+            if flat.any():
+                after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
+                raise ValueError(
+                    f"`{side}` is constant in {columns(statics[f'{side}_names'], flat)}{after}, and a constant has no correlations. Drop it."
+                )
+        if crowded:
+            raise ValueError(
+                f"`x` and `y` have ranks {ranks[0]} and {ranks[1]} in {float(to_numpy(fields['n_obs'])):g} rows, so they would correlate "
+                "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
+            )
+        if (k := fields["correlations"].shape[-1]) > min(ranks):
+            if not trim:
+                raise ValueError(
+                    f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {min(ranks)} pairs."
+                )
+            fields |= {name: fields[name][..., : min(ranks)] for name in PER_PAIR}
+    fit = assemble(
+        CanonicalFit,
+        **{"_likelihood_ratio": None, "_confound_names": None, "_missing": "auto"} | work.give(fields) | statics,
+    )
+    if crowded.ndim == 0 and not is_traced(crowded) and not fit.converged:
+        checks.warn(["The leading pairs did not converge. Ask for all pairs, with `n_components=None`."])
+    return fit
+
+
+def cca(
+    x: Any,
+    y: Any,
+    n_components: int | None = None,
+    *,
+    shrinkage: Any = 0.0,
+    confounds: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+    missing: str = "auto",
+) -> CanonicalFit:
+    """Canonical correlation analysis: the combinations of x and of y that correlate most.
+
+    Args:
+        x, y: Rows (..., n, p) and (..., n, q), as arrays, data frames or Dask arrays.
+        n_components: How many pairs; by default, the smaller of the blocks' ranks.
+        shrinkage: From 0 to 1, or a pair for x and y. It pulls a block's correlation matrix toward the identity,
+            so units never matter. Blocks that together have as many columns as there are rows need it.
+        confounds: Rows (..., n, r) to regress out of both blocks.
+        weights, counts, missing: As for ``moments``.
+    """
+    shrinkage, missing = read_shrinkage(shrinkage), checks.choice("missing", missing, MISSING)
+    if any(map(is_dask, (x, y, confounds))):
+        return _cca_of_dask(
+            [x, y] + ([] if confounds is None else [confounds]), n_components, shrinkage, weights, counts, missing
+        )
+    tables = read_blocks(x, y, confounds)
+    rows = Observations.read(tables, weights, counts, also=shrinkage)
+    (n, p), q = tables["x"].shape[-2:], tables["y"].shape[-1]
+    if n < 2:
+        raise ValueError("`x` has fewer than 2 rows, so it has no correlations.")
+    fields, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing)
+    if (joint := fields["_moments"]) is not None and joint.kind != "sample":
+        if joint.kind == "em":
+            fields["_likelihood_ratio"] = likelihood_ratio(rows, joint, p, q)
+        if rows.visible:
+            checks.warn(data_problems(joint))
+    names = {
+        "x_names": tables["x"].names,
+        "y_names": tables["y"].names,
+        "_confound_names": tables.get("confounds", Table(None)).names,
+    }
+    return _finished(
+        fields,
+        rows.work,
+        n_components is None,
+        **names,
+        _missing=missing,
+        _library=tables["x"].library or tables["y"].library,
+    )
+
+
+def _of_moments(given: Moments, p: int, q: int, n_components: Any, shrinkage: tuple[Any, Any]) -> CanonicalFit:
+    k = n_pairs(n_components, min(p, q))
+    with Workspace(given.covariance, also=shrinkage) as work:
+        joint = work.take(given._bare())
+        fields = from_moments(
+            joint.mean, joint.covariance, joint.n_obs, work.take(shrinkage), shape=Shape(p, q, k, work.epsilon)
+        )[0]
+        names: dict[str, Names] = {
+            "x_names": given.names and given.names[:p],
+            "y_names": given.names and given.names[p : p + q],
+        }
+        return _finished(fields | {"_moments": joint}, work, n_components is None, **names, _library=given._library)
+
+
+def _cca_of_dask(
+    blocks: list[Any], n_components: Any, shrinkage: Any, weights: Any, counts: Any, missing: str
+) -> CanonicalFit:
+    import dask.array
+
+    blocks = [a[:, None] if a.ndim == 1 else a for a in map(dask.array.asarray, blocks)]
+    if len(lengths := {a.shape[0] for a in blocks}) > 1:
+        raise ValueError(f"`x`, `y` and `confounds` must have the same number of rows, not {sorted(lengths)}.")
+    joint = moments(dask.array.concatenate(blocks, axis=1), weights=weights, counts=counts, missing=missing)
+    return _of_moments(joint, blocks[0].shape[1], blocks[1].shape[1], n_components, shrinkage)
+
+
+def cca_from_moments(s: Moments, n_x: int, n_components: int | None = None, *, shrinkage: Any = 0.0) -> CanonicalFit:
+    """``cca`` of the first ``n_x`` variables of a ``Moments`` with the rest.
+
+    Moments square the condition number of the rows, so nearly collinear columns keep more digits in ``cca``.
+    """
+    if not isinstance(s, Moments):
+        raise TypeError(f"`s` must be a Moments, not {type(s).__name__}. Use `Moments.from_covariance` or `moments`.")
+    p, size = checks.count("n_x", n_x), s.mean.shape[-1]
+    if p >= size:
+        raise ValueError(f"`n_x` must leave some of the {size} variables for y, but it is {p}.")
+    check_moments(s, "s")
+    return _of_moments(s, p, size - p, n_components, read_shrinkage(shrinkage))
+
+
+def manova(x: Any, groups: Any, *, weights: Any = None, counts: Any = None, missing: str = "auto") -> CanonicalTests:
+    """One-way MANOVA: the tests of a CCA of ``x`` with indicators of ``groups``, which has a label for each row."""
+    table = read_table(x, "x", vector="column")
+    labels = read_labels(groups, "groups", table, "x")
+    size, (n, p) = labels.max(initial=0) + 1, table.shape[-2:]
+    if not 2 <= size <= n - p:
+        raise ValueError(
+            f"`groups` has {size} different labels, and {n} rows of {p} variables allow from 2 to {n - p}."
+        )
+    indicators = labels[:, None] == np.arange(1, size)
+    return cca(table, indicators, weights=weights, counts=counts, missing=missing).tests()

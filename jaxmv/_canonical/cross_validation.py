@@ -1,0 +1,144 @@
+"""``cca_cv``: the shrinkage that gives the best held-out correlation."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, to_numpy
+from .._backend.linalg import last_eigenvectors
+from .._backend.records import record, updated
+from .._backend.tables import read_labels
+from .._report.progress import progress
+from .._report.summary import Grid, Report, Summarized, figure
+from .cca import cca, n_pairs, read_blocks
+from .result import CanonicalFit
+from .spectra import Axes, complete_blocks, confound_basis, principal_axes
+
+
+@record
+class CrossValidation(Summarized):
+    """The result of ``cca_cv``.
+
+    Attributes:
+        fit: The CCA of all rows at the best shrinkage.
+        shrinkage: That pair, for x and y.
+        correlations: The held-out correlation of each pair there, averaged over folds. Being the best of a grid,
+            it is a little optimistic.
+        scores: The mean of those over pairs, for each value of ``x_grid`` (rows) and ``y_grid`` (columns).
+    """
+
+    fit: CanonicalFit
+    shrinkage: Array
+    correlations: Array
+    scores: Array
+    x_grid: Array
+    y_grid: Array
+
+    def _is_single(self) -> bool:
+        return self.scores.ndim == 2
+
+    def _report(self) -> Report:
+        best = "Best shrinkage {:g} for x and {:g} for y: ".format(*self.shrinkage) + ", ".join(
+            map(figure, self.correlations)
+        )
+        table = Grid(
+            [f"{c:g}" for c in self.x_grid],
+            {f"{c:g}": s for c, s in zip(self.y_grid, self.scores.T, strict=True)},
+            "x \\ y",
+        )
+        return Report("Held-out canonical correlation", [f"{best}.", table])
+
+
+def assign_folds(groups: np.ndarray, n_folds: int, random: np.random.Generator) -> np.ndarray:
+    """Shuffle the groups, then deal each, largest first, to the fold that has the fewest rows."""
+    sizes = np.bincount(groups)
+    order, folds, loads = random.permutation(len(sizes)), np.zeros(len(sizes), int), np.zeros(n_folds, int)
+    if sizes.max() == 1:
+        folds[order] = np.arange(len(sizes)) % n_folds
+        return folds[groups]
+    for group in order[np.argsort(-sizes[order], kind="stable")]:
+        folds[group] = loads.argmin()
+        loads[folds[group]] += sizes[group]
+    return folds[groups]
+
+
+def _held_out(x: Axes, y: Axes, x_grid: np.ndarray, y_grid: np.ndarray, k: int) -> np.ndarray:
+    """Correlations (x grid, y grid, pair). On principal axes, shrinkage only rescales the cross-correlation."""
+    if len(y.values) > len(x.values):
+        return _held_out(y, x, y_grid, x_grid, k).swapaxes(0, 1)
+    if len(y.values) < k:
+        raise ValueError(f"`n_components` is {k}, but a fold has only {len(y.values)} pairs.")
+    cross, result = x.scores.T @ y.scores, np.empty((len(x_grid), len(y_grid), k))
+    for i, x_damping in enumerate(map(x.damping, x_grid)):
+        half = cross * x_damping[:, None]
+        gram = half.T @ half
+        for j, y_damping in enumerate(map(y.damping, y_grid)):
+            b = last_eigenvectors(gram * np.outer(y_damping, y_damping), k)[:, ::-1] * y_damping[:, None]
+            u, v = (a - a.mean(axis=0) for a in (x.held_out @ (half @ b * x_damping[:, None]), y.held_out @ b))
+            size = np.sqrt((u * u).sum(axis=0) * (v * v).sum(axis=0))
+            result[i, j] = (u * v).sum(axis=0) / np.where(size > 0, size, 1)
+    return result
+
+
+def _read_grids(shrinkage: Any) -> list[np.ndarray]:
+    nested = hasattr(shrinkage, "__len__") and len(shrinkage) == 2 and any(map(np.ndim, shrinkage))
+    grids = [np.atleast_1d(to_numpy(grid)) for grid in (shrinkage if nested else (shrinkage, shrinkage))]
+    if any(grid.ndim != 1 or not grid.size for grid in grids):
+        raise ValueError("`shrinkage` must be a list of values to try, or a pair of such lists for x and y.")
+    return [np.array([checks.number("shrinkage", c, 0, 1, closed=True) for c in grid.tolist()]) for grid in grids]
+
+
+def cca_cv(
+    x: Any,
+    y: Any,
+    n_components: int = 1,
+    *,
+    shrinkage: Any = (0.01, 0.1, 0.5, 0.9, 1.0),
+    n_folds: int = 5,
+    groups: Any = None,
+    confounds: Any = None,
+    seed: Any = 0,
+) -> CrossValidation:
+    """Choose each block's shrinkage by the mean held-out correlation of the leading pairs, and fit with it.
+
+    Each fold decomposes each block once for the whole grid, on the host. Means, scales and confounders are fitted
+    inside the fold. Rows must be complete.
+
+    Args:
+        shrinkage: The values to try for both blocks, or a pair of such lists. Every combination is tried.
+        groups: A label for each row. Rows with one label, such as a family's, stay in one fold.
+        seed: Shuffles the rows, or the groups, into folds.
+    """
+    tables, grids, n_folds = read_blocks(x, y, confounds), _read_grids(shrinkage), checks.count("n_folds", n_folds, 2)
+    rows, blocks, used = complete_blocks(tables, "cca_cv")
+    n, eps = len(blocks[0]), rows.work.epsilon
+    k = n_pairs(n_components, min(blocks[0].shape[1], blocks[1].shape[1], n - 1))
+    checks.square_limit(min(n, max(blocks[0].shape[1], blocks[1].shape[1])), "Use fewer rows or fewer columns.")
+    labels = (
+        np.arange(n)
+        if groups is None
+        else np.unique(read_labels(groups, "groups", tables["x"], "x")[used], return_inverse=True)[1]
+    )
+    folds = assign_folds(labels, n_folds, checks.generator(seed))
+    if np.bincount(folds, minlength=n_folds).min() < 3:
+        raise ValueError(
+            f"`n_folds` is {n_folds}, which leaves a fold under 3 rows: there are {n} rows in {labels.max() + 1} groups."
+        )
+    correlations = np.zeros((len(grids[0]), len(grids[1]), k))
+    for fold in progress(range(n_folds), "Folds"):
+        x_parts, y_parts, *rest = ((block[folds != fold], block[folds == fold]) for block in blocks)
+        nuisance = confound_basis(*rest[0], eps) if rest else None
+        axes = [principal_axes(*parts, nuisance, eps, exact=False) for parts in (x_parts, y_parts)]
+        spare = len(x_parts[0]) - 1 - (0 if nuisance is None else nuisance[0].shape[1])
+        used_up = np.add.outer(*(len(a.values) * (grid == 0) for a, grid in zip(axes, grids, strict=True)))
+        correlations += (
+            np.where((used_up >= spare)[..., None], np.nan, _held_out(axes[0], axes[1], *grids, k)) / n_folds
+        )
+    scores = correlations.mean(axis=-1)
+    if np.isnan(scores).all():
+        raise ValueError("These blocks are too wide for a `shrinkage` of zero. Give the grid some positive values.")
+    i, j = np.unravel_index(np.nanargmax(scores), scores.shape)
+    best = np.array([grids[0][i], grids[1][j]])
+    fit = cca(tables["x"], tables["y"], k, shrinkage=tuple(best.tolist()), confounds=tables.get("confounds"))
+    return updated(rows.work.give(CrossValidation(None, best, correlations[i, j], scores, *grids)), fit=fit)  # type: ignore[arg-type]

@@ -1,0 +1,225 @@
+"""The kernels of CCA: from the joint covariance, or from the rows where that would lose digits or be too large.
+
+Each block is standardised, and has the metric M = (1 − c) R + c I for its shrinkage c. The pairs are the singular
+vectors of the cross-correlation after whitening both metrics.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, nan_unless, outer
+from .._backend.control import kernel, when
+from .._backend.derivatives import stop_gradient
+from .._backend.linalg import eigh
+from .._moments.sample import on_any_sharding
+from .._numerics.matrix_functions import reciprocal, root
+from .._numerics.whitening import Whitener, leading_singular_vectors, whiten
+from .._rotation.arrangement import signs
+
+Fields = dict[str, Any]
+
+
+class Shape(NamedTuple):
+    p: int
+    q: int
+    k: int
+    eps: float  # The rounding unit of the caller's data.
+
+
+class _Block(NamedTuple):
+    whitener: Whitener
+    scale: Array
+    varies: Array  # Whether each column has any variance left after the confounders.
+    slopes: Array | None
+    weights: Callable[[Array], Array]  # From the block's coordinates to its standardised variables.
+    variance: Callable[[Array], Array]  # Of the variates with these coordinates.
+
+
+def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
+    varies = stop_gradient(variances) > least
+    return reciprocal(root(variances, varies), varies), varies
+
+
+def _pairs(
+    x: _Block, y: _Block, cross: Array, loadings: Callable[[Array, Array], Any], shape: Shape, known: Fields
+) -> Fields:
+    xp, shrinkage = namespace(cross), known["shrinkage"]
+    whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
+    left, right, converged = leading_singular_vectors(whitened, shape.k)
+    a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
+    a, b = (v * _inverse_scale(block.variance(v), 64 * shape.eps**2)[0][..., None, :] for v, block in ((a, x), (b, y)))
+    x_loadings, y_loadings, x_cross, y_cross = loadings(a, b)
+    flips, correlations = signs(x_loadings)[..., None, :], xp.sum(a * (cross @ b), axis=-2)
+    correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
+    estimates = {
+        "correlations": xp.where(stop_gradient(correlations) < 0, 0.0, correlations),
+        "x_weights": x.weights(a) * flips / x.scale[..., None],
+        "y_weights": y.weights(b) * flips / y.scale[..., None],
+        "x_loadings": x_loadings * flips,
+        "y_loadings": y_loadings * flips,
+        "x_cross_loadings": x_cross * flips,
+        "y_cross_loadings": y_cross * flips,
+    }
+    # Unshrunk blocks that together fill the space of the rows correlate perfectly, whatever the data.
+    spare, plain = known["n_obs"] - 1 - known["_confound_rank"], stop_gradient(shrinkage) == 0
+    used = x.whitener.rank * as_float(plain[..., 0], spare) + y.whitener.rank * as_float(plain[..., 1], spare)
+    crowded = (used > spare + 1e-6) | (used > spare - 1e-6) & (plain[..., 0] != plain[..., 1])
+    sound = (
+        xp.all(x.varies, axis=-1)
+        & xp.all(y.varies, axis=-1)
+        & ~crowded
+        & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
+    )
+    rest = None
+    if shape.k < min(whitened.shape[-2:]):
+        rest = whitened - left @ (left.mT @ whitened)
+    flags = {"converged": converged & sound, "_crowded": crowded, "_varies": xp.concat([x.varies, y.varies], axis=-1)}
+    blocks = {"x_rank": x.whitener.rank, "y_rank": y.whitener.rank, "_x_slopes": x.slopes, "_y_slopes": y.slopes}
+    return nan_unless(sound, estimates) | flags | blocks | known | {"_rest": rest}
+
+
+def _known(mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank: Array, shape: Shape) -> Fields:
+    xp, (p, q, *_) = namespace(mean), shape
+    zero = xp.zeros_like(stop_gradient(mean[..., 0]))
+    return {
+        "x_mean": mean[..., :p],
+        "y_mean": mean[..., p : p + q],
+        "_confound_mean": mean[..., p + q :] if mean.shape[-1] > p + q else None,
+        "n_obs": n_obs + zero,
+        "shrinkage": xp.stack([c + zero for c in shrinkage], axis=-1),
+        "_confound_rank": confound_rank + zero,
+    }
+
+
+def _metric(correlation: Array, shrinkage: Array) -> Array:
+    return correlation + shrinkage[..., None, None] * (eye(correlation.shape[-1], correlation) - correlation)
+
+
+def _rank_cutoff(order: int, eps: float) -> float:
+    return 8 * order**0.5 * eps
+
+
+@kernel
+def from_moments(
+    mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
+) -> tuple[Fields, Array]:
+    """The variables are x, y and any confounders. Also returns whether the rows would give more digits."""
+    xp, (p, q, _, eps) = namespace(covariance), shape
+    finite = xp.isfinite(xp.sum(stop_gradient(covariance), axis=(-2, -1)))
+    covariance, size = xp.where(finite[..., None, None], covariance, 0.0), p + q
+    before, rough, slopes, rank = stop_gradient(diagonal(covariance))[..., :size], ~finite & finite, None, 0.0
+    if covariance.shape[-1] > size:
+        inverse_sd = _inverse_scale(diagonal(covariance)[..., size:])[0]
+        nuisance = covariance[..., size:, size:] * outer(inverse_sd, inverse_sd)
+        matrix, rank, rough = whiten(nuisance, _rank_cutoff(nuisance.shape[-1], eps), eps)
+        matrix = matrix * inverse_sd[..., None]
+        explained = matrix.mT @ covariance[..., size:, :size]
+        covariance, slopes = covariance[..., :size, :size] - explained.mT @ explained, matrix @ explained
+        rough = rough | xp.any(stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before, axis=-1)
+    known = _known(mean, n_obs, shrinkage, rank, shape)
+    inverse_sd, varies = _inverse_scale(diagonal(covariance), 64 * eps * before)
+    correlation, scale = covariance * outer(inverse_sd, inverse_sd), root(diagonal(covariance), varies)
+
+    def block(where: slice, side: int) -> _Block:
+        own = correlation[..., where, where]
+        whitener = whiten(_metric(own, known["shrinkage"][..., side]), _rank_cutoff(own.shape[-1], eps), eps)
+        own_slopes = None if slopes is None else slopes[..., where]
+        return _Block(
+            whitener,
+            scale[..., where],
+            varies[..., where],
+            own_slopes,
+            lambda a: a,
+            lambda a: xp.sum(a * (own @ a), axis=-2),
+        )
+
+    def loadings(a: Array, b: Array) -> tuple[Array, ...]:
+        with_u, with_v = correlation[..., :p] @ a, correlation[..., p:] @ b
+        return with_u[..., :p, :], with_v[..., p:, :], with_v[..., :p, :], with_u[..., p:, :]
+
+    x, y = block(slice(0, p), 0), block(slice(p, size), 1)
+    fields = _pairs(x, y, correlation[..., :p, p:], loadings, shape, known)
+    return fields, (rough | x.whitener.rough | y.whitener.rough) & finite
+
+
+def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Array], Array], Array, Whitener]:
+    """A nearly white basis Q for standardised rows Z: the product with Q, Z Q, and the whitener that finishes the job.
+
+    The first whitening comes from a Gram matrix, whose small eigenvalues are rounding. Repeating it on Z Q
+    recovers them. Wide rows use the Gram matrix of the rows, and a basis of their span.
+    """
+    xp, (n, p), c = namespace(z), z.shape[-2:], shrinkage[..., None]
+    least = eps ** (4 / 3)  # The squared singular value, relative to the largest, at which the rank ends.
+    clip = max(16 * epsilon(z), 100 * least)
+    if p >= n:
+        gram = z @ z.mT
+        values, vectors = eigh(stop_gradient(gram))
+        kept = values > max(_rank_cutoff(n, epsilon(z)), least) * values[..., -1:]
+        sizes = values * (values + stop_gradient(c) * (1 - values))
+        dual = vectors * reciprocal(root(sizes, kept), kept)[..., None, :]
+        scores = gram @ dual
+        lengths, weights = dual.mT @ scores, lambda a: z.mT @ (dual @ a)
+    else:
+        values, vectors = eigh(stop_gradient(_metric(z.mT @ z, shrinkage)))
+        basis = vectors / xp.sqrt(xp.maximum(values, clip * at_least(values[..., -1:], 1.0)))[..., None, :]
+        scores, lengths, weights = z @ basis, basis.mT @ basis, lambda a: basis @ a
+    metric = (1 - c[..., None]) * (scores.mT @ scores) + c[..., None] * lengths
+    return weights, scores, whiten(metric, least / clip, epsilon(z))
+
+
+def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Fields:
+    xp, eps = namespace(weights), shape.eps
+    share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
+    # A weight of zero has no root to differentiate, so it is given the least weight that squares to something.
+    roots = xp.sqrt((share + epsilon(share) ** 2 / share.shape[-1]) * (n_obs / (n_obs - 1))[..., None, None]).mT
+    means, rows = [], []
+    for block in blocks:
+        block = xp.where(xp.all(xp.isfinite(block), axis=(-2, -1), keepdims=True), block, 0.0)
+        shift = stop_gradient(share @ block)
+        offset = share @ (block - shift)
+        means.append((shift + offset)[..., 0, :])
+        rows.append(((block - shift) - offset) * roots)
+
+    def standardized(z: Array, least: Array) -> tuple[Array, Array, Array]:
+        inverse_sd, varies = _inverse_scale(xp.sum(z * z, axis=-2), least)
+        return z * inverse_sd[..., None, :], inverse_sd, varies
+
+    rounding = [(epsilon(share) * stop_gradient(mean)) ** 2 / 16 for mean in means]
+    nuisance, rank = None, 0.0
+    if len(rows) > 2:
+        z, inverse_sd, _ = standardized(rows[2], rounding[2])
+        to_slopes, scores, whitener = _coordinates(z, xp.zeros_like(share[..., 0, 0]), eps)
+        nuisance, rank = scores @ whitener.matrix, whitener.rank
+    batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
+    known = _known(
+        xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank, shape
+    )
+
+    def block_of(side: int) -> tuple[_Block, Array, Array]:
+        z, least, slopes = rows[side], rounding[side], None
+        if nuisance is not None:
+            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
+            z, slopes = z - nuisance @ explained, to_slopes(whitener.matrix @ explained) * inverse_sd[..., None]
+        z, own_inverse, varies = standardized(z, least)
+        to_weights, scores, own = _coordinates(z, known["shrinkage"][..., side], eps)
+        varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
+        scale = 1 / xp.where(varies, own_inverse, 1.0)
+        return _Block(own, scale, varies, slopes, to_weights, lambda a: xp.sum((scores @ a) ** 2, axis=-2)), z, scores
+
+    (x, zx, x_scores), (y, zy, y_scores) = block_of(0), block_of(1)
+
+    def loadings(a: Array, b: Array) -> tuple[Array, ...]:
+        u, v = x_scores @ a, y_scores @ b
+        return zx.mT @ u, zy.mT @ v, zx.mT @ v, zy.mT @ u
+
+    return _pairs(x, y, x_scores.mT @ y_scores, loadings, shape, known)
+
+
+@kernel
+def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape) -> Fields:
+    return on_any_sharding(lambda *args: _from_rows(shape, *args), blocks, weights, n_obs, shrinkage)
+
+
+@kernel
+def from_rows_where(needed: Array, fields: Fields, *args: Any, shape: Shape) -> Fields:
+    return when(needed, lambda: from_rows(*args, shape=shape), fields)

@@ -1,0 +1,135 @@
+"""Classical tests of canonical correlations, with the F approximations of R's ``summary.manova``."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, arange, as_float, at_least, diagonal, eye, namespace, nan_unless, total
+from .._backend.control import kernel
+from .._backend.linalg import log_det, solve
+from .._backend.records import record, static
+from .._numerics.distributions import chi_square_tail, f_tail
+from .._report.summary import Grid, Report, Summarized, chi_square_line, p_value, whole
+
+
+@record
+class FTest:
+    """A multivariate statistic with its F approximation."""
+
+    statistic: Array
+    f: Array
+    df1: Array
+    df2: Array
+    p_value: Array
+
+    def __repr__(self) -> str:
+        return f"FTest({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
+
+
+@record
+class CanonicalTests(Summarized):
+    """Entry j of each array tests that correlations j, j + 1, ... are all zero, so the first tests Σ12 = 0.
+
+    A test that is not valid for the fit is NaN. With empty cells, the first step alone has ``chi_square`` and
+    ``p_value``: those of the observed-data likelihood ratio.
+
+    Attributes:
+        wilks: Λ.
+        chi_square, df, chi_square_p_value: Bartlett's approximation.
+        f, df1, df2, p_value: Rao's.
+        pillai, hotelling_lawley, roy: Overall tests. Roy's F is an upper bound, so its p-value is a lower bound.
+    """
+
+    wilks: Array
+    chi_square: Array
+    df: Array
+    chi_square_p_value: Array
+    f: Array
+    df1: Array
+    df2: Array
+    p_value: Array
+    pillai: FTest
+    hotelling_lawley: FTest
+    roy: FTest
+    _why: str = static(default="")
+
+    def _is_single(self) -> bool:
+        return self.wilks.ndim == 1
+
+    def _note(self) -> str:
+        if np.isfinite(self.f[0]):
+            return ""
+        if np.isfinite(self.chi_square[0]):
+            line = chi_square_line(self.chi_square[0], self.df[0], self.p_value[0])
+            return f"Observed-data likelihood-ratio test of no association: {line}. No further tests: {self._why}."
+        return f"No classical tests: {self._why or 'the sample is too small, or of unknown size'}."
+
+    def _columns(self) -> dict[str, Any]:
+        return {"Wilks": self.wilks} | _f_columns(self.f, self.df1, self.df2, self.p_value)
+
+    def _report(self) -> Report:
+        if note := self._note():
+            return Report("Tests of canonical correlations", [note])
+        steps = Grid([f"{j + 1} on" for j in range(len(self.wilks))], self._columns(), "pairs")
+        statistic, *rest = zip(
+            *(vars(test).values() for test in (self.pillai, self.hotelling_lawley, self.roy)), strict=True
+        )
+        overall = Grid(
+            ["Pillai", "Hotelling–Lawley", "Roy (p is a lower bound)"], {"statistic": statistic} | _f_columns(*rest)
+        )
+        return Report("Tests of canonical correlations", [steps, overall])
+
+
+def _f_columns(f: Any, df1: Any, df2: Any, p: Any) -> dict[str, Any]:
+    return {"F": f, "df1": list(map(whole, df1)), "df2": list(map(whole, df2)), "p": list(map(p_value, p))}
+
+
+def _f_test(statistic: Array, ratio: Array, df1: Array, df2: Array, valid: Array) -> FTest:
+    xp, valid = namespace(statistic), valid & (df1 > 0) & (df2 > 0)
+    df1, df2 = xp.where(valid, df1, 1.0), xp.where(valid, df2, 1.0)
+    f = ratio * df2 / df1
+    return nan_unless(valid, FTest(statistic, f, df1, df2, f_tail(f, df1, df2)))
+
+
+@kernel
+def canonical_tests(cc: Any, *, classical: bool) -> CanonicalTests:
+    xp, squares = namespace(cc.correlations), cc.correlations**2
+    n, q, p = cc.n_obs - cc._confound_rank, cc.x_rank, cc.y_rank
+    valid = xp.all(cc.shrinkage == 0, axis=-1) & cc.converged
+    logs, pillai, hotelling = xp.log1p(-squares), xp.sum(squares, axis=-1), xp.sum(squares / (1 - squares), axis=-1)
+    logs = xp.flip(xp.cumulative_sum(xp.flip(logs, axis=-1), axis=-1), axis=-1)
+    if cc._rest is not None:  # The pairs that were not kept count too.
+        rest = cc._rest if cc._rest.shape[-1] <= cc._rest.shape[-2] else cc._rest.mT
+        gram = rest.mT @ rest
+        remainder = eye(gram.shape[-1], gram) - gram
+        logs, pillai = logs + log_det(remainder)[..., None], pillai + total(rest * rest)
+        hotelling = hotelling + xp.sum(diagonal(solve(remainder, gram)), axis=-1)
+
+    step = as_float(arange(squares.shape[-1], squares), squares)
+    rows, columns = at_least(p[..., None] - step, 0.0), at_least(q[..., None] - step, 0.0)
+    df, multiplier = rows * columns, (n - 1 - (p + q + 1) / 2)[..., None]
+    power = xp.sqrt(xp.where(df > 2, (df * df - 4) / xp.where(df > 2, rows**2 + columns**2 - 5, 1.0), 1.0))
+    usual = valid[..., None] & (df > 0) & classical
+    rao = _f_test(xp.exp(logs), xp.expm1(-logs / power), df, multiplier * power - df / 2 + 1, usual)
+    chi_square = xp.where(usual, -multiplier * logs, xp.nan)
+    if cc._likelihood_ratio is not None:
+        chi_square = xp.where(valid[..., None] & (step == 0), cc._likelihood_ratio[..., None], xp.nan)
+    chi_square_p = chi_square_tail(chi_square, at_least(df, 1.0))
+
+    s, most, valid = xp.minimum(p, q), xp.maximum(p, q), valid & classical
+    spare, roy = n - 2 - p - q, squares[..., 0] / (1 - squares[..., 0])
+    return CanonicalTests(
+        *(
+            rao.statistic,
+            chi_square,
+            df,
+            chi_square_p,
+            rao.f,
+            rao.df1,
+            rao.df2,
+            rao.p_value if classical else chi_square_p,
+        ),
+        _f_test(pillai, pillai / (s - pillai), p * q, s * (spare + s + 1), valid),
+        _f_test(hotelling, hotelling / s, p * q, s * spare + 2, valid),
+        _f_test(roy, roy, most, n - 1 - most, valid),
+    )

@@ -1,0 +1,1 @@
+"""How many factors, how sure the estimates are, and whether a model or an association holds."""

@@ -1,0 +1,74 @@
+"""``adequacy``: whether the correlations are worth factoring."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, eye, full, is_traced, namespace, nan_unless, to_numpy
+from .._backend.checks import Names, columns
+from .._backend.control import kernel
+from .._backend.linalg import inverse
+from .._backend.records import record, static, updated
+from .._backend.workspace import compute
+from .._factor.goodness import bartlett_multiplier
+from .._factor.pipeline import log_det_or_nan
+from .._moments.moments import NO_THEORY
+from .._moments.reading import usable_moments
+from .._moments.sample import standardized
+from .._numerics.distributions import chi_square_tail
+from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels
+
+
+@record
+class Adequacy(Summarized):
+    """The result of ``adequacy``.
+
+    Attributes:
+        kmo, kmo_per_variable: Kaiser–Meyer–Olkin: squared correlations, over those plus squared partial correlations.
+        chi_square, df, p_value: Bartlett's test that all correlations are zero; NaN where it is not valid.
+    """
+
+    kmo: Array
+    kmo_per_variable: Array
+    chi_square: Array
+    df: Array
+    p_value: Array
+    names: Names = static(default=None)
+    _why: str = static(default="")
+
+    def _is_single(self) -> bool:
+        return self.kmo.ndim == 0
+
+    def _report(self) -> Report:
+        test = f"No test of sphericity: {self._why or 'the sample size is unknown'}."
+        if np.isfinite(self.chi_square):
+            test = f"Bartlett's test of sphericity: {chi_square_line(self.chi_square, self.df, self.p_value)}."
+        table = Grid(row_labels(self.names, len(self.kmo_per_variable)), {"KMO": self.kmo_per_variable})
+        return Report(f"Sampling adequacy: KMO = {figure(self.kmo)}", [test, table])
+
+
+@kernel
+def _adequacy(covariance: Array, n_obs: Array, *, valid: bool) -> tuple[Adequacy, Array]:
+    xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
+    log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
+    whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
+    chi_square = -bartlett_multiplier(n_obs, p, 0) * log_det if valid else xp.full_like(n_obs, xp.nan)
+    df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
+    kmo = nan_unless(regular, (xp.sum(whole, axis=-1) / xp.sum(whole + partial, axis=-1), whole / (whole + partial)))
+    return Adequacy(*kmo, xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
+
+
+def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str = "auto") -> Adequacy:
+    """The Kaiser–Meyer–Olkin measure and Bartlett's test of sphericity, of rows or of a ``Moments``."""
+    moments = usable_moments(data, weights, counts, missing)
+    if (p := moments.mean.shape[-1]) < 2:
+        raise ValueError("`data` has one column, so it has no correlations.")
+    result, regular = compute(_adequacy, moments.covariance, moments.n_obs, valid=moments.kind == "sample")
+    if regular.ndim == 0 and not is_traced(regular) and not regular:
+        if to_numpy(moments.n_obs) <= p:
+            raise ValueError(f"`data` has no more rows than its {p} columns, so it has no partial correlations.")
+        null = np.abs(np.linalg.eigh(to_numpy(moments.correlation))[1][:, 0])
+        raise ValueError(
+            f"In `data`, {columns(moments.names, null > 1e-3 * null.max())} determine each other. Drop one."
+        )
+    return updated(result, names=moments.names, _why=NO_THEORY.get(moments.kind, ""))

@@ -1,0 +1,167 @@
+"""``bootstrap``: resamples are batches of counts for the same rows, fitted from the full fit and aligned to it."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, as_float, expand, is_jax, is_traced, nan_unless, to_numpy
+from .._backend.control import slices
+from .._backend.records import record, static
+from .._backend.workspace import Workspace
+from .._moments.observations import Observations
+from .._moments.reading import polychoric_moments
+from .._report.progress import progress
+from .._report.summary import Report, Summarized
+from .estimates import Estimates, Interval, StandardErrors
+from .subjects import Replicate, Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
+
+MAX_STORED = 500_000_000
+_MANY_FAILED = 0.05
+
+
+@record
+class Bootstrap(Summarized):
+    """The result of ``bootstrap``.
+
+    Attributes:
+        standard_errors: In fields named as the fit's own.
+        replicates: The same fields with a first axis of resamples; NaN for one that failed.
+        n_failed: How many of ``n_resamples`` did not converge or had no answer. They are left out.
+    """
+
+    standard_errors: StandardErrors
+    replicates: Estimates
+    n_failed: Array
+    n_resamples: int = static()
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """Percentile intervals."""
+        tail = (1 - checks.number("level", level, 0, 1)) / 2
+
+        def limits(draws: Array) -> Array:
+            if is_jax(draws):
+                return jax.numpy.nanquantile(draws, np.array([tail, 1 - tail], draws.dtype), axis=0)
+            with Workspace(draws, host=True) as work:
+                draws = work.array(draws)
+                draws = draws[~np.isnan(draws).reshape(len(draws), -1).any(axis=1)]
+                return work.give(
+                    np.quantile(
+                        draws if len(draws) else np.full((1, *draws.shape[1:]), np.nan), [tail, 1 - tail], axis=0
+                    )
+                )
+
+        return Interval({name: limits(a) for name, a in self.replicates._fields.items()}, self.replicates._layout)
+
+    def _problems(self) -> list[str]:
+        if self.n_failed <= _MANY_FAILED * self.n_resamples:
+            return []
+        return [
+            f"{int(self.n_failed):,} of {self.n_resamples:,} resamples failed and were left out, so the errors may be too small."
+        ]
+
+    def _is_single(self) -> bool:
+        return self.n_failed.ndim == 0
+
+    def _report(self) -> Report:
+        report = self.standard_errors._report()
+        return Report(
+            report.title,
+            [f"{self.n_resamples:,} resamples, of which {self.n_failed} failed.", *report.parts],
+            self._problems(),
+        )
+
+
+def _draw(random: np.random.Generator, counts: np.ndarray, size: int) -> np.ndarray:
+    """How often each row is drawn, (size, n)."""
+    rows = np.flatnonzero(counts)
+    if (counts[rows] != 1).any():
+        return random.multinomial(round(counts.sum()), counts / counts.sum(), size).astype(float)
+    drawn = rows[random.integers(len(rows), size=(size, len(rows)))] + len(counts) * np.arange(size)[:, None]
+    return np.bincount(drawn.ravel(), minlength=size * len(counts)).reshape(size, -1).astype(float)
+
+
+def _replicates(subject: Subject, rows: Observations, counts: np.ndarray) -> Replicate:
+    work, moments = rows.work, subject.moments
+    if moments is None or moments._coding is None:
+        return subject.of_rows(Observations(work, rows.tables, rows.weights, work.array(counts)))
+    ordinal, covariances = (
+        np.array(moments._coding.sizes) > 0,
+        np.full((len(counts), *moments.covariance.shape), np.nan),
+    )
+    for covariance, drawn in zip(covariances, counts, strict=True):
+        try:
+            covariance[...] = polychoric_moments(
+                Observations.read(rows.tables, rows.weights, drawn, host=True), ordinal
+            )[0].covariance
+        except ValueError:  # Such as a column that this resample leaves constant.
+            continue
+    return subject.of_covariance(work.array(covariances))
+
+
+def bootstrap(
+    fit: Any,
+    *rows: Any,
+    n_resamples: int = 1000,
+    seed: Any = 0,
+    confounds: Any = None,
+    weights: Any = None,
+    counts: Any = None,
+) -> Bootstrap:
+    """Resample the rows of one fit of ``efa``, ``cfa`` or ``cca``, and refit with its options.
+
+    Each resample starts from the fit, and its factors are aligned to the fit's in order and sign. Empty cells and
+    polychoric correlations are estimated afresh in each. A long run shows a progress bar on a terminal or in a
+    notebook.
+
+    Args:
+        rows: The fit's own: one table, or ``x, y`` for a CCA.
+        confounds, weights, counts: Those of the fit.
+    """
+    check_fit(fit)
+    n_resamples, random = checks.count("n_resamples", n_resamples, 2), checks.generator(seed)
+    tables = read_own_rows(fit, rows, confounds)
+    given = Observations.read(tables, weights, counts, also=fit, jax_function=needs_jax(fit), uncompiled=True)
+    if fit.n_obs.ndim or given.batch:
+        raise ValueError("`bootstrap` takes one fit and its rows, without batch axes.")
+    with given.work as work:
+        subject, xp = subject_of(fit, work), work.xp
+        estimates = subject.estimates()
+        if (stored := n_resamples * sum(math.prod(a.shape) for a in estimates.values())) > MAX_STORED:
+            raise ValueError(
+                f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. Lower `n_resamples`."
+            )
+        used, n = check_own_rows(subject, given), given.blocks[0].shape[-2]
+        base = (
+            np.ones(n)
+            if used.counts is None or is_traced(used.counts) and counts is None
+            else to_numpy(used.counts).astype(float)
+        )
+        size = n * sum(table.shape[-1] for table in tables.values())
+        parts = [
+            _replicates(subject, given, _draw(random, base, s.stop - s.start))
+            for s in progress(slices(n_resamples, size // 2), "Bootstrap")
+        ]
+        draws, good = jax.tree.map(lambda *a: xp.concat(a), *parts)
+        count = xp.sum(as_float(good, subject.fit.n_obs))
+
+        def spread(a: Array) -> Array:
+            mean = xp.sum(xp.where(expand(good, a), a, 0.0), axis=0) / count
+            return xp.sqrt(
+                xp.sum(xp.where(expand(good, a), a - mean, 0.0) ** 2, axis=0) / xp.where(count > 1, count - 1, xp.nan)
+            )
+
+        with np.errstate(all="ignore"):
+            errors = StandardErrors(
+                {k: spread(a) for k, a in draws.items()}, layout_of(fit), estimates, "bootstrap standard errors"
+            )
+        result = work.give(
+            Bootstrap(
+                errors, Estimates(nan_unless(good, draws), errors._layout), xp.count_nonzero(~good, axis=0), n_resamples
+            )
+        )
+    if not is_traced(result.n_failed):
+        checks.warn(result._problems())
+    return result

@@ -1,0 +1,76 @@
+"""``likelihood_ratio_test`` of nested fits."""
+
+from typing import Any
+
+import numpy as np
+
+from .._backend.arrays import Array, at_least, full, is_traced, namespace, to_numpy
+from .._backend.control import kernel
+from .._backend.records import record, static, updated
+from .._backend.workspace import compute
+from .._factor.fit import FactorFit
+from .._numerics.distributions import chi_square_tail
+from .._report.summary import Report, Summarized, chi_square_line
+
+
+@record
+class LikelihoodRatio(Summarized):
+    """The result of ``likelihood_ratio_test``; NaN where the fits have no likelihood theory."""
+
+    chi_square: Array
+    df: Array
+    p_value: Array
+    _why: str = static(default="")
+
+    def _is_single(self) -> bool:
+        return self.chi_square.ndim == 0
+
+    def _report(self) -> Report:
+        if np.isnan(self.chi_square):
+            return Report(f"No likelihood-ratio test: {self._why or 'the fits have no valid χ²'}.")
+        return Report(f"Likelihood-ratio test: {chi_square_line(self.chi_square, self.df, self.p_value)}")
+
+
+@kernel
+def _test(restricted: Array, unrestricted: Array, n_obs: Array, *, df: int, valid: bool) -> LikelihoodRatio:
+    chi_square = n_obs * at_least(restricted - unrestricted, 0.0) * (1.0 if valid else namespace(n_obs).nan)
+    degrees = full(chi_square.shape, float(df), chi_square)
+    return LikelihoodRatio(chi_square, degrees, chi_square_tail(chi_square, degrees))
+
+
+def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
+    same = restricted.loadings.shape[:-1] == unrestricted.loadings.shape[:-1]
+    if same and restricted.names and unrestricted.names:
+        same = set(restricted.names) == set(unrestricted.names)
+    if same and not is_traced(restricted, unrestricted):
+        marks: Any = [[to_numpy(a) for a in (fit.n_obs, fit._baseline)] for fit in (restricted, unrestricted)]
+        same = np.allclose(*marks, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if not same:
+        raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
+
+
+def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodRatio:
+    """Test a model against one that contains it, such as a pattern against unrestricted loadings.
+
+    χ² is n times the difference of the discrepancies: one multiplier for both, whatever each fit prints alone.
+    That the models are nested is the caller's claim. Two exploratory fits with different numbers of factors are
+    nested, but on a boundary, where the test rejects too often.
+    """
+    for name, fit in (("restricted", restricted), ("full", full)):
+        if not isinstance(fit, FactorFit):
+            raise TypeError(f"`{name}` must be the result of `efa` or `cfa`, not {type(fit).__name__}.")
+    _check_same_data(restricted, full)
+    fewer, more = (fit._recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
+    if fewer >= more:
+        raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
+    gap = restricted.discrepancy - full.discrepancy
+    if (
+        gap.ndim == 0
+        and not is_traced(gap)
+        and to_numpy(gap) < -1e-4
+        and not (restricted._no_theory() or full._no_theory())
+    ):
+        raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
+    why = restricted._no_theory() or full._no_theory()
+    result = compute(_test, restricted.discrepancy, full.discrepancy, full.n_obs, df=more - fewer, valid=not why)
+    return updated(result, _why=why or restricted._no_test())

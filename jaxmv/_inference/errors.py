@@ -1,0 +1,183 @@
+"""``standard_errors``: the delta method through the implicit derivative of a whole fit.
+
+The sampling covariance of S is written as a sum of squares of directions. The variance of an estimate is then the
+sum of its squared derivatives along them, rotation and standardisation included.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backend.arrays import Array, constant, epsilon, eye, is_traced, namespace, outer, to_numpy
+from .._backend.control import kernel, slices, sum_over_rows
+from .._backend.derivatives import directional_derivatives
+from .._backend.linalg import cholesky, eigh
+from .._backend.tables import Table
+from .._backend.workspace import Workspace
+from .._factor.parameters import entries
+from .._moments.moments import NO_THEORY
+from .._moments.observations import Observations
+from .._moments.sample import standardized
+from .estimates import StandardErrors
+from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
+
+MAX_VARIABLES = 250  # The work grows with the fourth power.
+
+Directions = tuple[Callable[[slice], Array], int]
+"""A function that makes some of the (count, p, p) directions, and how many there are."""
+
+
+def _normal_directions(covariance: Array, n_obs: Array) -> Directions:
+    """With Σ = C C', the entries of C⁻¹ S C⁻ᵀ are uncorrelated: of variance 1/n, and 2/n on the diagonal."""
+    xp, (correlation, scale) = namespace(covariance), standardized(covariance)
+    factor = (
+        cholesky(correlation + 64 * epsilon(scale) * scale.shape[-1] * eye(scale.shape[-1], scale)) * scale[:, None]
+    ).mT
+    first, second = np.triu_indices(scale.shape[-1])
+
+    def some(where: slice) -> Array:
+        a, b = (xp.take(factor, constant(index[where], factor), axis=0) for index in (first, second))
+        half = outer(a * constant(np.where(first[where] == second[where], 0.5**0.5, 1.0)[:, None], a), b) / xp.sqrt(
+            n_obs
+        )
+        return half + half.mT
+
+    return some, len(first)
+
+
+def _empirical_directions(rows: Observations) -> Directions:
+    """Each row's own effect on S or, where there are more rows than entries, a root of the sum of their squares."""
+    xp, moments, (weights, squares, _, n_obs) = rows.work.xp, rows.complete_moments(), rows.totals
+    n, p = rows.values.shape
+    (correlation, scale), shrink = standardized(moments.covariance), (n_obs - 1) / n_obs
+    z = (rows.values - moments.mean) / scale
+    sizes = xp.ones_like(z[:, :1]) / n if weights is None else (xp.sqrt(squares) / xp.sum(weights))[:, None]
+    first, second = np.triu_indices(p)
+    position = np.zeros((p, p), int)
+    position[first, second] = position[second, first] = np.arange(len(first))
+
+    def effects(part: tuple[Array, Array]) -> Array:
+        a, b = (xp.take(part[0], constant(index, z), axis=-1) for index in (first, second))
+        return (a * b / shrink - entries(correlation, first, second)) * part[1]
+
+    def unpacked(packed: Array) -> Array:
+        return xp.reshape(xp.take(packed, constant(position.ravel(), z), axis=-1), (-1, p, p)) * outer(scale, scale)
+
+    if n <= 2 * len(first):
+        return lambda where: unpacked(effects((z[where, :], sizes[where, :]))), n
+    values, vectors = eigh(sum_over_rows(lambda part: (e := effects(part)).mT @ e, (z, sizes), len(first)))
+    roots = (vectors * xp.sqrt(xp.abs(values))).mT
+    return lambda where: unpacked(roots[where, :]), len(first)
+
+
+@kernel
+def _sums_of_squares(centre: Array, directions: Array, subject: Subject) -> dict[str, Array]:
+    slopes = directional_derivatives(lambda covariance: subject.of_covariance(covariance)[0], centre, directions)
+    return {name: namespace(a).sum(a * a, axis=0) for name, a in slopes.items()}
+
+
+def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
+    centre = subject.centre
+    some, count = _normal_directions(centre, subject.fit.n_obs) if rows is None else _empirical_directions(rows)
+    parts = (_sums_of_squares(centre, some(where), subject) for where in slices(count, 4 * centre.shape[-1] ** 2))
+    variances = next(parts)
+    for part in parts:
+        variances = jax.tree.map(lambda a, b: a + b, variances, part)
+    return variances
+
+
+def _through_weights(subject: Subject, rows: Observations) -> dict[str, Array]:
+    """For incomplete rows, whose moments are no plain average: by reverse mode in each row's count."""
+    counts = rows.work.array(rows.counts)
+
+    def estimates(counts: Array) -> dict[str, Array]:
+        return subject.of_rows(Observations(rows.work, rows.tables, rows.weights, counts))[0]
+
+    slopes = jax.jacrev(estimates)(counts)
+    return {name: jnp.sum(counts * a * a, axis=-1) for name, a in slopes.items()}
+
+
+def _why_not(fit: Any, robust: bool) -> str:
+    kind = fit._moments.kind
+    if kind == "polychoric":
+        return f"{NO_THEORY[kind]}; use `bootstrap`"
+    if kind != "sample" and not robust:
+        return f"{NO_THEORY[kind]}; pass the rows for robust errors, or use `bootstrap`"
+    if not is_traced(fit.n_obs) and np.isnan(to_numpy(fit.n_obs)).all():
+        return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
+    return ""
+
+
+def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
+    why = _why_not(fit, tables is not None)
+    incomplete = fit._moments.kind != "sample" and not why
+    options = {"jax_function": needs_jax(fit) or incomplete, "uncompiled": True}
+    given = [table.values for table in (tables or {}).values()]
+    work = Workspace(fit.n_obs, also=(fit, given, weights, counts), **options)
+    if work.xp is not jnp:
+        work = Workspace(fit.n_obs, also=(fit, given, weights, counts), host=True)
+    with work:
+        subject, rows = subject_of(fit, work), None
+        estimates, xp = subject.estimates(), work.xp
+        if why:
+            variances = {name: a * xp.nan for name, a in estimates.items()}
+        else:
+            if tables is not None:
+                read = Observations.read(tables, weights, counts)
+                rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
+            variances = (
+                _through_weights(subject, rows) if rows is not None and incomplete else _through_moments(subject, rows)
+            )
+        unsure = subject.invalid()
+        errors = {
+            name: xp.where(subject.fit.converged & ~unsure.get(name, np.False_), xp.sqrt(a), xp.nan)
+            for name, a in variances.items()
+        }
+        if not why and not is_traced(fit.converged) and not fit.converged:
+            why = "the fit did not converge"
+        title = "normal-theory standard errors" if tables is None else "robust standard errors"
+        return work.give(StandardErrors(errors, layout_of(fit), estimates, title, why))
+
+
+def standard_errors(
+    fit: Any, *rows: Any, confounds: Any = None, weights: Any = None, counts: Any = None
+) -> StandardErrors:
+    """Standard errors of the estimates of ``efa``, ``cfa`` or ``cca``, as they are reported: rotated and standardised.
+
+    Without rows they assume normal data. For ML that is the expected information, as in lavaan. Given the fit's own
+    rows (``x, y`` for a CCA) they are robust to any distribution; for ML, lavaan's MLM. Incomplete data need the
+    rows, and polychoric correlations need ``bootstrap``: otherwise the errors are NaN, as is that of a uniqueness
+    on its floor.
+
+    Args:
+        confounds, weights, counts: Those of the fit, when its rows are given.
+    """
+    check_fit(fit)
+    if fit._moments is None or fit._moments.mean.shape[-1] > MAX_VARIABLES:
+        raise ValueError(
+            f"The delta method is limited to {MAX_VARIABLES} variables, and to more rows than variables. Use `bootstrap`."
+        )
+    if not rows and any(a is not None for a in (confounds, weights, counts)):
+        raise TypeError("`confounds`, `weights` and `counts` go with the rows.")
+    tables = read_own_rows(fit, rows, confounds) if rows else None
+    batch = tuple(fit.n_obs.shape)
+    if not batch:
+        return _of_one(fit, tables, weights, counts)
+
+    def member(a: Any, index: tuple[int, ...], own_axes: int) -> Any:
+        return a if a is None or a.ndim == own_axes else a[(*index, ...)]
+
+    results = [
+        _of_one(
+            jax.tree.map(lambda a, i=index: a[(*i, ...)], fit),
+            tables and {name: Table(member(table.values, index, 2)) for name, table in tables.items()},
+            *(member(a, index, 1) for a in (weights, counts)),
+        )
+        for index in np.ndindex(batch)
+    ]
+    xp, structure = namespace(fit.n_obs), jax.tree.structure(min(results, key=lambda result: result._why))
+    leaves = zip(*map(jax.tree.leaves, results), strict=True)
+    return structure.unflatten([xp.reshape(xp.stack(parts), (*batch, *parts[0].shape)) for parts in leaves])

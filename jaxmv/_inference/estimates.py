@@ -1,0 +1,106 @@
+"""Standard errors and intervals, in fields named as the fit's own."""
+
+from collections.abc import Iterator, Sequence
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, namespace
+from .._backend.records import record, static
+from .._report.summary import Grid, Report, Summarized, figure
+
+
+class Layout(NamedTuple):
+    """How to print estimates: for each table, its field, its rows' labels and its columns' labels."""
+
+    tables: tuple[tuple[str, Sequence[str], Sequence[str]], ...]
+    batched: bool = False
+
+
+@record
+class Estimates(Summarized):
+    """Arrays under the names of a fit's own fields, such as ``loadings`` or ``correlations``."""
+
+    _fields: dict[str, Array]
+    _layout: Layout = static()
+
+    def __getattr__(self, name: str) -> Array:
+        fields = vars(self).get("_fields", {})
+        if name not in fields:
+            raise AttributeError(f"There is no `{name}` here. There are {checks.listing(fields or ['none'])}.")
+        return fields[name]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._fields]
+
+    def _shapes(self) -> dict[str, Any]:
+        return self._fields
+
+    def _is_single(self) -> bool:
+        name, rows, columns = self._layout.tables[0]
+        return self._fields[name].shape in ((len(rows), len(columns)), (len(rows),))
+
+    def _grids(self, cell: Any, *others: dict[str, Array]) -> list[Any]:
+        grids = []
+        for name, rows, columns in self._layout.tables:
+            cells = np.stack([fields[name].reshape(len(rows), -1) for fields in (self._fields, *others)], axis=-1)
+            table = {column: _Lazy(cell, cells[:, j]) for j, column in enumerate(columns)}
+            grids.append(Grid(rows, table, name.replace("_", " ")))
+        return grids
+
+    def _report(self) -> Report:
+        return Report("Estimates", self._grids(figure))
+
+
+class _Lazy(NamedTuple):
+    """A column that formats only the cells that are shown."""
+
+    cell: Any
+    values: np.ndarray
+
+    def __getitem__(self, row: Any) -> Any:
+        cell, values = self
+        return cell(*values[row])
+
+
+@record
+class Interval(Estimates):
+    """Each field stacks its lower and upper limits on a new first axis. ``low, high = interval`` parts them."""
+
+    def _side(self, side: int) -> Estimates:
+        return Estimates({name: a[side, ...] for name, a in self._fields.items()}, self._layout)
+
+    def __iter__(self) -> Iterator[Estimates]:
+        return map(self._side, (0, 1))
+
+    def _is_single(self) -> bool:
+        return self._side(0)._is_single()
+
+    def _report(self) -> Report:
+        low, high = self
+        return Report("Intervals", low._grids(lambda a, b: f"[{figure(a)}, {figure(b)}]", high._fields))
+
+
+@record
+class StandardErrors(Estimates):
+    """The result of ``standard_errors``. One that is not valid is NaN, and the summary says why."""
+
+    _estimates: dict[str, Array] = None  # type: ignore[assignment]
+    _title: str = static(default="")
+    _why: str = static(default="")
+
+    def interval(self, level: float = 0.95) -> Interval:
+        """Each estimate plus and minus its normal quantile times its standard error."""
+        z = NormalDist().inv_cdf((1 + checks.number("level", level, 0, 1)) / 2)
+        limits = jax.tree.map(lambda a, se: namespace(a).stack([a - z * se, a + z * se]), self._estimates, self._fields)
+        return Interval(limits, self._layout)
+
+    def _report(self) -> Report:
+        if self._why:
+            return Report(f"No standard errors: {self._why}.")
+        return Report(
+            f"Estimates ({self._title})", self._grids(lambda se, a: f"{figure(a)} ({figure(se)})", self._estimates)
+        )

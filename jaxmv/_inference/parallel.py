@@ -1,0 +1,190 @@
+"""``parallel_analysis``: eigenvalues against those of data without factors (Horn, 1965)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, constant, is_traced, namespace, to_numpy
+from .._backend.control import kernel, slices
+from .._backend.linalg import eigenvalues
+from .._backend.records import record
+from .._backend.tables import Table
+from .._backend.workspace import Workspace
+from .._moments.chunks import is_chunked
+from .._moments.coding import Coding
+from .._moments.moments import Moments
+from .._moments.observations import MISSING, Observations
+from .._moments.operators import is_wide
+from .._moments.ordinal import latent_correlations
+from .._moments.pairwise import observed_margins, pairwise_moments
+from .._moments.reading import read_rows, usable_moments
+from .._moments.sample import standardized
+from .._report.progress import progress
+from .._report.summary import Grid, Report, Summarized
+
+_FEW_VALUES = 10  # A column with no more is discrete, and its margin shapes the null.
+
+Draw = Callable[[np.random.Generator, int], np.ndarray]
+"""Of a generator and a count: that many null matrices, whose eigenvalues are those of a correlation matrix."""
+
+
+@record
+class ParallelAnalysis(Summarized):
+    """The result of ``parallel_analysis``.
+
+    Attributes:
+        n_factors: The length of the leading run of eigenvalues that exceed their thresholds.
+        eigenvalues: Of the correlation matrix, falling; only the first n − 1 if there are no more rows than columns.
+        thresholds: The chosen quantile of each under the null.
+    """
+
+    n_factors: Array
+    eigenvalues: Array
+    thresholds: Array
+
+    def _is_single(self) -> bool:
+        return self.n_factors.ndim == 0
+
+    def _report(self) -> Report:
+        shown = min(len(self.eigenvalues), self.n_factors + 3)
+        table = Grid([str(j + 1) for j in range(shown)], {"eigenvalue": self.eigenvalues, "threshold": self.thresholds})
+        return Report(f"Parallel analysis suggests {self.n_factors} factor{'s' * int(self.n_factors != 1)}", [table])
+
+
+def leading_run(above: Array) -> Array:
+    xp = namespace(above)
+    return xp.sum(xp.astype(xp.cumulative_sum(xp.astype(~above, xp.int32), axis=-1) == 0, xp.int32), axis=-1)
+
+
+def _smaller_gram(x: Array) -> Array:
+    xp = namespace(x)
+    z = x - xp.mean(x, axis=-2, keepdims=True)
+    z = z / xp.sqrt(xp.sum(z * z, axis=-2, keepdims=True))
+    return z @ z.mT if z.shape[-2] < z.shape[-1] else z.mT @ z
+
+
+def _normal_null(n: float, p: int) -> tuple[Draw, int]:
+    if n <= p:
+        return lambda random, count: _smaller_gram(random.standard_normal((count, round(n), p))), round(n) * p
+
+    def wishart(random: np.random.Generator, count: int) -> np.ndarray:
+        """By Bartlett's decomposition, so that the cost does not grow with n."""
+        factor = np.tril(random.standard_normal((count, p, p)), -1)
+        factor[:, range(p), range(p)] = np.sqrt(random.chisquare(n - 1 - np.arange(p), (count, p)) + 1e-300)
+        return standardized(factor @ factor.mT)[0]
+
+    return wishart, 4 * p * p
+
+
+def _ordinal_null(n: float, coding: Coding) -> tuple[Draw, int]:
+    """Independent normal variables cut at the data's thresholds, whose polychorics vary more than Pearson's."""
+    ordinal, cuts = np.array(coding.sizes) > 0, to_numpy(coding.cuts)
+
+    def one(random: np.random.Generator) -> np.ndarray:
+        x = random.standard_normal((round(n), len(ordinal)))
+        x = np.where(ordinal, (x[..., None] > cuts).sum(axis=-1), x)
+        x[0] += np.ptp(x, axis=0) == 0  # A rare category that was never drawn would leave a constant.
+        return latent_correlations(x, ordinal, None, [""] * len(ordinal)).correlation
+
+    return lambda random, count: np.stack([one(random) for _ in range(count)]), 2**19
+
+
+def _shuffled_null(x: np.ndarray) -> tuple[Draw, int]:
+    """Each column's own values in a new order, with its empty cells left where they are."""
+    seen = ~np.isnan(x)
+
+    def shuffled(random: np.random.Generator, count: int) -> np.ndarray:
+        draws = np.full((count, *x.T.shape), np.nan)
+        for j, rows in enumerate(seen.T):
+            draws[:, j, rows] = random.permuted(np.tile(x[rows, j], (count, 1)), axis=1)
+        if seen.all():
+            return _smaller_gram(draws.mT)
+        ones = np.ones(len(x))
+        return np.nan_to_num(standardized(pairwise_moments(draws.mT, ones, ones)[1])[0])
+
+    return shuffled, 8 * x.size
+
+
+@kernel
+def _falling(matrix: Array) -> Array:
+    return namespace(matrix).flip(eigenvalues(matrix), axis=-1)
+
+
+def _thresholds(null: tuple[Draw, int], n_resamples: int, quantile: float, seed: Any) -> np.ndarray:
+    random, pieces = checks.generator(seed), progress(slices(n_resamples, null[1]), "Parallel analysis")
+    return np.quantile(np.concatenate([_falling(null[0](random, s.stop - s.start)) for s in pieces]), quantile, axis=0)
+
+
+def _is_discrete(x: np.ndarray) -> bool:
+    head = np.sort(x[:1000], axis=0)
+    return bool(((np.diff(head, axis=0) > 0).sum(axis=0) < min(_FEW_VALUES, len(head) // 2)).any())
+
+
+def _matrix_and_null(table: Table, missing: str) -> tuple[Array, tuple[Draw, int]] | None:
+    """For plain rows whose null is not the normal one, or that are too wide for moments."""
+    (n, p), rows = table.shape, Observations.read({"data": table}, None, None, host=True)
+    rows, how = rows.resolve(missing)
+    x = rows.values[rows.totals[0] > 0]
+    if how == "complete" and not _is_discrete(x) and not is_wide(n, p, checks.MAX_VARIABLES):
+        return None
+    checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")
+    with np.errstate(all="ignore"):
+        rows.check_variances(observed_margins(x, np.ones(len(x)))[2] ** 2, len(x))
+    if how == "complete":
+        return _smaller_gram(x), _shuffled_null(x) if _is_discrete(x) else _normal_null(len(x), p)
+    return standardized(pairwise_moments(x, np.ones(len(x)), np.ones(len(x)))[1])[0], _shuffled_null(x)
+
+
+def parallel_analysis(
+    data: Any,
+    *,
+    n_resamples: int = 100,
+    quantile: float = 0.95,
+    seed: Any = 0,
+    weights: Any = None,
+    counts: Any = None,
+    missing: str = "auto",
+) -> ParallelAnalysis:
+    """Count the leading eigenvalues of the correlation matrix that exceed those of uncorrelated data.
+
+    The null suits the data. It is normal for continuous rows and for plain moments; for rows with discrete columns
+    or empty cells, it shuffles each column, and correlations are pairwise; for ``polychoric`` moments, it cuts
+    normal variables at the same thresholds, and takes their polychorics.
+    """
+    missing = checks.choice("missing", missing, MISSING)
+    options = checks.count("n_resamples", n_resamples), checks.number("quantile", quantile, 0, 1), seed
+    size = special = None
+    if not isinstance(data, Moments) and not is_chunked(data):
+        data = read_rows(data, "data")
+        if weights is None and counts is None:
+            size = data.shape[-2]
+            if data.values.ndim == 2 and not is_traced(data.values) and not Workspace(data.values).differentiates:
+                special = _matrix_and_null(data, missing)
+    if special is not None:
+        work, kept = Workspace(data.values, host=True), min(size - 1, data.shape[-1])  # type: ignore[operator]
+        values, thresholds = _falling(special[0])[:kept], _thresholds(special[1], *options)[:kept]
+        return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))
+
+    moments = usable_moments(data, weights, counts, missing)
+    p = moments.mean.shape[-1]
+    if is_traced(moments.n_obs) and size is None:
+        raise TypeError("The null needs a concrete sample size: under jit, pass plain rows.")
+    if is_traced(moments.n_obs):
+        sizes = np.array(float(size))  # type: ignore[arg-type]
+    else:  # With empty cells, a correlation rests on the rows that show both of its columns.
+        sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
+        if not (sizes >= 3).all():
+            raise ValueError(
+                "Parallel analysis needs the sample size, and at least 3 rows. Give `n_obs` to `Moments.from_covariance`."
+            )
+        sizes = sizes * (1 - holes / (sizes * p)) ** 2
+    distinct, index = np.unique(sizes, return_inverse=True)
+    kept = max(min(p, round(distinct[0]) - 1), 1)
+    nulls = (_normal_null(n, p) if moments._coding is None else _ordinal_null(n, moments._coding) for n in distinct)
+    limits = np.stack([_thresholds(null, *options)[:kept] for null in nulls])[index.reshape(sizes.shape)]
+    with Workspace(moments.covariance, uncompiled=True) as work:
+        values = _falling(standardized(work.array(moments.covariance))[0])[..., :kept]
+        thresholds = constant(limits, values) + 0 * values
+        return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))

@@ -1,0 +1,179 @@
+"""``suggest_n_factors``: several rules for the number of factors, side by side."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._backend import checks
+from .._backend.arrays import Array, to_numpy
+from .._backend.frames import make_frame
+from .._backend.records import record, static
+from .._backend.tables import Table
+from .._backend.workspace import Workspace
+from .._canonical.cross_validation import assign_folds
+from .._factor.exploratory import Exploratory, most_factors
+from .._factor.extraction import Limits
+from .._factor.fit import FactorFit, quiet_fit
+from .._moments.chunks import is_chunked
+from .._moments.moments import Moments
+from .._moments.observations import MISSING, Observations
+from .._moments.pairwise import observed_margins
+from .._moments.reading import read_rows, usable_moments
+from .._moments.sample import standardized
+from .._numerics.distributions import chi_square_tail
+from .._report.progress import progress
+from .._report.summary import Grid, Report, Summarized, figure, p_value
+from .parallel import leading_run, parallel_analysis
+
+_FOLDS, _LEVEL, _AT_LEAST = 5, 0.05, 8
+_COLUMNS = ("eigenvalues", "parallel_thresholds", "kaiser_thresholds", "map", "p_value", "bic", "cross_validation")
+
+
+@record
+class Suggestions(Summarized):
+    """The result of ``suggest_n_factors``. Entry m of each array is for m factors, from none; NaN if it does not apply.
+
+    Attributes:
+        eigenvalues: The m-th of the correlation matrix.
+        parallel_thresholds, kaiser_thresholds: What it must exceed under parallel analysis, and under the empirical
+            Kaiser criterion (Braeken and van Assen, 2017).
+        map: Velicer's mean squared partial correlation, after m components.
+        p_value: Of the likelihood-ratio test of m factors.
+        bic: Of the ML fit.
+        cross_validation: The mean log-likelihood of a held-out row, over five folds.
+    """
+
+    eigenvalues: Array
+    parallel_thresholds: Array
+    kaiser_thresholds: Array
+    map: Array
+    p_value: Array
+    bic: Array
+    cross_validation: Array
+    _choices: tuple[tuple[str, int | None], ...] = static()
+    _library: str | None = static(default=None)
+
+    @property
+    def n_factors(self) -> dict[str, int | None]:
+        """Each rule's choice; None where it does not apply, or where every test rejects."""
+        return dict(self._choices)
+
+    def table(self) -> Any:
+        """The arrays as a data frame, with a row for each number of factors."""
+        table = {name: to_numpy(getattr(self, name)) for name in _COLUMNS}
+        return make_frame({"n_factors": np.arange(len(table["map"]))} | table, self._library, "n_factors")
+
+    def _is_single(self) -> bool:
+        return self.map.ndim == 1
+
+    def _report(self) -> Report:
+        rules = Grid(
+            [rule.replace("_", " ") for rule in self.n_factors],
+            {"factors": [str(m).replace("None", "n/a") for m in self.n_factors.values()]},
+        )
+        table = {"eigenvalue": self.eigenvalues, "parallel": self.parallel_thresholds, "Kaiser": self.kaiser_thresholds}
+        table |= {"MAP": [figure(v, 4) for v in self.map], "test p": list(map(p_value, self.p_value))}
+        table |= {"BIC": [figure(v, 1) for v in self.bic], "held-out": self.cross_validation}
+        return Report("How many factors", [rules, Grid([str(m) for m in range(len(self.map))], table, "factors")])
+
+
+def _velicer(correlation: np.ndarray, most: int) -> np.ndarray:
+    (values, vectors), p = np.linalg.eigh(correlation), len(correlation)
+    result, partial = np.full(most + 1, np.nan), correlation
+    for m in range(min(most, p - 2) + 1):
+        if partial.diagonal().min() > 1e-10:
+            result[m] = ((standardized(partial)[0] ** 2).sum() - p) / (p * (p - 1))
+        partial = partial - values[-m - 1] * np.outer(vectors[:, -m - 1], vectors[:, -m - 1])
+    return result
+
+
+def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, folds: np.ndarray) -> float:
+    """The folds are one batch of fits, each with counts of zero on its own rows."""
+    x, weights = rows.values, np.ones(len(folds)) if rows.totals[0] is None else rows.totals[0]
+    train = folds != np.arange(_FOLDS)[:, None]
+    with np.errstate(all="ignore"):
+        if estimator is None:
+            _, mean, scale, _ = observed_margins(x, train * weights)
+            terms = ((x - mean[folds]) / scale[folds]) ** 2 + np.log(2 * math.pi * scale[folds] ** 2)
+            scores = -np.where(np.isnan(x), 0, terms).sum(axis=1) / 2
+        else:
+            counts = train * (1.0 if rows.counts is None else rows.work.array(rows.counts))
+            fits = quiet_fit(
+                x, estimator, missing, None if rows.weights is None else rows.work.array(rows.weights), counts
+            )
+            scores = fits.model.log_prob(x)[folds, np.arange(len(x))]
+    return float(scores @ weights / (weights @ ~np.isnan(x).all(axis=1)))
+
+
+def _best(values: np.ndarray) -> int | None:
+    return int(np.nanargmin(values)) if np.isfinite(values).sum() > 1 else None
+
+
+def suggest_n_factors(
+    data: Any,
+    *,
+    max_factors: int | None = None,
+    seed: Any = 0,
+    weights: Any = None,
+    counts: Any = None,
+    missing: str = "auto",
+) -> Suggestions:
+    """Parallel analysis, the empirical Kaiser criterion, Velicer's MAP, sequential likelihood-ratio tests at 5%, BIC
+    and, given rows, cross-validated likelihood, for one data set.
+
+    The table runs to ``max_factors``: by default eight, or three more than parallel analysis finds.
+    """
+    missing, rows = checks.choice("missing", missing, MISSING), None
+    if not isinstance(data, Moments) and not is_chunked(data):
+        data = read_rows(data, "data")
+        rows = Observations.read({"data": data}, weights, counts, host=True)
+    given = usable_moments(data, weights, counts, missing)
+    if given.covariance.ndim != 2:
+        raise ValueError("`suggest_n_factors` takes one data set, without batch axes.")
+    work = Workspace(given.covariance, host=True)
+    moments, options = work.take(given), {"weights": weights, "counts": counts, "missing": missing}
+    parallel = work.take(
+        parallel_analysis(data, seed=seed, **options) if rows else parallel_analysis(moments, seed=seed)
+    )
+    n, p, found = float(moments.n_obs), len(moments.mean), len(parallel.eigenvalues)
+    most = (
+        max(_AT_LEAST, int(parallel.n_factors) + 3) if max_factors is None else checks.count("max_factors", max_factors)
+    )
+    most = min(most, found - 1)
+    left = p - np.concatenate([[0], np.cumsum(parallel.eigenvalues)[:-1]])
+    kaiser = np.maximum(left / (p - np.arange(found)) * (1 + math.sqrt(p / n)) ** 2, 1)
+
+    tests, bic, held_out = np.full((3, most + 1), np.nan)
+    if rows is not None:
+        rows = rows.resolve("listwise")[0] if missing == "listwise" else rows
+        folds = assign_folds(np.arange(len(rows.values)), _FOLDS, checks.generator(seed))
+        held_out[0] = _held_out(rows, None, missing, folds)
+    for m in progress(range(1, min(most, most_factors(p)) + 1), "Fits"):
+        estimator = Exploratory(Limits(), None, None, None, "ml", m, True)
+        fit: FactorFit
+        if rows is not None and moments.kind == "em":
+            fit = quiet_fit(
+                Table(rows.values), estimator, missing, *(a if a is None else work.array(a) for a in (weights, counts))
+            )
+        else:
+            fit = quiet_fit(moments, estimator, missing)
+        indices = fit.goodness_of_fit()
+        tests[m], bic[m] = indices.p_value, indices.bic
+        if m == 1:  # No factors is the baseline model of any fit.
+            tests[0] = chi_square_tail(indices.baseline_chi_square, indices.baseline_df)
+            bic[0] = bic[1] + n * (fit._baseline - fit.discrepancy) - p * math.log(n)
+        if rows is not None:
+            held_out[m] = _held_out(rows, estimator, missing, folds)
+
+    velicer, passed = _velicer(moments.correlation, most), np.flatnonzero(tests > _LEVEL)
+    choices = {
+        "parallel_analysis": int(parallel.n_factors),
+        "empirical_kaiser": int(leading_run(parallel.eigenvalues > kaiser)),
+        "map": _best(velicer),
+        "likelihood_ratio": int(passed[0]) if len(passed) else None,
+        "bic": _best(bic),
+        "cross_validation": _best(-held_out),
+    }
+    spectra = (np.concatenate([[np.nan], a[:most]]) for a in (parallel.eigenvalues, parallel.thresholds, kaiser))
+    return work.give(Suggestions(*spectra, velicer, tests, bic, held_out, tuple(choices.items()), given._library))  # type: ignore[call-arg]
