@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import jax.scipy.linalg
 import numpy as np
 
+from . import jax_linalg
 from .arrays import NUMPY, Array, constant, diagonal, eye, is_torch, namespace, to_numpy
 
 # Below this order a general solve beats the import and the second thread pool of scipy.linalg.
@@ -38,7 +38,7 @@ def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor; NaN where the matrix is not positive definite."""
     xp = namespace(matrix)
     if xp is jnp:
-        return jnp.linalg.cholesky(matrix, symmetrize_input=False)
+        return jax_linalg.cholesky(matrix)
     if is_torch(matrix):
         return _blank(*xp.linalg.cholesky_ex(matrix))
     return _memberwise(xp.linalg.cholesky, matrix)
@@ -48,7 +48,7 @@ def solve(matrix: Array, b: Array) -> Array:
     """``matrix⁻¹ b`` for a matrix ``b``; not finite where ``matrix`` is singular."""
     xp = namespace(matrix)
     if xp is jnp:
-        return jnp.linalg.solve(matrix, b)
+        return jax_linalg.solve(matrix, b)
     if is_torch(matrix):
         matrix, b = matrix[None], b[None]  # PyTorch would read a b with one axis fewer as a batch of vectors.
         return _blank(*xp.linalg.solve_ex(matrix, b[(None,) * (matrix.ndim - b.ndim)]))[0]
@@ -58,7 +58,7 @@ def solve(matrix: Array, b: Array) -> Array:
 def inverse(matrix: Array) -> Array:
     xp = namespace(matrix)
     if xp is jnp:
-        return jnp.linalg.inv(matrix)
+        return jax_linalg.inverse(matrix)
     if is_torch(matrix):
         return _blank(*xp.linalg.inv_ex(matrix))
     return _memberwise(xp.linalg.inv, matrix)
@@ -68,9 +68,7 @@ def solve_lower(factor: Array, b: Array) -> Array:
     """``factor⁻¹ b`` for a lower triangular ``factor``."""
     xp = namespace(factor)
     if xp is jnp:
-        batch = jnp.broadcast_shapes(factor.shape[:-2], b.shape[:-2])
-        factor, b = (jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (factor, b))
-        return jax.lax.linalg.triangular_solve(factor, b, left_side=True, lower=True)
+        return jax_linalg.solve_lower(factor, b)
     if is_torch(factor):
         return xp.linalg.solve_triangular(factor, b, upper=False)
     if xp is NUMPY and factor.ndim == b.ndim == 2 and factor.shape[-1] >= _TRIANGULAR_ORDER:
@@ -86,14 +84,19 @@ def inverse_factor(matrix: Array) -> Array:
 
 
 def solve_definite(matrix: Array, b: Array) -> Array:
-    """``matrix⁻¹ b``; NaN where the matrix is not positive definite."""
-    factor = cholesky(matrix)
+    """``matrix⁻¹ b``; NaN where the matrix is not positive definite. Not differentiable."""
+    if namespace(matrix) is jnp:
+        return jax_linalg.solve_definite(matrix, b)
+    return solve(matrix, b) + 0 * cholesky(matrix)[..., -1:, -1:]
+
+
+def general_log_det(matrix: Array) -> Array:
+    """Of a matrix that need not be symmetric; NaN unless the determinant is positive."""
     xp = namespace(matrix)
     if xp is jnp:
-        half = solve_lower(factor, b)
-        factor = jnp.broadcast_to(factor, (*half.shape[:-2], *factor.shape[-2:]))
-        return jax.lax.linalg.triangular_solve(factor, half, left_side=True, lower=True, transpose_a=True)
-    return solve(matrix, b) + 0 * factor[..., -1:, -1:]
+        return jax_linalg.general_log_det(matrix)
+    sign, value = xp.linalg.slogdet(matrix)
+    return xp.where(sign > 0, value, xp.nan)
 
 
 def log_det(matrix: Array) -> Array:
@@ -112,9 +115,9 @@ def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) ->
 
 
 def eigh(matrix: Array) -> tuple[Array, ...]:
-    """Rising eigenvalues, and eigenvectors as columns, from the lower triangle."""
+    """Rising eigenvalues, and eigenvectors as columns, from the lower triangle. Not differentiable."""
     xp = namespace(matrix)
-    return _on_finite((lambda a: jnp.linalg.eigh(a, symmetrize_input=False)) if xp is jnp else xp.linalg.eigh, matrix)
+    return _on_finite(jax_linalg.eigh if xp is jnp else xp.linalg.eigh, matrix)
 
 
 def eigenvalues(matrix: Array) -> Array:
@@ -123,8 +126,9 @@ def eigenvalues(matrix: Array) -> Array:
 
 
 def svd(matrix: Array) -> tuple[Array, ...]:
-    """The thin decomposition ``u diag(s) vt``."""
-    return _on_finite(lambda a: namespace(a).linalg.svd(a, full_matrices=False), matrix)
+    """The thin decomposition ``u diag(s) vt``. Not differentiable."""
+    xp = namespace(matrix)
+    return _on_finite(jax_linalg.svd if xp is jnp else lambda a: xp.linalg.svd(a, full_matrices=False), matrix)
 
 
 def last_eigenvectors(matrix: Array, count: int) -> Array:

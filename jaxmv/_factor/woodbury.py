@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, as_float, constant, eye, namespace, outer, total
-from .._backend.linalg import solve
+from .._backend.linalg import general_log_det, solve
 from .._moments.operators import Operator
 
 Pairs = tuple[tuple[int, int], ...]
@@ -62,7 +62,7 @@ class LowRank(NamedTuple):
 
     def log_det(self) -> Array:
         xp = namespace(self.core)
-        return xp.sum(xp.log(self.diagonal), axis=-1) + _log_det(self._parts()[1])
+        return xp.sum(xp.log(self.diagonal), axis=-1) + general_log_det(self._parts()[1])
 
     def deviance(self, sample: Operator) -> Array:
         """log det Σ + tr(Σ⁻¹ S)."""
@@ -98,19 +98,13 @@ class LowRank(NamedTuple):
         else:
             residual, constants = residual * seen, (seen @ logs)[..., 0]
         squares = ((residual * residual) @ (1 / self.diagonal)[..., None])[..., 0] + xp.sum(a * factors, axis=-1)
-        return -(constants + _log_det(small) + squares) / 2
+        return -(constants + general_log_det(small) + squares) / 2
 
     def filled(self, z: Array, seen: Array, unbiased: int = 0) -> Array:
         """Rows with each empty cell predicted from the rest; the first ``unbiased`` factors get a flat prior."""
         r = self.core.shape[-1]
         unshrunk = constant(np.where(np.arange(r) < unbiased, 1e-9, 1.0), z) if unbiased else None
         return z + (1 - seen) * (self._posterior(z, seen, unshrunk)[1] @ self.columns.mT)
-
-
-def _log_det(small: Array) -> Array:
-    xp = namespace(small)
-    sign, value = xp.linalg.slogdet(small)
-    return xp.where(sign > 0, value, xp.nan)
 
 
 def positive_part(structure: LowRank, least: float) -> tuple[LowRank, Array]:

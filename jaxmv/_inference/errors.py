@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, constant, epsilon, eye, is_traced, namespace, outer, to_numpy
+from .._backend.arrays import Array, constant, diagonal, epsilon, eye, is_traced, namespace, outer, to_numpy
 from .._backend.control import kernel, slices, sum_over_rows
 from .._backend.derivatives import directional_derivatives
-from .._backend.linalg import cholesky, eigh
+from .._backend.linalg import cholesky
 from .._backend.tables import Table
 from .._backend.workspace import Workspace
 from .._factor.parameters import entries
@@ -68,8 +68,8 @@ def _empirical_directions(rows: Observations) -> Directions:
 
     if n <= 2 * len(first):
         return lambda where: unpacked(effects((z[where, :], sizes[where, :]))), n
-    values, vectors = eigh(sum_over_rows(lambda part: (e := effects(part)).mT @ e, (z, sizes), len(first)))
-    roots = (vectors * xp.sqrt(xp.abs(values))).mT
+    gram = sum_over_rows(lambda part: (e := effects(part)).mT @ e, (z, sizes), len(first))
+    roots = cholesky(gram + 16 * epsilon(z) * xp.sum(diagonal(gram)) * eye(len(first), z)).mT
     return lambda where: unpacked(roots[where, :]), len(first)
 
 

@@ -49,16 +49,33 @@ def f_tail(statistic: Array, df1: Array, df2: Array) -> Array:
     )
 
 
-def _noncentral_cdf(x: Array, df: Array, noncentrality: Array) -> Array:
-    """A Poisson mixture of central χ², summed on a grid whose step grows with the Poisson's spread."""
-    xp, mean = namespace(x), noncentrality[..., None] / 2
-    stride = xp.ceil(xp.sqrt(mean + 1) / 6)
-    terms = xp.floor(mean) + stride * constant(np.arange(_MIXTURE_TERMS) - _MIXTURE_TERMS // 2 + 0.0, x)
+def _mixture(noncentrality: Array) -> tuple[Array, Array]:
+    """A noncentral χ² is a Poisson mixture of central ones: its counts, on a grid that widens with their spread,
+    and their log weights up to a constant."""
+    xp, mean = namespace(noncentrality), noncentrality[..., None] / 2
+    seen = stop_gradient(mean)
+    grid = constant(np.arange(_MIXTURE_TERMS) - _MIXTURE_TERMS // 2 + 0.0, seen)
+    terms = xp.floor(seen) + xp.ceil(xp.sqrt(seen + 1) / 6) * grid
     counts = at_least(terms, 0.0)
-    logs = xp.where(terms >= 0, _special("xlogy", counts, mean) - _special("gammaln", counts + 1), -xp.inf)
-    weights = xp.exp(logs - xp.max(logs, axis=-1, keepdims=True))
-    parts = _special("gammainc", df[..., None] / 2 + counts, x[..., None] / 2)
-    return xp.sum(weights * parts, axis=-1) / xp.sum(weights, axis=-1)
+    return counts, xp.where(terms >= 0, counts * xp.log(mean) - _special("gammaln", counts + 1), -xp.inf)
+
+
+def _average(logs: Array, values: Array) -> Array:
+    xp = namespace(logs)
+    weights = xp.exp(logs - stop_gradient(xp.max(logs, axis=-1, keepdims=True)))
+    return xp.sum(weights * values, axis=-1) / xp.sum(weights, axis=-1)
+
+
+def _noncentral_cdf(x: Array, df: Array, noncentrality: Array) -> Array:
+    counts, logs = _mixture(noncentrality)
+    return _average(logs, _special("gammainc", df[..., None] / 2 + counts, x[..., None] / 2))
+
+
+def _slope(x: Array, df: Array, noncentrality: Array) -> Array:
+    """dλ/dx at a fixed probability: the ratio of the densities with df and with df + 2 degrees of freedom."""
+    (counts, logs), half = _mixture(noncentrality), x[..., None] / 2
+    shapes = df[..., None] / 2 + counts
+    return 1 / _average(logs + counts * namespace(x).log(half) - _special("gammaln", shapes), half / shapes)
 
 
 def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:
@@ -80,7 +97,7 @@ def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:
         )
     if not (is_jax(x) or carries_derivative(statistic)):
         return found
-    # Holding the probability fixed, dλ/dx is the ratio of the densities with df and with df + 2 degrees.
-    lower, middle, upper = (_noncentral_cdf(x, at_least(df + shift, 1e-3), found) for shift in (0, 2, 4))
-    ratio = (df * (lower - middle) + found * (middle - upper)) / (x * (lower - middle))
-    return found + xp.where((found > 0) & xp.isfinite(ratio), ratio, 0.0) * change(statistic)
+    inside = found > 0
+    move, x, at = xp.where(inside, change(statistic), 0.0), xp.where(inside, x, 1.0), xp.where(inside, found, 1.0)
+    first = _slope(x, df, at)
+    return found + (first + _slope(x + move, df, at + first * move)) / 2 * move  # Heun's rule: right to second order.

@@ -1,0 +1,88 @@
+"""JAX's decompositions, made safe to run side by side on a CPU.
+
+jaxlib splits a large batch of LAPACK calls over its thread pool and blocks a thread until they finish. XLA runs
+independent operations at the same time, so as many such batches as there are cores deadlock. Here a batch, or a
+caller's ``vmap``, goes in pieces too small to be split, and derivatives are products with an inverse, so that
+``jacfwd`` and ``jacrev`` batch no LAPACK call either.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.linalg
+from jax.custom_batching import custom_vmap
+
+from .arrays import Array, symmetric
+
+_UNSPLIT = 100_000  # Operations; jaxlib splits a batch from twice this.
+
+
+def _in_pieces(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
+    """``cost`` times the cube of a matrix's order bounds the operations on it. Not differentiable."""
+
+    @custom_vmap
+    def pieces(*arrays: Array) -> Any:
+        batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in arrays))
+        arrays = tuple(jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in arrays)
+        width = max(1, _UNSPLIT // (cost * max(1, *(a.shape[-2] * a.shape[-1] * a.shape[-2] for a in arrays))))
+        if math.prod(batch) <= width or jax.default_backend() != "cpu":
+            return function(*arrays)
+        flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
+        result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
+        return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
+
+    @pieces.def_vmap
+    def mapped(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
+        arrays = tuple(a if is_batched else a[None] for a, is_batched in zip(arrays, batched, strict=True))
+        depth = max(a.ndim for a in arrays)
+        result = pieces(*(jnp.expand_dims(a, range(1, 1 + depth - a.ndim)) for a in arrays))
+        return result, jax.tree.map(lambda _: True, result)
+
+    return jax.jit(pieces)
+
+
+def _differentiable(function: Callable[..., Array], tangent: Callable[..., Array]) -> Callable[..., Array]:
+    """``tangent(result, *arguments, *their tangents)`` is the derivative."""
+    wrapped = jax.custom_jvp(_in_pieces(function, 2))
+
+    @wrapped.defjvp
+    def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+        result = wrapped(*primals)
+        with jax.default_matmul_precision("highest"):
+            return result, tangent(result, *primals, *tangents)
+
+    return wrapped
+
+
+def _identity(matrix: Array) -> Array:
+    return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+
+def _cholesky_tangent(factor: Array, matrix: Array, change: Array) -> Array:
+    back = solve_lower(factor, _identity(factor))
+    inner = back @ symmetric(change) @ back.mT
+    return factor @ (jnp.tril(inner) - inner * _identity(inner) / 2)
+
+
+def _log_det(matrix: Array) -> Array:
+    sign, value = jnp.linalg.slogdet(matrix)
+    return jnp.where(sign > 0, value, jnp.nan)
+
+
+cholesky = _differentiable(lambda a: jnp.linalg.cholesky(a, symmetrize_input=False), _cholesky_tangent)
+solve_lower: Callable[..., Array] = _differentiable(
+    lambda a, b: jax.lax.linalg.triangular_solve(a, b, left_side=True, lower=True),
+    lambda x, a, b, da, db: solve_lower(a, _identity(a)) @ (db - da @ x),
+)
+inverse = _differentiable(jnp.linalg.inv, lambda x, a, da: -x @ da @ x)
+solve = _differentiable(jnp.linalg.solve, lambda x, a, b, da, db: inverse(a) @ (db - da @ x))
+general_log_det = _differentiable(_log_det, lambda x, a, da: jnp.sum(inverse(a).mT * da, axis=(-2, -1)))
+
+solve_definite = _in_pieces(
+    lambda a, b: jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(a, symmetrize_input=False), True), b), 2
+)
+eigh = _in_pieces(lambda a: tuple(jnp.linalg.eigh(a, symmetrize_input=False)), 16)
+svd = _in_pieces(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)), 64)
