@@ -1,6 +1,6 @@
 """Array namespaces, and small constructions that every kernel needs."""
 
-from functools import cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -21,6 +21,8 @@ NUMPY: Any = SimpleNamespace(
         "min": lambda x, axis=None, keepdims=False: np.minimum.reduce(x, axis, None, None, keepdims),
         "any": lambda x, axis=None, keepdims=False: np.logical_or.reduce(x, axis, None, None, keepdims),
         "all": lambda x, axis=None, keepdims=False: np.logical_and.reduce(x, axis, None, None, keepdims),
+        "reshape": lambda x, shape: x.reshape(shape),
+        "take": lambda x, index, axis: x.take(index, axis),
         "astype": lambda x, dtype, copy=False: x.astype(dtype, copy=copy),
     }
 )
@@ -49,7 +51,7 @@ def is_jax(x: Array) -> bool:
 
 
 def is_torch(x: object) -> bool:
-    return array_api_compat.is_torch_array(x)
+    return type(x) is not np.ndarray and array_api_compat.is_torch_array(x)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -88,6 +90,8 @@ def epsilon(x: Array) -> float:
 def constant(values: Any, like: Array) -> Array:
     """Host values beside ``like``; floats take its dtype."""
     values = np.asarray(values)
+    if type(like) is np.ndarray and (values.dtype.kind != "f" or values.dtype == like.dtype):
+        return values
     dtype = like.dtype if values.dtype.kind == "f" else None
     xp = namespace(like)
     return xp.asarray(values, dtype=dtype, device=device_of(like), copy=True if is_torch(like) else None)
@@ -100,7 +104,16 @@ def full(shape: tuple[int, ...], value: Any, like: Array) -> Array:
     return xp.full(shape, value, dtype=dtype, device=device_of(like))
 
 
+@lru_cache(maxsize=64)
+def _small_eye(size: int, dtype: np.dtype) -> np.ndarray:
+    identity = np.eye(size, dtype=dtype)
+    identity.flags.writeable = False
+    return identity
+
+
 def eye(size: int, like: Array) -> Array:
+    if type(like) is np.ndarray and size <= 256:
+        return _small_eye(size, like.dtype)
     return namespace(like).eye(size, dtype=like.dtype, device=device_of(like))
 
 
@@ -114,6 +127,8 @@ def as_float(mask: Array, like: Array) -> Array:
 
 def diagonal(matrix: Array) -> Array:
     xp = namespace(matrix)
+    if xp is jnp:  # XLA fuses a masked sum with its neighbours, and cannot fuse a gather.
+        return jnp.sum(jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0), axis=-1)
     return matrix.diagonal(0, -2, -1) if xp is NUMPY else xp.linalg.diagonal(matrix)
 
 
@@ -133,6 +148,8 @@ def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
 
 
 def at_least(x: Array, bound: Any) -> Array:
+    if type(x) is np.ndarray:
+        return np.maximum(x, bound)
     return x.clamp(min=bound) if is_torch(x) else namespace(x).maximum(x, bound)
 
 

@@ -80,7 +80,10 @@ def solve_lower(factor: Array, b: Array) -> Array:
 
 def inverse_factor(matrix: Array) -> Array:
     """The inverse ``C`` of the Cholesky factor, so that ``C matrix C' = I``."""
-    return solve_lower(cholesky(matrix), eye(matrix.shape[-1], matrix))
+    factor = cholesky(matrix)
+    if type(matrix) is np.ndarray and matrix.shape[-1] < _TRIANGULAR_ORDER:
+        return inverse(factor)
+    return solve_lower(factor, eye(matrix.shape[-1], matrix))
 
 
 def solve_definite(matrix: Array, b: Array) -> Array:

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._backend.control import over_members, select
+from .._backend.control import over_members, select, when
 from .._backend.derivatives import implicit, stop_gradient
 from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
 from .._moments.operators import Dense, Operator
@@ -12,8 +12,10 @@ from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
 from .profiled import Given, Plan, is_dense, n_starts, resolved, solve_profiled
 from .sensitivity import Conditions, newton_step
+from .shortcut import shortcut
 
 FLOOR = 0.005
+_SHORTCUT_SIZES = range(33, 400)  # With fewer variables Newton's steps are as cheap, and with more the products dominate.
 
 
 class Method(NamedTuple):
@@ -88,9 +90,11 @@ def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Arr
     """Uniquenesses, as shares of the variances, to iterate from."""
     variances = operator.diagonal
     xp, p = namespace(variances), variances.shape[-1]
-    if not dense:
+    if not isinstance(operator, Dense):
         return xp.ones_like(variances) * (1.0 if method.objective is Likelihood else 0.5)
-    assert isinstance(operator, Dense)
+    if not dense:  # The best single predictor stands in for all of them, and still finds near duplicates.
+        squares = operator.matrix * operator.matrix / variances[..., None, :]
+        return at_least(1 - xp.max(xp.where(eye(p, squares) > 0, 0.0, squares), axis=-1) / variances, FLOOR)
     ridge = epsilon(variances) ** 0.7
     factor = inverse_factor(operator.matrix + eye(p, variances) * (ridge * variances)[..., None])
     shares = 1 / (xp.sum(factor * factor, axis=-2) * variances)
@@ -99,7 +103,25 @@ def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Arr
     return xp.where(shares > 16 * p * ridge, shares, 0.5)
 
 
-def _solve(plan: Plan, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
+def _starting_point(method: Method, plan: Plan, given: Given, tol: Any) -> Given:
+    """The shortcut's answer where it has one; else the caller's start; else a first guess."""
+    xp, operator, loadings = namespace(given.x), given.operator, given.loadings
+
+    def guess() -> Array:
+        return plan.objective.variables(_first_guess(method, operator, plan.m, plan.dense) * operator.diagonal)
+
+    x = guess() if loadings is None else when(~xp.all(xp.isfinite(given.x), axis=-1), guess, given.x)
+    x = xp.maximum(x, given.lower)
+    if not isinstance(operator, Dense) or x.shape[-1] not in _SHORTCUT_SIZES:
+        return given._replace(x=x)
+    *found, useful = shortcut(plan.objective, plan.m, operator.matrix, x, given.lower, loadings, tol)
+    loadings, x = select(useful, found, [xp.zeros_like(found[0]) if loadings is None else loadings, x])
+    return given._replace(x=x, loadings=loadings)
+
+
+def _solve(method: Method, plan: Plan, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
+    if plan.iterated:
+        given = _starting_point(method, plan, given, limits[0])
     found = solve_profiled(plan, given, limits)
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
@@ -116,28 +138,21 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     objective, variances, dense = method.objective, frozen.diagonal, is_dense(frozen, m)
     xp, p = namespace(variances), variances.shape[-1]
     floor, least = (share * variances for share in stop_gradient(limits).bounds(variances))
-    loadings = None if start is None or dense else start.loadings.mT
+    loadings, guess = None, variances
+    if start is not None:
+        loadings, floor = xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT, start.floors(floor, least)
+        guess = xp.maximum(start.uniquenesses, floor) if method.bounded else start.uniquenesses
     if not method.iterated:
         fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
         guess = stop_gradient(fixed)
-    elif start is not None and start.heywood is not None:
-        guess, floor = (
-            xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, variances / 2),
-            start.floors(floor, least),
-        )
-    else:
-        guess = _first_guess(method, frozen, m, dense) * variances
-        guess = guess if start is None else select(xp.all(start.uniquenesses > 0, axis=-1), start.uniquenesses, guess)
-    if loadings is not None:
-        loadings = xp.where(xp.isfinite(loadings), loadings, 0.0)
     if method.bounded:
-        guess, lower, least = (objective.variables(a) for a in (xp.maximum(guess, floor), floor, least))
+        guess, lower, least = (objective.variables(a) for a in (guess, floor, least))
     else:
         lower = least = xp.full_like(variances, -xp.inf)
     restarts = method.bounded and (start is None or start.heywood is None)
     plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else 1)
     k, x, at_bound, converged, n_iter = over_members(
-        partial(_solve, plan),
+        partial(_solve, method, plan),
         variances.shape[:-1],
         Given(frozen, guess, lower, least, loadings),
         stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),

@@ -8,7 +8,7 @@ is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 import math
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, namespace
+from .._backend.arrays import Array, at_least, namespace
 
 
 class Spectrum(NamedTuple):
@@ -58,7 +58,7 @@ class Likelihood:
     @staticmethod
     def scale_and_shift(x: Array) -> tuple[Any, Any]:
         xp = namespace(x)
-        return xp.exp(-x / 2), xp.ones_like(x)
+        return xp.exp(-0.5 * x), x * 0.0 + 1.0
 
     @staticmethod
     def weight(values: Array) -> Array:
@@ -84,7 +84,7 @@ class Likelihood:
     def straightened(gradient: Array) -> Array:
         """The gradient on a scale where it is linear in x for a variable without a factor."""
         xp = namespace(gradient)
-        return -xp.log(xp.abs(1 - gradient) + 1e-3) + math.log1p(1e-3)
+        return -xp.log1p(at_least(-gradient, -0.999))
 
     @staticmethod
     def lowered(lower: Array) -> Array:

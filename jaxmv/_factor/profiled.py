@@ -167,7 +167,7 @@ def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum
         vectors = xp.broadcast_to(generic_basis(min(plan.m + GUARDS, p), p, x), (members, min(plan.m + GUARDS, p), p))
         if given.loadings is not None:
             first = vectors.shape[1] - plan.m
-            known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.4 * vectors[:, first:, :]
+            known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.6 * vectors[:, first:, :]
             vectors = xp.concat([vectors[:, :first, :], known], axis=1)
         evaluate, direction, memory = _evaluate_subspace, _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
     warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0])

@@ -2,9 +2,22 @@
 
 from typing import NamedTuple
 
-from .._backend.arrays import Array, arange, as_float, at_least, diagonal, epsilon, eye, full, largest, namespace, outer
+import numpy as np
+
+from .._backend.arrays import (
+    Array,
+    as_float,
+    at_least,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    full,
+    largest,
+    namespace,
+)
 from .._backend.control import for_members
-from .._backend.linalg import eigh, solve, solve_definite
+from .._backend.linalg import eigh, solve_definite, solve_lower
 
 _PAIRS = 8
 
@@ -57,20 +70,20 @@ class Secants(NamedTuple):
 
 
 def quasi_newton(x: Array, gradient: Array, curvature: Array, free: Array, memory: Secants) -> tuple[Array, Secants]:
-    """The L-BFGS step from the diagonal Hessian ``curvature``, its two loops written as two triangular solves."""
+    """The L-BFGS step from the diagonal Hessian ``curvature``, its two loops written as one triangular system."""
     xp = namespace(x)
     steps = xp.concat([memory.steps[:, 1:, :], (x - memory.x)[:, None, :]], axis=1)
     changes = xp.concat([memory.changes[:, 1:, :], (gradient - memory.gradient)[:, None, :]], axis=1)
     memory = Secants(x, gradient, steps, changes)
     mask = as_float(free, x)
     steps, gradient = steps * mask[:, None, :], (gradient * mask)[..., None]
-    products = steps @ changes.mT
+    products = changes @ steps.mT
     bends = diagonal(products)
     useful = as_float(bends > 0, x)
-    order = arange(_PAIRS, x)
-    upper = products * outer(useful, useful) * as_float(order[:, None] <= order[None, :], x)
-    upper, useful = upper + eye(_PAIRS, x) * (1 - useful[..., None]), useful[..., None]
-    first = solve(upper, useful * (steps @ gradient))
+    useful = useful[..., None]
+    lower = xp.where((useful * useful.mT * constant(np.tri(_PAIRS), x)) > 0, products, eye(_PAIRS, x))
+    back = solve_lower(lower, eye(_PAIRS, x)) * useful
+    first = back.mT @ (steps @ gradient)
     step = (gradient - changes.mT @ first) * (mask / curvature)[..., None]
-    step = step + steps.mT @ solve(upper.mT, useful * (bends[..., None] * first - changes @ step))
+    step = step + steps.mT @ (back @ (bends[..., None] * first - changes @ step))
     return -step[..., 0], memory

@@ -21,7 +21,7 @@ def root(x: Array, valid: Array) -> Array:
 
 def orthonormalized(q: Array) -> Array:
     """One Newton step toward orthonormal columns."""
-    return 1.5 * q - q @ (q.mT @ q) / 2
+    return 1.5 * q - 0.5 * (q @ (q.mT @ q))
 
 
 def _eigenvector_step(start: Array, matrix: Array) -> Step:

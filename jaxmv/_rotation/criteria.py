@@ -22,6 +22,7 @@ class Criterion:
     oblique: ClassVar[bool] = True
     normalize: ClassVar[bool] = False
     n_starts: ClassVar[int] = 8
+    stiff_diagonal: ClassVar[bool] = False  # Whether minus the diagonal of L' gradient gauges each factor's curvature.
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         raise NotImplementedError
@@ -66,6 +67,8 @@ class _Orthomax(Criterion):
 class Varimax(_Orthomax):
     """Minus the spread of S within columns, −Σ(S − column mean)² / 4 (Kaiser, 1958)."""
 
+    stiff_diagonal = True
+
     def kappa(self, p: int, m: int) -> float:
         return 1 / p
 
@@ -77,6 +80,8 @@ class Varimax(_Orthomax):
 @record
 class Quartimax(_Orthomax):
     """−ΣS² / 4."""
+
+    stiff_diagonal = True
 
     def kappa(self, p: int, m: int) -> float:
         return 0.0

@@ -7,18 +7,22 @@ orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are 
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, arange, at_least, epsilon, eye, full, namespace, skew, total
+import numpy as np
+
+from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace, skew, total
 from .._backend.control import iterate, over_members, select, take_members
 from .._backend.derivatives import Step, implicit, linear_map, linearize, stop_gradient
-from .._backend.linalg import inverse, solve
+from .._backend.linalg import inverse
 from .._numerics.conjugate_gradients import conjugate_gradients
 from .._numerics.matrix_functions import orthonormalized
-from .criteria import Criterion
+from .criteria import Criterion, Custom, Target
 
 _MAX_ITER = 3000
 _TOLERANCE = 1e-10  # On the gradient, relative to the criterion's own scale.
 _SURVEY_TOLERANCE = 2e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
+_SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
+_WIDENING = 1.002
 _FEW_STARTS = 4  # So few are all run to the end, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
 _COLLAPSE = 1e3  # The trace of Φ⁻¹ at which two factors correlate 0.999.
@@ -37,7 +41,7 @@ class _Place(NamedTuple):
     slope: Array
     value: Array
     ceiling: Array
-    rate: Array
+    length: Array  # Of the next step.
     collapsed: Array
 
 
@@ -66,62 +70,79 @@ def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -
     return value, -(_across(axes, moment @ transform) if oblique else skew(moment)), moment, transform
 
 
+def _norms(matrices: Array) -> Array:
+    xp = namespace(matrices)
+    flat = xp.reshape(matrices, (matrices.shape[0], -1))
+    return xp.sqrt(xp.vecdot(flat, flat))
+
+
 def _descend(criterion: Criterion, oblique: bool, axes: Array, given: Any, tol: float, max_iter: int) -> _Place:
-    """Descend from each start. A step is accepted against a running average of past values."""
-    xp, shape = namespace(axes), axes.shape[:1]
-    identity, eps = eye(axes.shape[-1], axes), epsilon(axes)
+    """Descend from each start. Gradients are in units of the criterion's scale.
 
-    def finished(place: _Place, count: Array, scale: Array) -> Array:
+    A step's length is the geometric mean of the two of Barzilai and Borwein, at most one. It is accepted against a
+    running average of past values, and otherwise quartered.
+    """
+    xp, eps = namespace(axes), epsilon(axes)
+
+    def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
+        value, gradient, moment, transform = _measure(criterion, oblique, axes, factors)
+        stiffness = scale[:, None, None]
+        if criterion.stiff_diagonal and not oblique:  # Weak factors then turn as readily as strong ones.
+            own = 1e-4 * stiffness - diagonal(moment)[..., None]
+            stiffness = own + own.mT
+        gradient = gradient / stiffness
+        return gradient, _norms(gradient), value, total(transform * transform) > _COLLAPSE if oblique else collapsed
+
+    def advance(state: _State, given: tuple[Array, Array, Array]) -> _State:
+        (factors, scale, noise), old, count = given, state.place, state.count + 1
+        move = (old.length / old.slope)[:, None, None] * old.gradient
+        if oblique:
+            axes = unit_rows(old.axes - move)
+        else:  # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
+            axes = orthonormalized(old.axes - move @ (old.axes - 0.5 * (move @ old.axes)))
+        gradient, slope, value, collapsed = look(axes, factors, scale, old.collapsed)
+        length = at_most(old.length * slope / _norms(gradient - old.gradient), 1.0)
+        new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, length, collapsed)
+        place = select(value <= old.ceiling + noise, new, old._replace(length=0.25 * old.length))
         # The tolerance widens slowly, for searches that rounding keeps from reaching it.
-        return place.slope <= scale * (tol + tol * 1e-4 * count * count)
+        return _State((place.slope <= tol * _WIDENING**count) | place.collapsed | (count >= max_iter), count, place)
 
-    def advance(state: _State, given: tuple[Array, Array]) -> _State:
-        (factors, scale), old = given, state.place
-        move = (old.rate / at_least(old.rate * old.slope, 1.0))[:, None, None] * old.gradient
-        half = move / 2
-        axes = unit_rows(old.axes - move) if oblique else solve(identity + half, old.axes - half @ old.axes)
-        value, gradient, _, transform = _measure(criterion, oblique, axes, factors)
-        flat_gradient, flat_move = (xp.reshape(a, (axes.shape[0], -1)) for a in (gradient, move))
-        turn = xp.reshape(old.gradient, flat_move.shape) - flat_gradient
-        bend, count = xp.vecdot(flat_move, turn), state.count + 1
-        secant = xp.where(count % 2 == 0, xp.vecdot(flat_move, flat_move) / bend, bend / xp.vecdot(turn, turn))
-        slope = xp.sqrt(xp.vecdot(flat_gradient, flat_gradient))
-        rate = xp.where(bend > 0, secant, xp.where(count == 1, 1 / scale, xp.minimum(4 * old.rate, 1 / slope)))
-        ceiling = 0.7 * xp.where(count == 1, value, old.ceiling) + 0.3 * value
-        collapsed = total(transform * transform) > _COLLAPSE if oblique else old.collapsed
-        accepted = value <= old.ceiling + 16 * eps * (scale + xp.abs(value))
-        shorter = old._replace(rate=old.rate / at_least(old.rate * old.slope, 1.0) / 4)
-        place = select(accepted, _Place(axes, gradient, slope, value, ceiling, rate, collapsed), shorter)
-        done = finished(place, count, scale) | place.collapsed | (count >= max_iter) | ~xp.isfinite(place.value)
-        return _State(done, count, place)
-
-    no, one, worst = (full(shape, value, axes) for value in (False, 1.0, float("inf")))
-    start = _Place(axes, xp.zeros_like(axes), one, worst, worst, one, no)
-    return iterate(advance, _State(no, 0 * one, start), given).place
+    no = full(axes.shape[:1], False, axes)
+    gradient, slope, value, _ = look(axes, *given, no)
+    start = _Place(axes, gradient, slope, value, value, at_most(2 * slope, 0.5), no)
+    noise = 16 * eps * (given[1] + xp.abs(value))
+    return iterate(advance, _State(~(slope > tol), xp.zeros_like(value), start), (*given, noise)).place
 
 
 def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterion) -> Found:
     factors, starts, generic = data
-    xp = namespace(factors)
-    members, count, m, _ = starts.shape
-    tol = max(_TOLERANCE, 8 * epsilon(factors))
-    moment = _measure(criterion, False, generic, factors)[2]
-    scale = xp.sqrt(total(moment * moment))
-    given, descend = (factors, scale), partial(_descend, criterion, oblique)
+    xp, (members, count, m, _), p = namespace(factors), starts.shape, factors.shape[-1]
+    tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, criterion, oblique)
 
-    survey = (_SURVEY_TOLERANCE, _SURVEY_ITER) if count > _FEW_STARTS else (tol, _MAX_ITER)
+    def with_scale(factors: Array) -> tuple[Array, Array]:
+        scale = _norms(_measure(criterion, False, generic, factors)[2])
+        return factors, xp.where(scale > 0, scale, 1.0)
+
+    whole = given = with_scale(factors)
+    if sampled := p > 2 * _SURVEY_ROWS and count > 1 and not isinstance(criterion, Target | Custom):
+        rows = np.sort(np.random.default_rng(0).choice(p, _SURVEY_ROWS, replace=False))
+        given = with_scale(xp.take(factors, constant(rows, factors), axis=-1))
+    surveyed, scale = sampled or count > _FEW_STARTS, given[1][:, None]
+    limits = (_SURVEY_TOLERANCE, _SURVEY_ITER) if surveyed else (tol, _MAX_ITER)
     repeated = take_members(given, arange(members * count, factors) // count)
-    places = descend(xp.reshape(starts, (-1, m, m)), repeated, *survey)
+    places = descend(xp.reshape(starts, (-1, m, m)), repeated, *limits)
     values, collapsed = (xp.reshape(a, (members, count)) for a in (places.value, places.collapsed))
-    values = xp.where(collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
-    lowest = xp.min(values, axis=-1, keepdims=True)
-    n_best = xp.sum(xp.astype(values <= lowest + _SAME_VALUE * scale[:, None], xp.int32), axis=-1, dtype=xp.int32)
+    if oblique:
+        values = xp.where(collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
+    values = xp.where(xp.isnan(values), xp.inf, values)
+    excess = (values - xp.min(values, axis=-1, keepdims=True)) / scale
+    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
     # The first of the starts that tie, so that rounding does not choose among equivalent solutions.
-    winner = xp.argmax(xp.astype(values <= lowest + 64 * epsilon(factors) * scale[:, None], xp.int32), axis=-1)
+    winner = xp.argmax(xp.astype(excess <= 64 * epsilon(factors), xp.int32), axis=-1)
     best = take_members(places, arange(members, factors) * count + winner)
-    if count > _FEW_STARTS:
-        best = descend(best.axes, given, tol, _MAX_ITER)
-    converged = (best.slope <= scale * tol * (1 + 1e-4 * _MAX_ITER**2)) & xp.isfinite(best.value) & ~best.collapsed
+    if surveyed:
+        best = descend(best.axes, whole, tol, _MAX_ITER)
+    converged = (best.slope <= tol * _WIDENING**_MAX_ITER) & xp.isfinite(best.value) & ~best.collapsed
     return Found(best.axes if oblique else orthonormalized(best.axes), converged, best.collapsed, n_best)
 
 
