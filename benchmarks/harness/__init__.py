@@ -1,0 +1,1 @@
+"""Running, timing, judging and printing. It knows nothing of factor analysis."""
