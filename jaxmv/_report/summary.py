@@ -3,6 +3,7 @@
 import html
 import math
 import textwrap
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -71,6 +72,12 @@ def _plain(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def shortened(name: str) -> str:
+    """A name as one short line. A long one loses its middle, since items often differ only in their ends."""
+    name = _plain(name)
+    return name if len(name) <= _LABEL else f"{name[: _LABEL - 9]}…{name[-8:]}"
+
+
 def _cells(grid: Grid) -> list[list[str]]:
     """The header and the rows. A long or wide table loses its middle."""
     size, names = len(grid.rows), list(grid.columns)
@@ -84,15 +91,20 @@ def _cells(grid: Grid) -> list[list[str]]:
     return rows
 
 
+def _width(text: str) -> int:
+    """Columns in a terminal, where a CJK character takes two and a combining mark none."""
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
 def _text_table(grid: Grid) -> str:
-    rows = [[_plain(cell) for cell in row] for row in _cells(grid)]
-    rows = [[cell if len(cell) <= _LABEL else f"{cell[: _LABEL - 9]}…{cell[-8:]}" for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = (
-        "  ".join([row[0].ljust(widths[0]), *(cell.rjust(w) for cell, w in zip(row[1:], widths[1:], strict=True))])
-        for row in rows
-    )
-    return "\n" + "\n".join(line.rstrip() for line in lines) + "\n"
+    rows = [[shortened(cell) for cell in row] for row in _cells(grid)]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: list[str]) -> str:
+        first, *gaps = (" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
+        return "  ".join([row[0] + first, *(gap + cell for gap, cell in zip(gaps, row[1:], strict=True))]).rstrip()
+
+    return "\n" + "\n".join(map(line, rows)) + "\n"
 
 
 def as_text(report: Report) -> str:
@@ -101,24 +113,38 @@ def as_text(report: Report) -> str:
     return "\n".join(lines).replace("\n\n\n", "\n\n").rstrip()
 
 
+def _element(tag: str, text: str, style: str, tooltip: str = "") -> str:
+    """The one place where text enters HTML. Styles are inline, since notebooks strip style sheets."""
+    title = f' title="{html.escape(_plain(tooltip))}"' if tooltip else ""
+    return f'<{tag} style="{style}"{title}>{html.escape(_plain(text))}</{tag}>'
+
+
+def _html_row(row: list[str], *, header: bool) -> str:
+    weight = "font-weight:600;border-bottom:1px solid #8888" if header else "font-weight:normal"
+    cells = []
+    for j, cell in enumerate(row):
+        shown, style = shortened(cell), f"text-align:{'right' if j else 'left'};padding:0.15em 0.6em;{weight}"
+        cells.append(_element("td" if j and not header else "th", shown, style, cell * (shown != cell)))
+    return f"<tr>{''.join(cells)}</tr>"
+
+
 def _html_table(grid: Grid) -> str:
-    head, *body = ([html.escape(cell) for cell in row] for row in _cells(grid))
-    right, left = ('style="text-align:right;padding:0.1em 0.7em"', 'style="text-align:left;padding:0.1em 0.7em"')
-
-    def line(row: list[str], tag: str) -> str:
-        return f"<tr><th {left}>{row[0]}</th>{''.join(f'<{tag} {right}>{cell}</{tag}>' for cell in row[1:])}</tr>"
-
-    rows = "".join(line(row, "td") for row in body)
-    return f'<table style="margin:0.6em 0"><thead>{line(head, "th")}</thead><tbody>{rows}</tbody></table>'
+    head, *body = _cells(grid)
+    rows = "".join(_html_row(row, header=False) for row in body)
+    style = "margin:0;width:auto;border-collapse:collapse;white-space:nowrap"
+    table = f'<table style="{style}"><thead>{_html_row(head, header=True)}</thead><tbody>{rows}</tbody></table>'
+    return f'<div style="margin:0.9em 0;overflow-x:auto">{table}</div>'
 
 
 def as_html(report: Report) -> str:
-    problems = (
-        f'<p style="border-left:4px solid #d55e00;padding-left:0.6em">{html.escape(problem)}</p>'
-        for problem in report.problems
+    plain, flagged = "margin:0.3em 0", "margin:0.6em 0;border-left:4px solid #d55e00;padding-left:0.6em"
+    body = "".join(
+        [
+            *(_element("p", problem, flagged) for problem in report.problems),
+            _element("p", report.title, f"{plain};font-weight:600"),
+            *(_html_table(part) if isinstance(part, Grid) else _element("p", part, plain) for part in report.parts),
+        ]
     )
-    parts = (_html_table(p) if isinstance(p, Grid) else f"<p>{html.escape(p)}</p>" for p in report.parts)
-    body = f"{''.join(problems)}<p><strong>{html.escape(report.title)}</strong></p>{''.join(parts)}"
     # The classes keep a notebook from typesetting a name between dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore" style="font-variant-numeric:tabular-nums">{body}</div>'
 
@@ -154,8 +180,11 @@ class Summarized:
             name, notes = f"{name} with batch axes", host._batch_notes()
         elif is_traced(leaves):
             name += ", traced"
+        elif any(getattr(a, "dtype", None) is jax.dtypes.float0 for a in leaves):
+            name += " of derivatives"
         shapes = {key: value for key, value in self._shapes().items() if key[0] != "_" and hasattr(value, "shape")}
-        return Report(name, [*notes, Grid(list(shapes), {"shape": [str(tuple(a.shape)) for a in shapes.values()]})])
+        table = Grid(list(shapes), {"shape": [str(tuple(a.shape)) for a in shapes.values()]})
+        return Report(name, [*notes, table] if shapes else notes)
 
     def __repr__(self) -> str:
         return as_text(self._describe())
