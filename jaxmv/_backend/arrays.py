@@ -21,6 +21,8 @@ NUMPY: Any = SimpleNamespace(
         "min": lambda x, axis=None, keepdims=False: np.minimum.reduce(x, axis, None, None, keepdims),
         "any": lambda x, axis=None, keepdims=False: np.logical_or.reduce(x, axis, None, None, keepdims),
         "all": lambda x, axis=None, keepdims=False: np.logical_and.reduce(x, axis, None, None, keepdims),
+        "zeros_like": lambda x: np.zeros(x.shape, x.dtype),
+        "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
         "reshape": lambda x, shape: x.reshape(shape),
         "take": lambda x, index, axis: x.take(index, axis),
         "astype": lambda x, dtype, copy=False: x.astype(dtype, copy=copy),
@@ -143,6 +145,8 @@ def total(matrix: Array) -> Array:
 
 def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """The greatest absolute value along ``axis``."""
+    if type(x) is np.ndarray:
+        return np.maximum.reduce(np.abs(x), axis)
     xp = namespace(x)
     return xp.max(xp.abs(x), axis=axis)
 
@@ -162,7 +166,7 @@ def symmetric(matrix: Array) -> Array:
 
 
 def skew(matrix: Array) -> Array:
-    return (matrix - matrix.mT) / 2
+    return 0.5 * (matrix - matrix.mT)
 
 
 def expand(mask: Array, like: Array) -> Array:

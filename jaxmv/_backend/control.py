@@ -43,6 +43,12 @@ def kernel(function: F) -> F:
     return cast(F, run)
 
 
+def perhaps(mask: Array) -> bool:
+    """False only if no entry is true, which lets work be skipped. JAX cannot tell while it traces."""
+    xp = namespace(mask)
+    return xp is jnp or bool(xp.count_nonzero(mask))
+
+
 def select(mask: Array, chosen: T, other: T) -> T:
     """For each member of a batch, its part of one tree or of the other."""
     xp = namespace(mask)
@@ -58,7 +64,7 @@ def when(needed: Array, function: Callable[[], T], otherwise: T) -> T:
     xp = namespace(needed)
     if xp is jnp:
         return jax.lax.cond(jnp.any(needed), lambda: select(needed, function(), otherwise), lambda: otherwise)
-    return select(needed, function(), otherwise) if bool(xp.any(needed)) else otherwise
+    return select(needed, function(), otherwise) if perhaps(needed) else otherwise
 
 
 def while_any(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T) -> T:
@@ -66,7 +72,7 @@ def while_any(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T
     xp = namespace(first_array(state))
     if xp is jnp:
         return jax.lax.while_loop(lambda s: jnp.any(unfinished(s)), step, state)
-    while bool(xp.any(unfinished(state))):
+    while perhaps(unfinished(state)):
         state = step(state)
     return state
 
@@ -88,10 +94,9 @@ def for_members(needed: Array, function: Callable[[Any], T], given: Any, otherwi
     xp = namespace(needed)
     if xp is jnp:
         return when(needed, lambda: function(given), otherwise)
-    chosen = xp.nonzero(needed)[0]
-    if chosen.shape[0] in (0, needed.shape[0]):
-        return function(given) if chosen.shape[0] else otherwise
-    rest = xp.nonzero(~needed)[0]
+    if (count := int(xp.count_nonzero(needed))) in (0, needed.shape[0]):
+        return function(given) if count else otherwise
+    chosen, rest = xp.nonzero(needed)[0], xp.nonzero(~needed)[0]
     return _join([function(take_members(given, chosen)), take_members(otherwise, rest)], [chosen, rest])
 
 

@@ -1,6 +1,9 @@
 """Decompositions that fail softly: a bad member of a batch gives NaN and leaves the others alone."""
 
+import math
 from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +11,9 @@ import numpy as np
 from . import jax_linalg
 from .arrays import NUMPY, Array, constant, diagonal, eye, is_torch, namespace, to_numpy
 
-# Below this order a general solve beats the import and the second thread pool of scipy.linalg.
+# Below this order a general solve beats waking the second thread pool of scipy.linalg.
 _TRIANGULAR_ORDER = 256
+_DIRECT_ORDER = 64  # Up to which LAPACK stays on one thread.
 
 
 def _memberwise(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -28,6 +32,20 @@ def _memberwise(function: Callable[..., Array], *arrays: Array) -> Array:
             except np.linalg.LinAlgError:
                 continue
     return constant(result, arrays[-1])
+
+
+@cache
+def _lapack() -> Any:
+    from scipy.linalg import lapack
+
+    return lapack
+
+
+def _is_one_small(matrix: Array) -> bool:
+    """Whether LAPACK should be called directly: for one small matrix, NumPy's wrappers cost several times the work."""
+    if type(matrix) is not np.ndarray:
+        return False
+    return matrix.shape[-1] <= _DIRECT_ORDER and matrix.size == matrix.shape[-1] ** 2 and matrix.dtype == np.float64
 
 
 def _blank(result: Array, info: Array) -> Array:
@@ -80,6 +98,9 @@ def solve_lower(factor: Array, b: Array) -> Array:
 
 def inverse_factor(matrix: Array) -> Array:
     """The inverse ``C`` of the Cholesky factor, so that ``C matrix C' = I``."""
+    if _is_one_small(matrix):
+        factor, info = _lapack().dpotrf(matrix.reshape(matrix.shape[-2:]), 1)
+        return matrix * np.nan if info else _lapack().dtrtri(factor, 1)[0].reshape(matrix.shape)
     factor = cholesky(matrix)
     if type(matrix) is np.ndarray and matrix.shape[-1] < _TRIANGULAR_ORDER:
         return inverse(factor)
@@ -90,6 +111,9 @@ def solve_definite(matrix: Array, b: Array) -> Array:
     """``matrix⁻¹ b``; NaN where the matrix is not positive definite. Not differentiable."""
     if namespace(matrix) is jnp:
         return jax_linalg.solve_definite(matrix, b)
+    if _is_one_small(matrix) and b.ndim == matrix.ndim and b.size == b.shape[-2] * b.shape[-1]:
+        _, x, info = _lapack().dposv(matrix.reshape(matrix.shape[-2:]), b.reshape(b.shape[-2:]))
+        return b * np.nan if info else x.reshape(b.shape)
     return solve(matrix, b) + 0 * cholesky(matrix)[..., -1:, -1:]
 
 
@@ -110,7 +134,7 @@ def log_det(matrix: Array) -> Array:
 
 def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
     xp = namespace(matrix)
-    if xp is jnp or bool(xp.isfinite(xp.sum(matrix))):
+    if xp is jnp or math.isfinite(xp.sum(matrix)):
         return tuple(function(matrix))
     finite = xp.all(xp.isfinite(matrix), axis=(-2, -1))
     parts = function(xp.where(finite[..., None, None], matrix, 0.0))

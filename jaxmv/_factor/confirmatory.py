@@ -154,7 +154,7 @@ class Confirmatory(Estimator):
         return updated(self, limits=work.take(self.limits))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        operator, deviations, sound = sample.correlation()
+        _, operator, deviations, sound = sample
         correlation, pattern = operator.matrix, self.pattern  # type: ignore[union-attr]
         frozen, limits = stop_gradient((correlation, self.limits))
         xp, first, p = namespace(frozen), pattern.first_uniqueness, pattern.shape[0]

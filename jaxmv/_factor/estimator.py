@@ -6,7 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 
-from .._backend.arrays import Array, eye, is_array, is_traced, namespace, to_numpy
+from .._backend.arrays import Array, eye, is_array, is_traced, namespace, to_numpy, total
+from .._backend.control import perhaps
 from .._backend.derivatives import stop_gradient
 from .._backend.workspace import Workspace
 from .._moments.operators import Dense, Operator
@@ -17,23 +18,21 @@ from .woodbury import Pairs
 
 
 class Sample(NamedTuple):
-    """A mean and a covariance in the data's units."""
-
     mean: Array
-    covariance: Operator
+    correlation: Operator
+    deviations: Array
+    sound: Array  # Whether the correlations exist. Where they do not, the identity stands in.
 
-    def correlation(self) -> tuple[Operator, Array, Array]:
-        """The correlation matrix, the standard deviations, and whether they exist. Where not, the identity stands in."""
-        covariance = self.covariance
-        variances = covariance.diagonal
-        xp, seen = namespace(variances), stop_gradient(variances)
+    @classmethod
+    def of(cls, mean: Array, covariance: Operator) -> "Sample":
+        xp, seen = namespace(mean), stop_gradient(covariance.diagonal)
         sound = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
         if isinstance(covariance, Dense):
-            sound = sound & xp.isfinite(xp.sum(stop_gradient(covariance.matrix), axis=(-2, -1)))
-            if is_traced(sound) or not xp.all(sound):
+            sound = sound & xp.isfinite(total(stop_gradient(covariance.matrix)))
+            if perhaps(~sound):
                 covariance = Dense(xp.where(sound[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
-        scale = xp.sqrt(covariance.diagonal)
-        return covariance.scaled(1 / scale), scale, sound
+        deviations = xp.sqrt(covariance.diagonal)
+        return cls(mean, covariance.scaled(1 / deviations), deviations, sound)
 
 
 class Solution(NamedTuple):

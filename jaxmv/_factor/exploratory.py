@@ -85,7 +85,7 @@ class Exploratory(Estimator):
         return updated(self, **changes)
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        operator, deviations, sound = sample.correlation()
+        _, operator, deviations, sound = sample
         xp = namespace(deviations)
         ones = xp.ones_like(deviations)
         unit, scale = (ones, deviations) if self.standardize else (deviations, ones)

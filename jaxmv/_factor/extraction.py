@@ -128,7 +128,7 @@ def _solve(method: Method, plan: Plan, given: Given, limits: tuple[Any, Any]) ->
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
     converged = found.converged
     if plan.objective is LeastSquares:
-        converged = converged & resolved(plan, found, given.operator.diagonal)
+        converged = converged & resolved(plan, found, given.variances)
     return factors, found.x, found.at_bound, converged, found.n_iter
 
 
@@ -154,7 +154,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     k, x, at_bound, converged, n_iter = over_members(
         partial(_solve, method, plan),
         variances.shape[:-1],
-        Given(frozen, guess, lower, least, loadings),
+        Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
         stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),
         4 * m * p * p if dense else 64 * m * p,
     )

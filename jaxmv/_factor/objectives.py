@@ -26,13 +26,6 @@ class Spectrum(NamedTuple):
         xp = namespace(terms)
         return xp.sum(xp.where(self.kept, terms, 0.0), axis=-1)
 
-    def dropped_sum(self, terms: Array, whole: Array) -> Array:
-        """Directly where every eigenvalue is known, which spares float32 a cancellation; else from the ``whole``."""
-        xp = namespace(terms)
-        if self.complete:
-            return xp.sum(xp.where(self.kept, 0.0, terms), axis=-1)
-        return xp.sum(whole, axis=-1) - self.kept_sum(terms)
-
     def gradient(self, diagonal: Array) -> Array:
         """The closed form of the gradient of either objective, given the diagonal of B."""
         xp = namespace(diagonal)
@@ -75,10 +68,17 @@ class Likelihood:
         return (spectrum.values + 1) / stretch - 1
 
     @staticmethod
-    def value(x: Array, variances: Array, spectrum: Spectrum) -> Array:
+    def diagonal(x: Array, variances: Array) -> Array:
+        """Of B."""
+        return variances * namespace(x).exp(-x) - 1
+
+    @staticmethod
+    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
         xp, values = namespace(x), spectrum.values
-        logs = xp.sum(xp.log1p(xp.where(spectrum.kept, values, 0.0)), axis=-1) + xp.sum(x, axis=-1)
-        return logs + spectrum.dropped_sum(values, variances * xp.exp(-x) - 1)
+        logs = xp.log1p(xp.where(spectrum.kept, values, 0.0))
+        if spectrum.complete:  # The dropped eigenvalues directly, which spares float32 a cancellation.
+            return xp.sum(xp.where(spectrum.kept, logs, values) + x, axis=-1)
+        return xp.sum(diagonal + x, axis=-1) + spectrum.kept_sum(logs - values)
 
     @staticmethod
     def straightened(gradient: Array) -> Array:
@@ -124,8 +124,15 @@ class LeastSquares:
         return spectrum.values - (spectrum.squares @ step[..., None])[..., 0]
 
     @staticmethod
-    def value(x: Array, variances: Array, spectrum: Spectrum) -> Array:
-        return spectrum.dropped_sum(spectrum.values**2, (variances - x) ** 2) / 2
+    def diagonal(x: Array, variances: Array) -> Array:
+        return variances - x
+
+    @staticmethod
+    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
+        xp, squares = namespace(x), spectrum.values**2
+        if spectrum.complete:
+            return xp.sum(xp.where(spectrum.kept, 0.0, squares), axis=-1) / 2
+        return (xp.sum(diagonal * diagonal, axis=-1) - spectrum.kept_sum(squares)) / 2
 
     @staticmethod
     def lowered(lower: Array) -> Array:

@@ -81,10 +81,10 @@ def deviance_of(model: FactorModel, correlation: Any, deviations: Array) -> Arra
 
 def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
     solution = estimator.solve(sample, warm)
-    fields = _estimates(estimator, solution, n_obs, sample.covariance.diagonal, warm)
+    fields = _estimates(estimator, solution, n_obs, sample.deviations**2, warm)
     if is_replicate(warm):
         return fields
-    (correlation, deviations, sound), xp = sample.correlation(), namespace(n_obs)
+    (_, correlation, deviations, sound), xp = sample, namespace(n_obs)
     p, dense = deviations.shape[-1], isinstance(correlation, Dense)
     deviance = solution.deviance
     if deviance is None:
@@ -105,7 +105,7 @@ def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) 
 
 @kernel
 def fit_moments(mean: Array, covariance: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
-    return _fit(Sample(mean, Dense(covariance)), n_obs, estimator, warm)
+    return _fit(Sample.of(mean, Dense(covariance)), n_obs, estimator, warm)
 
 
 @kernel
@@ -115,14 +115,14 @@ def fit_wide(
     def run(margins: Any, x: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
         mean, variance, share = margins
         n_obs = n_obs + full(mean.shape[:-1], 0.0, mean)
-        return _fit(Sample(mean, wide_operator(x, share, n_obs, mean, variance)), n_obs, estimator, warm)
+        return _fit(Sample.of(mean, wide_operator(x, share, n_obs, mean, variance)), n_obs, estimator, warm)
 
     return on_any_sharding(run, margins, x, n_obs, estimator, warm)
 
 
 def _restrict(scatter: Array, warm: Warm, parameters: tuple[Estimator, Array]) -> tuple[Array, Array, Warm]:
     estimator, n_obs = parameters
-    solution = estimator.solve(Sample(warm.model.mean, Dense(unbiased(scatter, n_obs))), warm)
+    solution = estimator.solve(Sample.of(warm.model.mean, Dense(unbiased(scatter, n_obs))), warm)
     model = solution.model
     covariance = model._low_rank().dense() * outer(model.scale, model.scale) * (1 - 1 / n_obs)[..., None, None]
     return covariance, 0.0 if solution.penalty is None else solution.penalty, Warm(model, solution.heywood)
@@ -133,11 +133,11 @@ def solve_incomplete(
 ) -> tuple[Solution, Array, Array]:
     """Full-information ML, as EM whose M-step is the complete-data fit; the completed covariance; the likelihood."""
     mean, covariance = stop_gradient(start)
-    first = stop_gradient(estimator).solve(Sample(mean, Dense(covariance)), warm)
+    first = stop_gradient(estimator).solve(Sample.of(mean, Dense(covariance)), warm)
     scatter = covariance * (1 - 1 / stop_gradient(n_obs))[..., None, None]
     found = maximize(rows, (mean, scatter), _restrict, Warm(first.model, first.heywood), (estimator, n_obs), tol)
     covariance = unbiased(found.scatter, n_obs)
-    solution = estimator.solve(Sample(found.mean, Dense(covariance)), found.warm)
+    solution = estimator.solve(Sample.of(found.mean, Dense(covariance)), found.warm)
     converged, n_iter = solution.converged & found.converged, first.n_iter + found.n_iter
     return solution._replace(converged=converged, n_iter=n_iter), covariance, found.log_likelihood
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from .._backend.arrays import (
     Array,
-    arange,
     as_float,
     at_least,
     constant,
@@ -22,7 +21,7 @@ from .._backend.arrays import (
     largest,
     namespace,
 )
-from .._backend.control import best_of_starts, when
+from .._backend.control import best_of_starts
 from .._backend.derivatives import value_and_gradient
 from .._backend.linalg import eigh
 from .._moments.operators import Dense, Operator
@@ -49,6 +48,9 @@ class Given(NamedTuple):
     lower: Array
     least: Array  # How far the bound may drop.
     loadings: Array | None  # To start the subspace from, as rows.
+    variances: Array
+    unit: Array
+    rounding: Array  # The operator's, as a column.
 
 
 class Leading(NamedTuple):
@@ -71,65 +73,64 @@ def n_starts(p: int) -> int:
     return 17 if p <= 30 else 7 if p <= _DENSE_UP_TO else 3 if p <= 150 else 1
 
 
-def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading) -> Point:
-    xp, objective, variances = namespace(x), plan.objective, given.operator.diagonal
-    scale, shift = objective.scale_and_shift(x)
-    diagonal = variances * scale * scale - shift
+def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading, curvature: Any) -> Point:
+    xp, objective, variances = namespace(x), plan.objective, given.variances
+    diagonal = objective.diagonal(x, variances)
     if is_jax(x):  # With the eigenvectors held still: the envelope theorem makes that the true gradient.
 
         def profile(y: Array) -> Array:
-            return objective.value(y, variances, spectrum._replace(values=objective.moved(spectrum, y - x)))
+            moved = spectrum._replace(values=objective.moved(spectrum, y - x))
+            return objective.value(y, objective.diagonal(y, variances), moved)
 
         value, gradient = value_and_gradient(profile, x)
     else:
-        value, gradient = objective.value(x, variances, spectrum), spectrum.gradient(diagonal)
-    eps, sizes = given.operator.rounding, objective.weight(diagonal)
-    top = at_least(spectrum.values[:, -1], 1.0)
-    noise = 8 * eps * (xp.sum(sizes + xp.abs(x), axis=-1) + xp.abs(value) + top)
-    slack = eps[:, None] * (64 * sizes + (128 + 2 * top)[:, None])
-    return Point(value, noise, gradient if plan.iterated else 0 * x, slack, objective.unit(variances), None, leading)
+        value, gradient = objective.value(x, diagonal, spectrum), spectrum.gradient(diagonal)
+    slack = (64 * given.rounding) * (objective.weight(diagonal) + 2) + 0.125 * leading.noise[:, None]
+    noise = 0.125 * xp.sum(slack, axis=-1) + leading.noise * xp.sqrt(xp.abs(value) + 1)
+    return Point(value, noise, gradient if plan.iterated else 0 * x, slack, given.unit, curvature, leading)
+
+
+@cache
+def _last(size: int, count: int) -> np.ndarray:
+    return np.arange(size) >= size - count
 
 
 def _kept(values: Array, m: int, noise: Array) -> Array:
-    return (values > noise[:, None]) & (arange(values.shape[-1], values) >= values.shape[-1] - m)
+    return (values > noise[:, None]) & constant(_last(values.shape[-1], m), values)
 
 
-def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, accuracy: Array) -> Point:
+def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array) -> Point:
     values, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(x.shape[-1], x)))  # type: ignore[union-attr]
     vectors, noise = vectors.mT, 16 * epsilon(x) * at_least(values[:, -1], 1.0)
     kept, first = _kept(values, plan.m, noise), x.shape[-1] - warm.values.shape[-1]
     leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise)
-    point = _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading)
-    return (
-        point._replace(curvature=hessian(plan.objective, values, vectors, kept, plan.m, noise))
-        if plan.iterated
-        else point
-    )
+    return _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading, (values, vectors, kept))
 
 
 def _newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
-    return capped(newton(point.curvature, point.gradient, free), plan.objective.longest_step * point.unit), None
+    curvature = hessian(plan.objective, *point.curvature, plan.m, point.warm.noise)  # type: ignore[call-arg]
+    return capped(newton(curvature, point.gradient, free), plan.objective.longest_step * point.unit), None
 
 
 def _unexplained(kept: Array, squares: Array) -> Array:
     return 1 - (as_float(kept, squares)[:, None, :] @ squares)[:, 0, :]
 
 
-def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, accuracy: Array) -> Point:
-    xp, operator = namespace(x), given.operator
+def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array, *, tol: Any) -> Point:
+    xp, operator, accuracy = namespace(x), given.operator, at_least(0.1 * slope, tol)
     scale, shift = plan.objective.scale_and_shift(x)
     basis = warm.vectors * (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times = product_of(plan.objective, operator, x)
     values, vectors, error, value_error = refine(
-        times, basis, plan.m, -xp.max(shift, axis=-1), operator.rounding, accuracy
+        times, basis, plan.m, -xp.max(shift, axis=-1), given.rounding[:, 0], accuracy
     )
-    noise = 16 * operator.rounding * at_least(values[:, -1], 1.0)
+    noise = 16 * given.rounding[:, 0] * at_least(values[:, -1], 1.0)
     first = values.shape[-1] - plan.m
     spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
-    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise))
-    effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
     curvature = _unexplained(spectrum.kept, spectrum.squares) ** 2
-    return point._replace(noise=point.noise + effect, curvature=curvature, error=error)
+    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise), curvature)
+    effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
+    return point._replace(noise=point.noise + effect, error=error)
 
 
 def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: Secants) -> Any:
@@ -148,12 +149,9 @@ def _stay(given: Given, x: Array, point: Point, free: Array, memory: None) -> tu
 def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) -> Array:
     xp, leading = namespace(lower), point.warm
 
-    def lowered() -> Array:
-        unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
-        steep = held & plan.objective.steep(point.gradient, unexplained, lower)
-        return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
-
-    return when(xp.any(held, axis=-1), lowered, lower)
+    unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
+    steep = held & plan.objective.steep(point.gradient, unexplained, lower)
+    return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
 
 
 def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum:
@@ -169,7 +167,7 @@ def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum
             first = vectors.shape[1] - plan.m
             known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.6 * vectors[:, first:, :]
             vectors = xp.concat([vectors[:, :first, :], known], axis=1)
-        evaluate, direction, memory = _evaluate_subspace, _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
+        evaluate, direction, memory = partial(_evaluate_subspace, tol=limits[0]), _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
     warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0])
     if not plan.iterated:
         return minimize(Problem(partial(evaluate, plan), _stay), given, x, given.lower, warm, None, *limits)

@@ -49,8 +49,7 @@ def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, a
     """The same two solutions from products alone."""
     xp, objective, free = namespace(x), plan.objective, as_float(given.free, x)
     times, weights = product_of(objective, given.operator, x), objective.weight(values)[..., None]
-    scale, shift = objective.scale_and_shift(x)
-    diagonal = objective.weight(given.operator.diagonal * scale * scale - shift)
+    diagonal = objective.weight(objective.diagonal(x, given.operator.diagonal))
     active, values = as_float(values > 0, x)[..., None], values[..., None]
     expected = (1 - xp.sum(axes * axes, axis=-2)) ** 2 + epsilon(x) ** 0.5
     tolerance = epsilon(x) ** 0.55
@@ -99,8 +98,7 @@ def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) ->
         k = corrected(solution[0], x, given.operator)
         if not plan.iterated:
             return k, x
-        scale, shift = objective.scale_and_shift(x)
-        gradient = xp.sum(k * k, axis=-2) - given.operator.diagonal * scale * scale + shift
+        gradient = xp.sum(k * k, axis=-2) - objective.diagonal(x, given.operator.diagonal)
         x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
         return corrected(k, x, given.operator), x
 

@@ -52,10 +52,10 @@ def shortcut(
         scale, shift = objective.scale_and_shift(state.x[:, None, :])
         k = state.loadings * scale
         k = _improved(k, (k * scale) @ matrix * scale - k * shift)
-        step = rate * objective.straightened(xp.sum(k * k, axis=-2) + (shift - variances * scale * scale)[:, 0, :])
+        step = rate * objective.straightened(xp.sum(k * k, axis=-2) - objective.diagonal(state.x, variances))
         x, error = xp.maximum(state.x - step, lower), largest(step)
         return _State(~((error > tol) & (error < state.bound)), k / scale, x, error, _CONTRACTION * state.bound)
 
     bound = full(x.shape[:1], _FIRST_BOUND, x)
-    found = iterate(advance, _State(bound < 0, k / scale, x, bound, bound), (matrix, variances[:, None, :], rate, lower))
+    found = iterate(advance, _State(bound < 0, k / scale, x, bound, bound), (matrix, variances, rate, lower))
     return found.loadings, found.x, found.error < _USEFUL

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, at_least, epsilon, full, largest, namespace
-from .._backend.control import iterate, select
+from .._backend.control import iterate, perhaps, select
 
 _SHORTEST = 4.0**-7  # A step this short is taken even if the value rises: what rose was its error.
 _PATIENCE = 4  # Steps with a gradient that is all rounding, after which no further step can help.
 _BOUND_WIDTH = 1e-7
+_FIRST_GAIN = 3.0
 
 
 class Point(NamedTuple):
@@ -37,7 +38,7 @@ class Minimum(NamedTuple):
 class Problem(NamedTuple):
     """The functions that define a minimisation. Each takes the members' data first."""
 
-    evaluate: Callable[[Any, Array, Any, Array], Point]  # Of (given, x, warm, wanted accuracy).
+    evaluate: Callable[[Any, Array, Any, Array], Point]  # Of (given, x, warm, the last slope).
     direction: Callable[[Any, Array, Point, Array, Any], tuple[Array, Any]]  # Of (given, x, point, free, memory).
     relax: Callable[[Any, Point, Array, Array], Array] | None = None  # New bounds, of (given, point, lower, held).
 
@@ -46,9 +47,11 @@ class _Accepted(NamedTuple):
     x: Array
     value: Array
     slope: Array
+    gain: Array  # The size of the step for each unit of slope, which predicts the next step.
     step: Array
     length: Array
     lower: Array
+    edge: Array  # At or under this, a variable counts as on its bound.
     quiet: Array
     memory: Any
 
@@ -62,50 +65,52 @@ class _State(NamedTuple):
 def minimize(
     problem: Problem, given: Any, x: Array, lower: Array, warm: Any, memory: Any, tol: Any, max_iter: Any
 ) -> Minimum:
-    """Stop when the next step is under ``tol`` units, or when the gradient is lost in rounding.
+    """Stop when the next step would be under ``tol`` units, or when the gradient is lost in rounding.
 
     Each pass evaluates once, so JAX compiles one copy of the objective. On converging, ``problem.relax`` may
     lower the bounds, and the search then goes on.
     """
     xp, shape = namespace(x), x.shape[:1]
-    width = max(_BOUND_WIDTH, 8 * epsilon(x))
+    tiny = epsilon(x) ** 2
 
     def advance(state: _State, given: Any) -> _State:
         base, count = state.base, state.latest.n_iter + 1
         x = xp.maximum(base.x + base.length[:, None] * base.step, base.lower)
-        point = problem.evaluate(given, x, state.latest.warm, at_least(0.1 * base.slope, tol))
-        low = x <= base.lower + width * xp.abs(base.lower)
+        point = problem.evaluate(given, x, state.latest.warm, base.slope)
+        low = x <= base.edge
         held = low & (point.gradient > 0)
         slopes = xp.where(held, 0.0, xp.abs(point.gradient))
-        slope = xp.max(slopes / point.unit, axis=-1)
-        step, memory = problem.direction(given, x, point, ~held, base.memory)
-
-        flat = xp.all(slopes <= point.slack, axis=-1)
+        slope, flat = xp.max(slopes / point.unit, axis=-1), xp.all(slopes <= point.slack, axis=-1)
         quiet = base.quiet + xp.astype(flat, base.quiet.dtype)
-        still = (largest(step / point.unit) <= tol) & (flat | (slope <= 100 * tol))
-        settled = still | flat & (quiet >= _PATIENCE)
-        stuck = base.length <= _SHORTEST
+        settled = (slope * base.gain <= tol) | flat & (quiet >= _PATIENCE)
+        stuck, length = base.length <= _SHORTEST, 0.25 * base.length
         accepted = (point.value <= base.value + point.noise) | stuck
-        length = base.length / 4
         if point.error is not None:  # Too rough to judge: evaluate at the same place again.
             sharp = point.error <= at_least(0.5 * base.slope, tol)
             accepted, settled = accepted & sharp, settled & (point.error <= tol)
             length = xp.where(sharp, length, base.length)
-        converged, lower = accepted & settled, base.lower
-        if problem.relax is not None:
-            lower = problem.relax(given, point, lower, held & converged[:, None])
-            converged = converged & xp.all(lower == base.lower, axis=-1)
+        converged, lower, edge = accepted & settled, base.lower, base.edge
+        if problem.relax is not None and perhaps(blocked := held & converged[:, None]):
+            lower = problem.relax(given, point, lower, blocked)
+            converged, edge = converged & xp.all(lower == base.lower, axis=-1), edge_of(lower)
             quiet = xp.where(settled, 0, quiet)
-        failed = stuck & ~xp.isfinite(point.value)
-
-        moved = _Accepted(x, point.value, slope, step, xp.ones_like(length), lower, quiet, memory)
-        latest = Minimum(x, point.value, point.noise, low, converged & ~failed, count, point.warm)
-        done = converged | failed | (count >= max_iter)
+        finite = xp.isfinite(point.value)
+        done = converged | stuck & ~finite | (count >= max_iter)
+        latest = Minimum(x, point.value, point.noise, low, converged & finite, count, point.warm)
+        if not perhaps(~done):
+            return _State(done, base, latest)
+        step, memory = problem.direction(given, x, point, ~held, base.memory)
+        gain = 1 + largest(step / point.unit) / (slope + tiny)
+        moved = _Accepted(x, point.value, slope, gain, step, length * 0.0 + 1.0, lower, edge, quiet, memory)
         return _State(done, select(accepted, moved, base._replace(length=length)), latest)
 
-    x, lower = xp.broadcast_arrays(x, lower)
-    no, zero, one, worst = (full(shape, value, x) for value in (False, 0, 1.0, float("inf")))
-    base = _Accepted(x, worst, one, xp.zeros_like(x), one, lower, zero, memory)
+    def edge_of(lower: Array) -> Array:
+        return lower + max(_BOUND_WIDTH, 8 * tiny**0.5) * xp.abs(lower)
+
+    lower = lower + xp.zeros_like(x)
+    no, zero, one = (full(shape, value, x) for value in (False, 0, 1.0))
+    worst = one * xp.inf
+    base = _Accepted(x, worst, one, _FIRST_GAIN * one, xp.zeros_like(x), one, lower, edge_of(lower), zero, memory)
     return iterate(advance, _State(no, base, Minimum(x, worst, one, x < x, no, zero, warm)), given).latest
 
 

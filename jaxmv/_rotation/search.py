@@ -18,7 +18,7 @@ from .._numerics.matrix_functions import orthonormalized
 from .criteria import Criterion, Custom, Target
 
 _MAX_ITER = 3000
-_TOLERANCE = 1e-10  # On the gradient, relative to the criterion's own scale.
+_TOLERANCE = 1e-9  # On the gradient, relative to the criterion's own scale.
 _SURVEY_TOLERANCE = 2e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
