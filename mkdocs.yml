@@ -1,0 +1,50 @@
+site_name: jaxmv
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: |
+  __pycache__/
+
+nav:
+  - index.md
+  - Guides:
+      - questionnaire.md
+      - rotation.md
+      - inference.md
+      - cca.md
+      - gradients.md
+      - large.md
+      - simulation.md
+      - estimators.md
+  - Reference:
+      - methods.md
+      - migrating.md
+      - benchmarks.md
+      - calibration.md
+      - api.md
+      - architecture.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_signature_annotations: false
+            docstring_section_style: list
+            docstring_options:
+              warn_unknown_params: false
+              warn_missing_types: false
