@@ -28,8 +28,12 @@ def verdict(met: bool) -> str:
     return "met" if met else "**missed**"
 
 
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return "\n".join(map(table_row, (header, ["---"] * len(header), *rows)))
 
 
 def bullets(lines: Iterable[str]) -> str:

@@ -1,8 +1,10 @@
 """Maximum likelihood with varimax, and CCA."""
 
 import math
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,6 +16,7 @@ from ..harness.jobs import OURS, PEER, Contender, Data, Job, require
 from ..harness.verdicts import Faster, FirstCallUnder, Target
 from ..ours import ARRAYS, Interface
 
+_ROOT = Path(__file__).parents[2]
 _SCRIPT = """
 from sys import stdin
 import numpy as np
@@ -60,8 +63,12 @@ def _whole_process(name: str, role: str, library: str, imports: str, fit: str) -
         require(library)
         script = _SCRIPT.format(imports=imports, shape=rows[0].shape, fit=fit)
         command = [sys.executable, "-W", "ignore", "-c", script]
-        start = partial(subprocess.run, command, input=rows[0].tobytes(), cwd=Path(__file__).parents[2], check=True)
-        return measure(start, 10 * budget, always_repeat=True)[0]._replace(memory=math.nan), None
+        with tempfile.TemporaryDirectory() as cache:
+            # An installed package has its bytecode, and a checkout may not, so an untimed run makes it for both sides.
+            environment = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+            start = partial(subprocess.run, command, input=rows[0].tobytes(), cwd=_ROOT, env=environment, check=True)
+            start()
+            return measure(start, 10 * budget, always_repeat=True)[0]._replace(memory=math.nan), None
 
     return Contender(name, run, role)
 

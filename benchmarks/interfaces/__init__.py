@@ -1,0 +1,1 @@
+"""Inputs that jaxmv was not tuned on, through every interface."""

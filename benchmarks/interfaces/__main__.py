@@ -1,0 +1,10 @@
+"""Time the main functions through each interface on awkward inputs, and rank the gaps to the peers."""
+
+from ..harness import command, workers
+from .cases import catalogue
+from .ranking import ranking
+
+if __name__ == "__main__":
+    options = command.parse_jobs(__doc__, catalogue)
+    workers.configure(options.threads, preload=["pandas", "sklearn.decomposition"])
+    command.benchmark("Interfaces", catalogue, options, ranking)
