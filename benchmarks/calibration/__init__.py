@@ -1,0 +1,1 @@
+"""Whether intervals cover, and tests reject, as often as they say. Designs and seeds were fixed before any run."""
