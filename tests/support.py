@@ -1,13 +1,20 @@
 """R's answers, and helpers that several test files share."""
 
 import json
+import os
+import subprocess
+import sys
+import textwrap
+import tracemalloc
 import warnings
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import jaxmv as mv
 
@@ -81,3 +88,86 @@ def simulate(n, p, m, seed=0, **options):
 
 def with_holes(x, share, seed=0):
     return np.where(np.random.default_rng(seed).random(x.shape) < share, np.nan, x)
+
+
+def hard_problem(seed):
+    """A small sample's correlation matrix, its size and a number of factors, made hard in one of five ways."""
+    random = np.random.default_rng(seed)
+    p, way = int(random.integers(7, 25)), seed % 5
+    most = max(m for m in range(p) if (p - m) ** 2 > p + m)
+    true = int(random.integers(2, min(5, most, p // 3) + 1))
+    loadings = random.normal(0, 0.2, (p, true)) * (random.random((p, true)) < 0.3)
+    loadings[np.arange(p), np.arange(p) % true] = random.uniform(*((0.15, 0.45) if way == 0 else (0.4, 0.85)), p)
+    common = loadings @ (np.eye(true) + random.uniform(0, 0.5) * (1 - np.eye(true))) @ loadings.T
+    shares = np.minimum(common.diagonal(), 0.9)
+    if way == 1:
+        shares[random.choice(p, 2, replace=False)] = 0.99
+    ratio = np.sqrt(shares / common.diagonal())
+    n = p + int(random.integers(5, 30)) if way == 2 else int(random.choice([60, 100, 200, 400]))
+    x = random.multivariate_normal(np.zeros(p), common * np.outer(ratio, ratio) + np.diag(1 - shares), n)
+    if way == 3:
+        x[:, 1] = x[:, 0] + random.normal(0, 10 ** random.uniform(-1.7, -0.6), n)
+    return np.corrcoef(x.T), n, min(most, true + int(random.integers(1, 4)) * (way == 4))
+
+
+seeds = st.integers(0, 2**31)
+
+
+@st.composite
+def identified_models(draw, most=4):
+    """At least three strong indicators for each factor, in units that differ."""
+    m = draw(st.integers(1, most))
+    p, seed = draw(st.integers(3 * m + 1, 3 * m + 8)), draw(seeds)
+    model = simple_model(p, m, seed)
+    return mv.FactorModel(model.loadings, model.uniquenesses, scale=np.random.default_rng(seed).uniform(0.2, 5, p))
+
+
+def orthogonal(m, seed):
+    return np.linalg.qr(np.random.default_rng(seed).normal(size=(m, m)))[0]
+
+
+def implied(model):
+    """L Φ L' + Ψ, by the definition."""
+    loadings = np.asarray(model.loadings)
+    return loadings @ np.asarray(model.factor_correlation) @ loadings.T + np.diag(model.uniquenesses)
+
+
+def table(dataset):
+    """With names."""
+    if DATASETS[dataset]["kind"] == "rows":
+        return mv.Table(rows(dataset), tuple(names(dataset)))
+    return mv.Moments.from_covariance(rows(dataset), DATASETS[dataset]["n_obs"], names=names(dataset))
+
+
+def member(tree, index):
+    return jax.tree.map(lambda a: a[index], tree)
+
+
+def float32(values):
+    return jax.numpy.asarray(values, "float32")
+
+
+def finite_differences(function, step=1e-3):
+    """The first and second derivatives at zero, from five points."""
+    v = [np.asarray(function(k * step), dtype=float) for k in range(-2, 3)]
+    return (v[0] - 8 * v[1] + 8 * v[3] - v[4]) / (12 * step), (16 * (v[1] + v[3]) - 30 * v[2] - v[0] - v[4]) / (12 * step**2)
+
+
+def peak_memory(function):
+    """Bytes that Python and NumPy allocate during a call."""
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def run_python(script, **environment):
+    """Run a script in a fresh process, from the project's root."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)],
+        cwd=REFERENCE.parents[1], env=os.environ | environment, capture_output=True, text=True, timeout=240,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout

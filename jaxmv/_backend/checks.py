@@ -35,12 +35,17 @@ def warn(problems: Sequence[str]) -> None:
         warnings.warn(" ".join(problems), FitWarning, stacklevel=level)
 
 
+def plain(text: str) -> str:
+    """Users' text with control characters spelled out, so that a name cannot drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def label(names: Names, column: int) -> str:
-    return str(column) if names is None else f'"{names[column]}"'
+    return str(column) if names is None else f'"{plain(names[column])}"'
 
 
 def listing(items: Iterable[str]) -> str:
-    items = list(items)
+    items = list(map(plain, items))
     if len(items) > _LISTED:
         return f"{', '.join(items[:_LISTED])} and {len(items) - _LISTED:,} more"
     return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -7,7 +7,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from .checks import columns
+from .checks import columns, plain
 
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(_level_\d+)?(\.\d+)?|__index_level_\d+__")
 _NUMBER_NAME = re.compile(r"\s*(-?\d+(?:\.\d+)?)(?:\.\d+|_duplicated_\d+)?\s*")
@@ -52,7 +52,7 @@ def _category_codes(series: Any) -> np.ndarray:
 
 
 def _column(series: Any, argument: str, alone: bool) -> np.ndarray:
-    dtype, where = series.dtype, f'Column "{series.name}" of `{argument}`'
+    dtype, where = series.dtype, f'Column "{plain(str(series.name))}" of `{argument}`'
     if dtype.is_numeric() or dtype == nw.Boolean:
         return series.cast(nw.Float64).to_numpy()
     if dtype in (nw.Categorical, nw.Enum):
@@ -67,7 +67,7 @@ def _column(series: Any, argument: str, alone: bool) -> np.ndarray:
         values = np.full(len(series), np.nan)
         values[~empty] = cells
         return values
-    raise TypeError(f"{where} holds text. {_why_text(str(series.name), [str(cell) for cell in cells], alone)}")
+    raise TypeError(f"{where} holds text. {plain(_why_text(str(series.name), list(map(str, cells)), alone))}")
 
 
 def frame_values(frame: Any, argument: str) -> np.ndarray:

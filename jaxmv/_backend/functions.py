@@ -56,6 +56,10 @@ class UserFunction:
             raise ValueError(f"`{argument}` must return one number, but it returned {result}.")
         return cls(list(traced.consts), _Program(traced.jaxpr))
 
+    def tracers(self) -> list[Array]:
+        """What it closes over that is being transformed, and so makes the whole call JAX's."""
+        return [a for a in self.closed_over if is_traced(a)]
+
     def __call__(self, x: Any) -> Array:
         leaves = jax.tree.leaves(x)
         return jax.core.eval_jaxpr(self.program.jaxpr, self.closed_over, *leaves)[0].astype(leaves[0].dtype)

@@ -103,7 +103,7 @@ class Workspace:
         return jax.tree.map(lambda a: a if not is_array(a) else self.array(a) if _is_float(a) else self.rows(a), tree)
 
     def _give(self, x: Any) -> Any:
-        if not is_array(x):
+        if not is_array(x) or (self._caller is not jnp and isinstance(x, jax.core.Tracer)):
             return x
         xp, dtype = self._caller, self._result if _is_float(x) else None
         if xp is NUMPY:

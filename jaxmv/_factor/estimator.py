@@ -93,6 +93,10 @@ class Estimator:
         """In the covariance structure."""
         raise NotImplementedError
 
+    def arrays(self, p: int) -> Any:
+        """Those among the options that have a say in which library does the work."""
+        return self.limits
+
     def prepared(self, p: int, work: Workspace) -> Self:
         """Checked against p variables, and as a kernel takes it."""
         raise NotImplementedError

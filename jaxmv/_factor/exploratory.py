@@ -14,7 +14,7 @@ from .._backend.workspace import Workspace
 from .._numerics.matrix_functions import as_eigenvectors
 from .._rotation.arrangement import signs
 from .._rotation.criteria import Criterion, Custom, Varimax
-from .._rotation.options import describe, prepared
+from .._rotation.options import arrays_in, describe, prepared
 from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .estimator import Estimator, Sample, Solution, Warm
@@ -65,6 +65,15 @@ class Exploratory(Estimator):
         rotation = "unrotated" if self.settings is None else describe(self.criterion or Varimax(), self.settings)
         return f"{METHODS[self.method].title}{' with a penalty' * (self.penalty is not None)}, {rotation}"
 
+    def _traced_penalty(self, p: int, dtype: Any) -> UserFunction:
+        vector, matrix, square = (jax.ShapeDtypeStruct(s, dtype) for s in ((p,), (p, self.m), (self.m, self.m)))
+        example = bare_model(matrix, vector, factor_correlation=square, mean=vector, scale=vector)
+        return UserFunction.trace(self.penalty, example, "penalty")
+
+    def arrays(self, p: int) -> Any:
+        penalty = None if self.penalty is None else self._traced_penalty(p, jax.dtypes.canonicalize_dtype(float)).tracers()
+        return self.limits, arrays_in(self.criterion, (p, self.m)), penalty
+
     def prepared(self, p: int, work: Workspace) -> "Exploratory":
         limit = most_factors(p) if METHODS[self.method].iterated else p
         if self.m > limit:
@@ -77,11 +86,7 @@ class Exploratory(Estimator):
         if self.criterion is not None and self.settings is not None:
             changes["criterion"] = prepared(self.criterion, self.settings, (p, self.m), work)
         if self.penalty is not None:
-            vector, matrix, square = (
-                jax.ShapeDtypeStruct(s, work.dtype) for s in ((p,), (p, self.m), (self.m, self.m))
-            )
-            example = bare_model(matrix, vector, factor_correlation=square, mean=vector, scale=vector)
-            changes["penalty"] = UserFunction.trace(self.penalty, example, "penalty")
+            changes["penalty"] = self._traced_penalty(p, work.dtype)
         return updated(self, **changes)
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:

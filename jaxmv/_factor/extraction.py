@@ -150,7 +150,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     else:
         lower = least = xp.full_like(variances, -xp.inf)
     restarts = method.bounded and (start is None or start.heywood is None)
-    plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else 1)
+    plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else ())
     k, x, at_bound, converged, n_iter = over_members(
         partial(_solve, method, plan),
         variances.shape[:-1],

@@ -100,7 +100,7 @@ class FactorFit(FactorModel):
         )
         estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False)
         rotator = updated(estimator, penalty=None)
-        with Workspace(self.loadings, also=rotator, jax_function=rotator.needs_jax) as work:
+        with Workspace(self.loadings, also=rotator.arrays(self.loadings.shape[-2]), jax_function=rotator.needs_jax) as work:
             model = work.take(self.model._bare())
             fields = work.give(
                 _rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
@@ -261,7 +261,7 @@ class FactorFit(FactorModel):
                 problems += rotation_problems(self._rotation_converged, self._collapsed)
         if (heywood := to_numpy(self.heywood)).any():
             what = "is on its floor" if estimator.method in ("ml", "minres") else "is not positive"
-            problems.append(f"Heywood case: the uniqueness of {columns(self.names, heywood)} {what}.")
+            problems.append(f"Heywood case in {columns(self.names, heywood)}: the uniqueness {what}.")
         if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(self.factor_correlation))).any():
             problems.append("The factor correlations are not positive definite: two factors may be one.")
         return problems
@@ -347,12 +347,15 @@ def quiet_fit(
     chosen: tuple[int, ...] | None = None,
 ) -> FactorFit:
     """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
-    options = {"also": (estimator, init), "jax_function": estimator.needs_jax}
+
+    def options(p: int) -> dict[str, Any]:
+        return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax}
+
     given = summarized(data, weights, counts, missing)
     if given is None:
         table = read_rows(data, "data", names)
         table = table if names and table.names else table.chosen(chosen)
-        rows = Observations.read({"data": table}, weights, counts, **options)
+        rows = Observations.read({"data": table}, weights, counts, **options(table.shape[-1]))
         names, library = table.names or names, table.library
         with rows.work as work:
             ready = estimator.prepared(table.shape[-1], work)
@@ -365,7 +368,7 @@ def quiet_fit(
             given = given._pick(chosen)
         check_moments(given, "data")
         names, library = given.names or names, given._library
-        with Workspace(given.covariance, **options) as work:
+        with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
             moments = work.take(given._bare())
             warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
             ready = estimator.prepared(moments.mean.shape[-1], work)

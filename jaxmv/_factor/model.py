@@ -9,6 +9,7 @@ import numpy as np
 from .._backend import checks
 from .._backend.arrays import (
     Array,
+    constant,
     epsilon,
     eye,
     full,
@@ -136,12 +137,17 @@ class FactorModel(Summarized):
     @property
     def communalities(self) -> Array:
         """The diagonal of L Φ L'."""
-        return self._compute(_communalities)
+        return self._compute(communalities)
 
     @property
     def variance_explained(self) -> Array:
         """Each factor's share of the total variance, from the diagonal of Φ L'L."""
         return self._compute(_variance_explained)
+
+    @property
+    def residual_correlations(self) -> Array | None:
+        """``residual_covariances`` over the roots of their pairs' uniquenesses, as lavaan standardises them."""
+        return None if self.residual_covariances is None else self._compute(residual_correlations)
 
     @property
     def covariance(self) -> Array:
@@ -300,7 +306,7 @@ class FactorModel(Summarized):
         parts = [Grid(rows, table), Grid(labels, factors)]
         if self.residual_pairs:
             pairs = [f"{rows[i]}, {rows[j]}" for i, j in self.residual_pairs]
-            parts.append(Grid(pairs, {"residual covariance": self.residual_covariances}))
+            parts.append(Grid(pairs, {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}))
         return parts
 
     def _report(self) -> Report:
@@ -342,7 +348,7 @@ def _structure(model: FactorModel) -> Array:
 
 
 @kernel
-def _communalities(model: FactorModel) -> Array:
+def communalities(model: FactorModel) -> Array:
     return namespace(model.loadings).sum(model.loadings @ model.factor_correlation * model.loadings, axis=-1)
 
 
@@ -353,6 +359,13 @@ def _variance_explained(model: Any) -> Array:
     whole = getattr(model, "_total_variance", None)
     whole = xp.sum(parts, axis=-1) + xp.sum(model.uniquenesses, axis=-1) if whole is None else whole
     return parts / whole[..., None]
+
+
+@kernel
+def residual_correlations(model: FactorModel) -> Array:
+    xp = namespace(model.loadings)
+    first, second = (xp.take(model.uniquenesses, constant(side, model.loadings), axis=-1) for side in np.array(model.residual_pairs).T)
+    return model.residual_covariances / xp.sqrt(first * second)
 
 
 @kernel

@@ -91,7 +91,7 @@ class Likelihood:
         return lower - math.log(10)
 
     @staticmethod
-    def steep(gradient: Array, unexplained: Array, lower: Array) -> Array:
+    def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
         """Whether a uniqueness on its floor is truly small. In a Heywood case its variable all but defines a factor,
         so that the gradient is typically under 0.02 and ``unexplained``, one minus the leverage, is near zero."""
         return (gradient > 0.08) | (unexplained > 0.4)
@@ -139,9 +139,10 @@ class LeastSquares:
         return lower / 10
 
     @staticmethod
-    def steep(gradient: Array, unexplained: Array, lower: Array) -> Array:
-        """Whether the step that the gradient asks for would still leave the uniqueness about positive."""
-        return (gradient < 1.2 * unexplained * lower) & (unexplained > 0.1)
+    def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
+        """Whether the step that the gradient asks for would leave the uniqueness about positive, in a fit so
+        close that the floor matters. ``misfit`` is the largest eigenvalue that the factors leave."""
+        return (gradient < 1.2 * unexplained * lower) & (misfit < 10 * lower)
 
 
 Objective = type[Likelihood] | type[LeastSquares]

@@ -17,6 +17,7 @@ from .._moments.operators import Operator
 from .._numerics.bounded import Point, Problem, minimize
 from .._numerics.conjugate_gradients import conjugate_gradients
 from .._numerics.directions import capped
+from .._rotation.arrangement import harmless_arrangement
 from .._rotation.criteria import Varimax
 from .._rotation.transform import Settings, find_rotation, generic_rotations
 from .extraction import Extracted, Limits, Start
@@ -106,6 +107,15 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     lower = jnp.concat([jnp.full_like(loadings, -jnp.inf), jnp.log(floor)[:, None]], axis=-1).reshape(1, -1)
     found = minimize(Problem(evaluate, direction), None, theta, lower, None, None, *limits)
     theta, held = (a.reshape(1, p, m + 1) for a in (found.x, found.at_bound))
+    if start.heywood is None:
+        loadings, uniquenesses = _split(theta[0])
+
+        def harmless(options: Array) -> Array:
+            values = jax.vmap(lambda option: penalty(frame.model(loadings @ option, uniquenesses)))(options)
+            return values <= values[-1] + noise
+
+        order = harmless_arrangement(loadings * frame.unit[:, None], harmless)
+        theta = theta.at[0, :, :m].set(jnp.where(pinned, loadings @ order, loadings))
     return theta, held, found.converged, found.n_iter, pinned[None], given.gauge[None]
 
 

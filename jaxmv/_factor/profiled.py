@@ -31,6 +31,7 @@ from .._numerics.subspace import GUARDS, generic_basis, refine
 from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
 
 _DENSE_UP_TO = 60
+_CLOSE_GAPS = (0.5, 0.3)  # Without a Heywood case, one start missed 4% of hard optima between these, and 33% below.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
 
 
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     m: int
     dense: bool
     iterated: bool  # Otherwise x stays as given, and only its eigenpairs are wanted.
-    n_starts: int
+    n_starts: tuple[int, ...]  # For a solution in some doubt, and for one in much; empty for a single start.
 
 
 class Given(NamedTuple):
@@ -68,9 +69,9 @@ def is_dense(operator: Operator, m: int) -> bool:
     return isinstance(operator, Dense) and (p <= _DENSE_UP_TO or crowded)
 
 
-def n_starts(p: int) -> int:
+def n_starts(p: int) -> tuple[int, ...]:
     """Local optima grow rarer with p, and starts dearer."""
-    return 17 if p <= 30 else 7 if p <= _DENSE_UP_TO else 3 if p <= 150 else 1
+    return (3, 17) if p <= 30 else (2, 7) if p <= _DENSE_UP_TO else (2, 3) if p <= 150 else ()
 
 
 def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading, curvature: Any) -> Point:
@@ -150,7 +151,7 @@ def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) ->
     xp, leading = namespace(lower), point.warm
 
     unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
-    steep = held & plan.objective.steep(point.gradient, unexplained, lower)
+    steep = held & plan.objective.steep(point.gradient, unexplained, lower, leading.values[:, -plan.m - 1, None])
     return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
 
 
@@ -193,16 +194,17 @@ def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum
     xp, objective, m = namespace(given.x), plan.objective, plan.m
 
     def starts(given: Given, numbers: Array) -> Array:
-        if plan.n_starts == 1:
+        if not plan.n_starts:
             return given.x
-        table = constant(_start_table(plan.n_starts, given.x.shape[-1], m), given.x)
+        table = constant(_start_table(plan.n_starts[-1], given.x.shape[-1], m), given.x)
         return objective.variables(objective.uniquenesses(given.x) * xp.take(table, numbers, axis=0))
 
-    def suspect(found: Minimum) -> Array:
+    def suspect(found: Minimum) -> list[Array]:
+        """Local optima come with a Heywood case, or with a last factor that barely beats the next."""
         last, following = found.warm.values[:, -m], found.warm.values[:, -m - 1]
-        crowded = last - following < 0.5 * (following + objective.slope)
         exact = found.converged & (xp.abs(following) <= epsilon(last) ** 0.5)
-        return (crowded | xp.any(found.at_bound, axis=-1) | ~found.converged) & ~exact
+        troubled, size = xp.any(found.at_bound, axis=-1) | ~found.converged, following + objective.slope
+        return [(troubled | (last - following < gap * size)) & ~exact for gap in _CLOSE_GAPS]
 
     return best_of_starts(partial(_run, plan, limits), given, starts, plan.n_starts, suspect, improves)
 

@@ -1,6 +1,7 @@
 """``permutation_test``: step-down inference for CCA (Winkler, Renaud, Smith and Nichols, 2020)."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from .._canonical.result import CanonicalFit, pair_labels
 from .._canonical.spectra import complete_blocks, confound_basis, principal_axes
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
+from .exchange import exchangeable, shuffles
+
+_HOPELESS = 0.5  # Under shrinkage each step costs its own permutations, so they stop at a p-value above this.
 
 
 @record
@@ -21,7 +25,7 @@ class PermutationTest(Summarized):
 
     Attributes:
         p_value: That this and all later correlations are zero. It never falls from one pair to the next, which
-            controls the chance of any false rejection.
+            controls the chance of any false rejection. Under shrinkage, pairs after one above 0.5 get 1.
         statistic: −log Λ of those pairs; under shrinkage, the sum of their squared regularised correlations.
     """
 
@@ -44,27 +48,8 @@ class PermutationTest(Summarized):
         )
 
 
-def _exchangeable(residuals: list[np.ndarray], design: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
-    """Theil's residuals, and the rows that they stand for.
-
-    Residuals from r columns lie in n − r dimensions, so their rows cannot be exchanged. An orthogonal map takes
-    them to n − r rows that can, and that stay as close as possible to the rows that are kept.
-    """
-    from scipy.linalg import qr
-
-    dropped = qr(design.T, mode="r", pivoting=True)[1][: design.shape[1]]
-    kept = np.setdiff1d(np.arange(len(design)), dropped)
-    left, values, right = np.linalg.svd(design[dropped])
-    spread = design[kept] @ (right.T / (1 + values)) @ left.T
-    return [e[kept] - spread @ e[dropped] for e in residuals], kept
-
-
-def _statistics(cross: np.ndarray, steps: int, shrunk: bool) -> np.ndarray:
-    """For each step, from what is left of the whitened cross-correlation once the earlier pairs are set aside."""
-    if shrunk:
-        return np.stack(
-            [np.einsum("...ij,...ij->...", cross[..., j:, j:], cross[..., j:, j:]) for j in range(steps)], axis=-1
-        )
+def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:
+    """−log Λ for each step, from what is left of the whitened cross-correlation once earlier pairs are set aside."""
     gram = cross[..., steps:, :].mT @ cross[..., steps:, :]
     result = np.empty((*cross.shape[:-2], steps))
     for j in reversed(range(steps)):
@@ -74,12 +59,36 @@ def _statistics(cross: np.ndarray, steps: int, shrunk: bool) -> np.ndarray:
     return result
 
 
-def _orders(random: np.random.Generator, labels: np.ndarray | None, n: int, count: int) -> np.ndarray:
-    if labels is None:
-        return random.permuted(np.tile(np.arange(n), (count, 1)), axis=1)
-    orders = np.empty((count, n), int)
-    orders[:, np.argsort(labels, kind="stable")] = np.argsort(labels + random.random((count, n)), axis=1)
-    return orders
+def _sum_of_squares(cross: np.ndarray) -> np.ndarray:
+    return np.einsum("...ij,...ij->...", cross, cross)[..., None]
+
+
+class _Permuter(NamedTuple):
+    labels: np.ndarray
+    n_resamples: int
+    random: np.random.Generator
+
+    def test(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, statistic: Any) -> tuple[np.ndarray, np.ndarray]:
+        """A statistic of u'v, and its p-values. What u and v owe to the blocks and the nuisance stays fixed."""
+        whole, labels = u.T @ v, self.labels
+        if nuisance.shape[1]:
+            both, labels = exchangeable(np.hstack([u, v]), nuisance, labels)
+            u, v = np.hsplit(both, [u.shape[1]])
+        fixed, observed, exceeded = whole - u.T @ v, statistic(whole), 0
+        for where in progress(slices(self.n_resamples, 4 * max(u.shape) * v.shape[1]), "Permutations"):
+            cross = fixed + u.T @ v.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
+            exceeded += (statistic(cross) >= observed * (1 - 1e-10)).sum(axis=0)
+        return observed, (1 + exceeded) / (1 + self.n_resamples)
+
+    def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """Wide blocks span nearly all rows, so dropping a pair leaves the same hole in both, which would count as
+        association. Earlier variates are therefore treated as confounders too."""
+        statistic, p_value = np.array([np.sum((u[:, j:].T @ v[:, j:]) ** 2) for j in range(steps)]), np.ones(steps)
+        for j in range(steps):
+            p_value[j] = self.test(u[:, j:], v[:, j:], np.hstack([nuisance, u[:, :j], v[:, :j]]), _sum_of_squares)[1][0]
+            if p_value[j] > _HOPELESS:
+                break
+        return statistic, p_value
 
 
 def permutation_test(
@@ -111,8 +120,8 @@ def permutation_test(
     rows, data, used = complete_blocks(tables, "permutation_test", also=cc)
     if cc.correlations.ndim != 1:
         raise ValueError("`permutation_test` takes one fit, without batch axes.")
-    labels = None if blocks is None else read_labels(blocks, "blocks", tables["x"], "x")[used]
-    if labels is not None and np.bincount(labels).max() < 2:
+    labels = np.zeros(len(data[0]), int) if blocks is None else read_labels(blocks, "blocks", tables["x"], "x")[used]
+    if np.bincount(labels).max() < 2:
         raise ValueError("`blocks` gives every row a label of its own, so no rows can be exchanged.")
     eps, shrinkage, n = rows.work.epsilon, to_numpy(cc.shrinkage).astype(float), len(data[0])
     nuisance = confound_basis(data[2], data[2][:0], eps) if len(data) > 2 else None
@@ -127,13 +136,9 @@ def permutation_test(
         raise ValueError(
             "These are not the rows that `cc` was made from, or it was weighted, which no permutation respects."
         )
-    if nuisance is not None:
-        (u, v), kept = _exchangeable([u, v], np.column_stack([np.full(n, n**-0.5), nuisance[0]]))
-        labels, n = None if labels is None else labels[kept], len(kept)
-
-    observed, exceeded = _statistics(u.T @ v, steps, shrinkage.any()), np.zeros(steps)
-    for where in progress(slices(n_resamples, 4 * max(n, u.shape[1]) * v.shape[1]), "Permutations"):
-        cross = u.T @ v.take(_orders(random, labels, n, where.stop - where.start), axis=0)
-        exceeded += (_statistics(cross, steps, shrinkage.any()) >= observed * (1 - 1e-10)).sum(axis=0)
-    p_value = np.maximum.accumulate((1 + exceeded) / (1 + n_resamples))
-    return rows.work.give(PermutationTest(p_value, observed, correlations, n_resamples))
+    permuter, basis = _Permuter(labels, n_resamples, random), u[:, :0] if nuisance is None else nuisance[0]
+    if shrinkage.any():
+        statistic, p_value = permuter.shrunken(u, v, basis, steps)
+    else:
+        statistic, p_value = permuter.test(u, v, basis, partial(_wilks, steps=steps))
+    return rows.work.give(PermutationTest(np.maximum.accumulate(p_value), statistic, correlations, n_resamples))

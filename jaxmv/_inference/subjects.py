@@ -16,7 +16,7 @@ from .._canonical.result import CanonicalFit, pair_labels
 from .._factor.confirmatory import Confirmatory
 from .._factor.estimator import Estimator, Warm
 from .._factor.fit import FactorFit, aligned
-from .._factor.model import FactorModel, bare_model
+from .._factor.model import FactorModel, bare_model, communalities, residual_correlations
 from .._factor.pipeline import Fields, fit_moments
 from .._factor.routes import fit_rows
 from .._moments.moments import Moments
@@ -34,14 +34,11 @@ def _matching_signs(loadings: Array, reference: Array) -> Array:
 
 
 def _factor_estimates(model: FactorModel) -> dict[str, Array]:
-    common = model.loadings @ model.factor_correlation * model.loadings
-    fields = {
-        name: getattr(model, name)
-        for name in ("loadings", "uniquenesses", "factor_correlation", "residual_covariances")
-    }
-    return {k: v for k, v in fields.items() if v is not None} | {
-        "communalities": namespace(common).sum(common, axis=-1)
-    }
+    fields = {name: getattr(model, name) for name in ("loadings", "uniquenesses", "factor_correlation")}
+    fields["communalities"] = communalities(model)
+    if model.residual_pairs:
+        fields |= {"residual_covariances": model.residual_covariances, "residual_correlations": residual_correlations(model)}
+    return fields
 
 
 @kernel
@@ -81,7 +78,7 @@ class FactorSubject:
 
     def _replicate(self, fields: Fields) -> Replicate:
         rest = {name: fields[name] for name in ("factor_correlation", "residual_covariances")}
-        model = bare_model(fields["loadings"], fields["uniquenesses"], **rest)
+        model = bare_model(fields["loadings"], fields["uniquenesses"], **rest, residual_pairs=self.fit.residual_pairs)
         model = updated(model, factor_correlation=model.factor_correlation)
         confirmatory = isinstance(self.estimator, Confirmatory)
         return _aligned_estimates(model, self.fit.loadings, self.fit._target, confirmatory=confirmatory), fields[

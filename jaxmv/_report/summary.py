@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from .._backend.arrays import is_array, is_traced, to_numpy
-from .._backend.checks import Names
+from .._backend.checks import Names, plain
 
 _ROWS, _COLUMNS, _LABEL, _WIDTH = 30, 12, 28, 110
 
@@ -67,14 +67,9 @@ def _column(values: Any, chosen: Sequence[int]) -> list[str]:
     return [figure(cell) for cell in cells]
 
 
-def _plain(text: str) -> str:
-    """Users' text with control characters spelled out, so that a name cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
 def shortened(name: str) -> str:
     """A name as one short line. A long one loses its middle, since items often differ only in their ends."""
-    name = _plain(name)
+    name = plain(name)
     return name if len(name) <= _LABEL else f"{name[: _LABEL - 9]}…{name[-8:]}"
 
 
@@ -109,14 +104,14 @@ def _text_table(grid: Grid) -> str:
 
 def as_text(report: Report) -> str:
     parts = [*(f"! {problem}" for problem in report.problems), report.title, *report.parts]
-    lines = [_text_table(p) if isinstance(p, Grid) else textwrap.fill(_plain(p), _WIDTH) for p in parts]
+    lines = [_text_table(p) if isinstance(p, Grid) else textwrap.fill(plain(p), _WIDTH) for p in parts]
     return "\n".join(lines).replace("\n\n\n", "\n\n").rstrip()
 
 
 def _element(tag: str, text: str, style: str, tooltip: str = "") -> str:
     """The one place where text enters HTML. Styles are inline, since notebooks strip style sheets."""
-    title = f' title="{html.escape(_plain(tooltip))}"' if tooltip else ""
-    return f'<{tag} style="{style}"{title}>{html.escape(_plain(text))}</{tag}>'
+    title = f' title="{html.escape(plain(tooltip))}"' if tooltip else ""
+    return f'<{tag} style="{style}"{title}>{html.escape(plain(text))}</{tag}>'
 
 
 def _html_row(row: list[str], *, header: bool) -> str:

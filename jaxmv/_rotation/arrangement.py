@@ -1,6 +1,7 @@
 """The order and signs of factors, as signed permutation matrices to multiply loadings by."""
 
 import itertools
+from collections.abc import Callable
 from functools import cache
 
 import jax
@@ -36,6 +37,14 @@ def by_size(loadings: Array, keep: int = 0) -> Array:
     if keep:
         sizes = xp.where(arange(sizes.shape[-1], sizes) < keep, xp.inf, sizes)
     return signs(loadings)[..., :, None] * _permutation(xp.argsort(-sizes, axis=-1, stable=True), loadings)
+
+
+def harmless_arrangement(loadings: Array, harmless: Callable[[Array], Array]) -> Array:
+    """As much of the conventional order and signs as a user's function allows; ``harmless`` judges a stack of them."""
+    xp, m = namespace(loadings), loadings.shape[-1]
+    options = [by_size(loadings, keep) for keep in (0, 1, m)]
+    stack = xp.stack([*options, xp.abs(options[-1])])
+    return xp.take_along_axis(stack, xp.argmax(harmless(stack), axis=0)[None, ..., None, None], axis=0)[0]
 
 
 @cache

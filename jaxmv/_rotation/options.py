@@ -61,10 +61,19 @@ def read_rotation(
     return criterion, settings
 
 
+def traced_criterion(criterion: Custom, shape: tuple[int, int], dtype: Any) -> UserFunction:
+    return UserFunction.trace(criterion.function, jax.ShapeDtypeStruct(shape, dtype), "criterion")
+
+
+def arrays_in(criterion: Criterion | None, shape: tuple[int, int]) -> Any:
+    """The arrays of a criterion that have a say in which library does the work."""
+    return traced_criterion(criterion, shape, jax.dtypes.canonicalize_dtype(float)).tracers() if isinstance(criterion, Custom) else criterion
+
+
 def prepared(criterion: Criterion, settings: Settings, shape: tuple[int, int], work: Workspace) -> Criterion:
     """The criterion as a kernel takes it, for loadings of one (p, m) ``shape``."""
     if isinstance(criterion, Custom):
-        return Custom(UserFunction.trace(criterion.function, jax.ShapeDtypeStruct(shape, work.dtype), "criterion"))
+        return Custom(traced_criterion(criterion, shape, work.dtype))
     if isinstance(criterion, Target):
         if tuple(criterion.target.shape) != shape:
             raise ValueError(f"`target` must have the loadings' shape {shape}, not {tuple(criterion.target.shape)}.")

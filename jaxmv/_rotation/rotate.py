@@ -16,7 +16,7 @@ from .._numerics.matrix_functions import polar, reciprocal, root
 from .._report.summary import Grid, Report, Summarized, figure, row_labels
 from .arrangement import toward
 from .criteria import Criterion, Custom
-from .options import describe, prepared, read_rotation
+from .options import arrays_in, describe, prepared, read_rotation
 from .transform import Rotated, Settings, find_rotation
 
 
@@ -31,7 +31,7 @@ def by_factor(matrix: Any, labels: Any) -> dict[str, Any]:
 def rotation_problems(converged: Any, collapsed: Any) -> list[str]:
     if collapsed:
         return ["The rotation collapsed: its factors became almost identical. Try another criterion or fewer factors."]
-    return [] if converged else ["The rotation did not converge."]
+    return [] if converged else ["The rotation did not converge. If the rows differ much in size, normalise or standardise."]
 
 
 @record
@@ -155,7 +155,7 @@ def rotate(
     p, m = table.shape[-2:]
     if m > p:
         raise ValueError(f"`loadings` has {p} rows and {m} columns. Variables go in rows: transpose it.")
-    with Workspace(table.values, also=chosen, jax_function=isinstance(chosen, Custom)) as work:
+    with Workspace(table.values, also=arrays_in(chosen, (p, m)), jax_function=isinstance(chosen, Custom)) as work:
         result = work.give(
             _rotate(work.array(table.values), prepared(chosen, settings, (p, m), work), settings=settings)
         )

@@ -19,7 +19,7 @@ from .criteria import Criterion, Custom, Target
 
 _MAX_ITER = 3000
 _TOLERANCE = 1e-9  # On the gradient, relative to the criterion's own scale.
-_SURVEY_TOLERANCE = 2e-4  # Enough to rank the starts; only the best goes on.
+_SURVEY_TOLERANCE = 5e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
 _WIDENING = 1.002
@@ -61,13 +61,13 @@ def _across(axes: Array, direction: Array) -> Array:
     return direction - axes * namespace(axes).sum(axes * direction, axis=-1, keepdims=True)
 
 
-def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> tuple[Array, Array, Array, Array]:
-    """The value, its gradient among allowed moves, its gradient among all linear maps, and X⁻ᵀ."""
+def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> tuple[Array, ...]:
+    """The value; its gradient among allowed moves, and among all linear maps; X⁻ᵀ; the rotated loadings."""
     transform = inverse(axes.mT) if oblique else axes
     rotated = transform @ factors
     value, gradient = criterion.value_and_gradient(rotated.mT)
     moment = rotated @ gradient
-    return value, -(_across(axes, moment @ transform) if oblique else skew(moment)), moment, transform
+    return value, -(_across(axes, moment @ transform) if oblique else skew(moment)), moment, transform, rotated
 
 
 def _norms(matrices: Array) -> Array:
@@ -79,17 +79,20 @@ def _norms(matrices: Array) -> Array:
 def _descend(criterion: Criterion, oblique: bool, axes: Array, given: Any, tol: float, max_iter: int) -> _Place:
     """Descend from each start. Gradients are in units of the criterion's scale.
 
-    A step's length is the geometric mean of the two of Barzilai and Borwein, at most one. It is accepted against a
+    Steps alternate the two lengths of Barzilai and Borwein, and are at most one. Each is accepted against a
     running average of past values, and otherwise quartered.
     """
     xp, eps = namespace(axes), epsilon(axes)
 
     def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
-        value, gradient, moment, transform = _measure(criterion, oblique, axes, factors)
-        stiffness = scale[:, None, None]
-        if criterion.stiff_diagonal and not oblique:  # Weak factors then turn as readily as strong ones.
-            own = 1e-4 * stiffness - diagonal(moment)[..., None]
+        value, gradient, moment, transform, rotated = _measure(criterion, oblique, axes, factors)
+        stiffness = scale[:, None, None]  # Each factor's own is divided out, so weak ones turn as readily as strong.
+        if criterion.stiff_diagonal and not oblique:
+            own = 16 * eps * stiffness + xp.abs(diagonal(moment))[..., None]
             stiffness = own + own.mT
+        elif oblique:
+            sizes = xp.vecdot(rotated, rotated)[..., None]
+            stiffness = stiffness * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4)
         gradient = gradient / stiffness
         return gradient, _norms(gradient), value, total(transform * transform) > _COLLAPSE if oblique else collapsed
 
@@ -101,7 +104,9 @@ def _descend(criterion: Criterion, oblique: bool, axes: Array, given: Any, tol: 
         else:  # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
             axes = orthonormalized(old.axes - move @ (old.axes - 0.5 * (move @ old.axes)))
         gradient, slope, value, collapsed = look(axes, factors, scale, old.collapsed)
-        length = at_most(old.length * slope / _norms(gradient - old.gradient), 1.0)
+        turn = xp.reshape(old.gradient - gradient, (axes.shape[0], -1))
+        bend = xp.abs(xp.vecdot(turn, xp.reshape(move, turn.shape)))
+        length = at_most(slope * xp.where(count % 2 == 0, old.length**2 / bend, bend / xp.vecdot(turn, turn)), 1.0)
         new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, length, collapsed)
         place = select(value <= old.ceiling + noise, new, old._replace(length=0.25 * old.length))
         # The tolerance widens slowly, for searches that rounding keeps from reaching it.

@@ -10,7 +10,7 @@ from .._backend.control import select
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import eigh, inverse, solve
 from .._numerics.matrix_functions import polar, root
-from .arrangement import by_size, signs
+from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
 from .search import search, unit_rows
 
@@ -88,9 +88,7 @@ def _arrangement(loadings: Array, normalized: Array, criterion: Criterion) -> Ar
         return by_size(loadings, int(isinstance(criterion, Bifactor)))
     value, gradient = criterion.value_and_gradient(normalized)
     noise = 64 * epsilon(value) * (xp.abs(value) + total(xp.abs(gradient * normalized)))
-    options = xp.stack([by_size(loadings, keep) for keep in (0, 1, m)] + [unrotated(loadings).transform])
-    harmless = criterion(normalized @ options) <= value + noise
-    return xp.take_along_axis(options, xp.argmax(harmless, axis=0)[None, ..., None, None], axis=0)[0]
+    return harmless_arrangement(loadings, lambda options: criterion(normalized @ options) <= value + noise)
 
 
 def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:

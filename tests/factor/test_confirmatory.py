@@ -1,0 +1,131 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from numpy.testing import assert_allclose
+
+import jaxmv as mv
+from jaxmv._factor.parameters import Local, Pattern, directions, unpack
+from tests.support import *
+
+INDICES = ["chi_square", "df", "p_value", "n_parameters", "baseline_chi_square", "baseline_df", "cfi", "tli", "rmsea", "srmr", "aic", "bic"]
+
+
+def check_indices(indices, expected, tolerance):
+    assert_close([getattr(indices, name) for name in INDICES], [expected[name] for name in INDICES], tolerance)
+    assert_close(indices.rmsea_interval, [expected["rmsea_lower"], expected["rmsea_upper"]], tolerance)
+    assert_close(indices.log_likelihood, expected["loglik"], tolerance)
+
+
+@cases("adequacy", lambda case: case["kind"] == "fit")
+def test_exploratory_fit_indices_agree_with_lavaan(case):
+    fit = mv.efa(data(case["dataset"]), case["n_factors"])
+    check_indices(fit.goodness_of_fit(correction=None), case["expected"], case["tolerance"])
+
+
+@pytest.mark.quick
+@cases("cfa", lambda case: case["estimator"] != "MLR")
+def test_cfa_agrees_with_lavaan(case):
+    given, expected, tolerance = table(case["dataset"]), case["expected"], case["tolerance"]
+    for standardize in (True, False):
+        options = {"oblique": not case["orthogonal"], "residual_covariances": case["residual_covariances"]}
+        fit = mv.cfa(given, case["pattern"], standardize=standardize, **options)
+        errors = mv.standard_errors(fit, *[given] * (case["estimator"] == "MLM"))
+        assert list(fit.names) == case["variables"] and fit.factor_names == tuple(case["pattern"])
+        check_indices(fit.goodness_of_fit(), expected, tolerance)
+        wanted, ratio = (expected["standardized"], 1) if standardize else (expected, 1 - 1 / fit.n_obs)
+        units = {"loadings": ratio**0.5, "factor_correlation": 1, "uniquenesses": ratio}
+        for name, unit in (units | ({"residual_covariances": ratio} if fit.residual_pairs else {})).items():
+            ours = "residual_correlations" if standardize and name == "residual_covariances" else name
+            assert_close(getattr(fit, ours) * unit, wanted[name], tolerance)
+            assert_close(getattr(errors, ours) * unit, wanted[f"{name}_se"], tolerance)
+    found = fit.modification_indices()
+    assert_close(found.table()["index"][:5], [entry["mi"] for entry in expected["modification_indices"]], tolerance)
+    for entry in expected["modification_indices"]:
+        place = found.parameters.index((entry["lhs"], entry["op"], entry["rhs"]))
+        unit = 1 if entry["rhs"] in case["pattern"] else ratio if entry["op"] == "~~" else ratio**0.5
+        assert_close([found.index[place], found.expected_change[place] * unit], [entry["mi"], entry["epc"]], tolerance)
+
+
+def test_cfa_and_its_indices_run_under_jit_and_vmap_in_float32():
+    x, expected = rows("holzinger"), load_cases("cfa")[0]["expected"]
+    indices = jax.jit(jax.vmap(lambda x: mv.cfa(x, THREE).goodness_of_fit()))(float32(np.stack([x[::-1], x])))
+    check_indices(member(indices, 1), expected, 2e-3)
+
+
+@given(identified_models(), seeds)
+def test_cfa_recovers_a_true_model_whatever_its_signs(model, seed):
+    p, m = model.loadings.shape
+    pattern = np.arange(p)[:, None] % m == np.arange(m)
+    loadings = model.loadings * pattern * np.random.default_rng(seed).choice([-1, 1], (p, 1))
+    truth = mv.FactorModel(loadings, model.uniquenesses, 0.3 + 0.7 * np.eye(m), scale=model.scale)
+    fit = mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern)
+    assert_allclose(fit.covariance, truth.covariance, atol=1e-7)
+    assert (fit.loadings.sum(axis=0) > 0).all() and not fit.loadings[~pattern].any()
+
+
+def test_the_closed_form_derivatives_equal_autodiff_of_the_discrepancy(x64):
+    pattern = Pattern(tuple((j < 4, j > 1) for j in range(6)), True, ((0, 5),))
+    which, moments = directions(pattern), mv.moments(rows("holzinger")[:, :6])
+    theta = np.random.default_rng(0).uniform(0.2, 0.5, len(which.a))
+    local = Local.at(unpack(pattern, theta), moments.covariance)
+
+    def discrepancy(theta):
+        return mv.discrepancy(unpack(pattern, theta), moments)
+
+    assert_allclose(local.gradient(which), jax.jit(jax.grad(discrepancy))(theta), atol=1e-9)
+    assert_allclose(local.hessian(which), jax.jit(jax.hessian(discrepancy))(theta), atol=1e-8)
+
+
+def test_a_bifactor_pattern_is_recovered():
+    pattern = np.column_stack([np.ones(12, bool), np.arange(12)[:, None] // 4 == np.arange(3)])
+    loadings = pattern * np.random.default_rng(1).uniform(0.3, 0.65, pattern.shape)
+    truth = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
+    assert_allclose(mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern, oblique=False).loadings, loadings, atol=1e-7)
+
+
+def test_the_floor_spares_clean_data_and_holds_a_heywood_case():
+    loadings = np.full((5, 1), 0.999**0.5)
+    clean = mv.Moments.from_covariance(loadings @ loadings.T + 0.001 * np.eye(5))
+    assert_allclose(mv.cfa(clean, {"g": range(5)}).uniquenesses, 0.001, rtol=1e-6)
+    with pytest.warns(mv.FitWarning, match="Heywood case in column 0"):
+        fit = mv.cfa(mv.Moments.from_covariance([[1, 0.9, 0.7], [0.9, 1, 0.4], [0.7, 0.4, 1]]), {"g": range(3)})
+    assert_allclose(fit.discrepancy, 0.8043, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "options", "message"),
+    [
+        (np.array([[1, 1, 0], [1, 0, 0], [0, 0, 1], [0, 0, 1]], bool), {}, 'factor "F2" has one indicator'),
+        ({"a": [0, 1], "b": [2, 3]}, {"oblique": False}, 'not identified.*factor "a"'),
+        ({"a": [0, 1, 2, 3], "b": [0, 1, 2, 3]}, {}, "not identified"),
+        ({"a": [0, 1, 2]}, {"residual_covariances": [(0, 1)]}, "not identified"),
+        ({"a": [0, 1, 7]}, {}, "names column 7"),
+        ({"a": ["x1", "x2", "x3"]}, {}, "have no names"),
+        ({"a": [0, 1, 2]}, {"residual_covariances": [(0, 3)]}, "pairs of different columns"),
+        (np.ones((3, 1), bool), {}, r"shape \(4, factors\)"),
+    ],
+)
+def test_a_pattern_that_cannot_be_fitted_is_explained(pattern, options, message):
+    with pytest.raises(ValueError, match=message):
+        mv.cfa(rows("holzinger")[:, :4], pattern, **options)
+
+
+def test_a_pattern_picks_its_columns_for_fitting_scoring_and_refitting():
+    x = rows("holzinger")
+    fit, alone = mv.cfa(x, {"textual": [5, 3, 4]}), mv.cfa(x[:, 3:6], np.ones((3, 1), bool))
+    assert_allclose(fit.scores(x), alone.scores(x[:, 3:6]))
+    assert_allclose(fit.refit(x).loadings, alone.loadings)
+
+
+def test_a_pattern_is_tested_against_free_loadings_on_one_multiplier():
+    x = rows("holzinger")
+    free = mv.efa(x, 3, rotation="oblimin")
+    test = mv.likelihood_ratio_test(mv.cfa(x, THREE), free)
+    by_lavaan = [next(c for c in load_cases(f) if c["id"] == i)["expected"] for f, i in (("cfa", "holzinger_three"), ("adequacy", "holzinger_fit_3"))]
+    assert_allclose([test.chi_square, test.df], [by_lavaan[0][k] - by_lavaan[1][k] for k in ("chi_square", "df")], atol=1e-4)
+    assert mv.cfa(x, free.pattern()).discrepancy < mv.cfa(x, THREE).discrepancy
+    with pytest.raises(ValueError, match="fewer parameters"):
+        mv.likelihood_ratio_test(free, mv.cfa(x, THREE))
+    with pytest.raises(ValueError, match="same rows"):
+        mv.likelihood_ratio_test(mv.cfa(x[1:], THREE), free)

@@ -1,0 +1,134 @@
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from scipy.stats import multivariate_normal
+
+import jaxmv as mv
+from tests.support import *
+
+SMALL = with_holes(simulate(200, 6, 1), 0.15)
+
+
+@pytest.mark.quick
+@cases("missing")
+def test_full_information_agrees_with_lavaan(case):
+    x, expected, tolerance = rows("bfi"), case["expected"], case["tolerance"]
+    found = mv.moments(x) if case["kind"] == "saturated" else mv.efa(x, case["n_factors"])
+    assert found.n_obs == 2800 and "508 empty cells" in repr(found)
+    assert_close(found.mean, expected["mean"], tolerance)
+    assert_close(found.covariance * 2799 / 2800, expected["covariance"], tolerance)
+    if case["kind"] == "efa":
+        indices = found.goodness_of_fit(correction=None)
+        assert_close(found.uniquenesses, expected["standardized_uniquenesses"], tolerance)
+        for name in ("chi_square", "df", "n_parameters", "aic", "bic"):
+            assert_close(getattr(indices, name), expected[name], tolerance)
+        assert_allclose(indices.log_likelihood, expected["loglik"], atol=1e-3, rtol=0)
+        assert np.isfinite(found.scores(x)).all()
+
+
+@pytest.mark.parametrize("fit", [lambda x: mv.efa(x, 2), lambda x: mv.cfa(x, {"a": range(0, 20, 2), "b": range(1, 20, 2)})])
+def test_the_likelihood_is_at_its_maximum_when_every_row_has_its_own_pattern(fit):
+    x = with_holes(simulate(150, 20, 2), 0.4)
+    assert len(np.unique(np.isnan(x), axis=0)) == 150
+    found = fit(x)
+
+    def log_likelihood(mean, covariance):
+        seen = ~np.isnan(x)
+        return sum(multivariate_normal(mean[s], covariance[np.ix_(s, s)]).logpdf(row[s]) for row, s in zip(x, seen, strict=True))
+
+    mean, covariance, direction = found.mean, found.covariance * 149 / 150, np.cos(np.arange(20))
+    assert_allclose(found.goodness_of_fit().log_likelihood, log_likelihood(mean, covariance))
+    slope = finite_differences(lambda t: log_likelihood(mean + t * direction, covariance + t * np.diag(direction)))[0]
+    assert abs(slope) < 1e-4
+
+
+def test_data_missing_at_random_bias_listwise_deletion_but_not_the_default():
+    model = simple_model(6, 1, low=0.7, high=0.7)
+    x = model.sample(20_000)
+    x[(x[:, :1] > 0) & (np.random.default_rng(1).random(x.shape) < 0.5) & (np.arange(6) > 0)] = np.nan
+    for method in ("ml", "minres"):
+        assert_allclose(mv.efa(x, 1, method=method).loadings, model.loadings, atol=0.02)
+    assert np.abs(mv.efa(x, 1, missing="listwise").loadings - model.loadings).max() > 0.08
+
+
+def test_full_information_runs_under_jit_where_auto_gives_a_flagged_nan():
+    expected = mv.efa(SMALL, 1, rotation=None)
+    found = jax.jit(lambda x: mv.efa(x, 1, rotation=None, missing="fiml"))(float32(SMALL))
+    assert found.converged
+    assert_allclose([*found.loadings[:, 0], found.discrepancy], [*expected.loadings[:, 0], expected.discrepancy], atol=2e-4)
+    assert_allclose(jax.jit(lambda x: found.log_prob(x, missing="fiml"))(float32(SMALL)), expected.log_prob(SMALL), atol=2e-3)
+    blind = jax.jit(lambda x: mv.efa(x, 1, rotation=None))(float32(SMALL))
+    assert np.isnan(blind.loadings).all() and not blind.converged
+
+
+def test_a_batch_of_incomplete_tables_equals_a_loop():
+    x = np.stack([SMALL, simulate(200, 6, 1, seed=5), np.full((200, 6), np.nan)])
+    batch = mv.efa(x, 1)
+    assert batch.converged.tolist() == [True, True, False]
+    for index in (0, 1):
+        assert_allclose(batch.loadings[index], mv.efa(x[index], 1).loadings, atol=1e-7)
+        assert_allclose(batch.discrepancy[index], mv.efa(x[index], 1).discrepancy, atol=1e-9)
+
+
+@pytest.mark.parametrize("x", [SMALL, simulate(200, 6, 1)], ids=["incomplete", "complete"])
+@pytest.mark.parametrize("missing", ["auto", "pairwise", "listwise"])
+def test_wholly_empty_rows_change_nothing(x, missing):
+    padded = np.insert(x, [0, 50, 200], np.nan, axis=0)
+    assert repr(mv.efa(padded, 1, missing=missing)) == repr(mv.efa(x, 1, missing=missing))
+    assert repr(mv.cca(*np.hsplit(padded, 2), missing=missing)) == repr(mv.cca(*np.hsplit(x, 2), missing=missing))
+
+
+def test_counts_apply_to_incomplete_rows():
+    counts = np.arange(200) % 3
+    assert repr(mv.efa(SMALL, 1, counts=counts)) == repr(mv.efa(np.repeat(SMALL, counts, axis=0), 1))
+
+
+def test_pairwise_moments_are_pandas():
+    found = mv.moments(SMALL, missing="pairwise")
+    assert_allclose(found.correlation, pd.DataFrame(SMALL).corr())
+    assert_allclose(found.covariance.diagonal(), np.nanvar(SMALL, axis=0, ddof=1))
+
+
+def test_an_indefinite_pairwise_matrix_is_repaired_and_the_summary_says_by_how_much():
+    t, noise, gap = np.arange(10.0), np.cos(np.arange(10)), np.full(10, np.nan)
+    x = np.hstack([[t, t + noise, gap], [gap, t, t + noise], [t, gap, noise - t]]).T
+    with pytest.warns(mv.FitWarning, match="repaired"):
+        found = mv.moments(x, missing="pairwise")
+    assert np.linalg.eigvalsh(found.correlation)[0] > 0
+    assert_allclose(found.repair, np.abs(found.correlation - pd.DataFrame(x).corr().to_numpy()).max())
+    assert f"{found.repair:.2g}" in repr(found)
+
+
+def test_a_pair_that_was_never_observed_is_named():
+    x = SMALL.copy()
+    x[:100, 1] = x[100:, 4] = np.nan
+    with pytest.raises(ValueError, match="Columns 1 and 4 are never observed together"):
+        mv.efa(x, 1)
+
+
+def test_complete_data_tests_are_withheld_from_estimated_moments():
+    for fit in (mv.efa(mv.moments(SMALL), 1), mv.efa(SMALL, 1, missing="pairwise")):
+        assert np.isnan(fit.goodness_of_fit().p_value) and "complete-data formulas" in repr(fit)
+    assert np.isnan(mv.adequacy(SMALL).p_value)
+
+
+def test_cca_of_incomplete_rows_uses_em_and_the_observed_data_test():
+    x, y = np.hsplit(SMALL, 2)
+    fit, joint = mv.cca(x, y), mv.moments(SMALL)
+    assert_allclose(fit.correlations, mv.cca_from_moments(joint, 3).correlations)
+    assert np.isnan(fit.tests().p_value[1:]).all() and np.isnan(fit.tests().pillai.p_value)
+    row = x[np.isnan(x).sum(axis=1) == 1][:1]
+    seen = ~np.isnan(row[0])
+    filled = joint.covariance[:3, :3][:, seen] @ np.linalg.solve(joint.covariance[:3, :3][np.ix_(seen, seen)], (row[0] - joint.mean[:3])[seen])
+    assert_allclose(fit.transform(row)[0], filled @ fit.x_weights, atol=1e-7)
+
+
+def test_the_printed_tests_of_incomplete_rows_keep_their_level():
+    model = simple_model(6, 1)
+    x = model.sample(1000 * 150).reshape(1000, 150, 6)
+    x[(x[..., :1] > 0) & (np.random.default_rng(1).random(x.shape) < 0.4) & (np.arange(6) > 0)] = np.nan
+    assert 0.03 <= np.mean(mv.efa(x, 1, rotation=None).goodness_of_fit().p_value < 0.05) <= 0.07
+    unrelated = np.roll(x[..., 3:], 1, axis=0)
+    assert 0.03 <= np.mean(mv.cca(x[..., :3], unrelated).tests().p_value[:, 0] < 0.05) <= 0.07

@@ -1,0 +1,212 @@
+"""Implicit derivatives against finite differences of the NumPy route, which never runs the derivative code."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from numpy.testing import assert_allclose
+from scipy.linalg import hadamard
+
+import jaxmv as mv
+from jaxmv._backend.arrays import constant
+from tests.support import *
+
+X = simulate(80, 6, 2, low=0.6)
+GAPS = np.where(np.isnan(with_holes(X, 0.08)), np.nan, 0)
+TWO = {"a": [0, 2, 4], "b": [1, 3, 5]}
+
+
+def blend(*arrays):
+    """One number that depends on every entry."""
+    return sum((a * a * constant(np.cos(1.7 * np.arange(np.prod(a.shape, dtype=int))).reshape(a.shape), a)).sum() for a in arrays)
+
+
+def of_fit(fit):
+    return blend(fit.loadings, fit.uniquenesses, fit.factor_correlation, fit.discrepancy)
+
+
+def ml(x):
+    fit = mv.efa(x, 2, weights=1 + x[:, 0] ** 2 / 4)
+    return of_fit(fit) + blend(fit.log_prob(x[:3]) / 8, fit.scores(x[:3], method="bartlett"), mv.discrepancy(fit, x[10:]))
+
+
+def principal_component(x):
+    fit = mv.efa(x, 2, method="principal_component", rotation="promax", standardize=False)
+    return of_fit(fit) + blend(fit.scores(x[:3], method="ten_berge"), fit.align(X[:6, :2], how="orthogonal").loadings)
+
+
+def confirmatory(x):
+    fit = mv.cfa(x, TWO, residual_covariances=[(0, 1)])
+    return of_fit(fit) + blend(fit.residual_covariances, fit.goodness_of_fit().p_value, fit.goodness_of_fit().rmsea_interval)
+
+
+def canonical(x):
+    fit = mv.cca(x[:, :2], x[:, 2:5], 1, confounds=x[:, 5:])
+    shrunken = mv.cca(x[:5, :5], x[:5, 5:], shrinkage=0.3 + x[0, 0] ** 2 / 50)
+    return blend(fit.correlations, fit.x_weights, fit.y_loadings, fit.tests().pillai.statistic, shrunken.x_weights)
+
+
+JOBS = {
+    "ml": ml,
+    "minres": lambda x: of_fit(mv.efa(x, 2, method="minres", rotation="oblimin", standardize=False)),
+    "principal_factor": lambda x: of_fit(mv.efa(x, 2, method="principal_factor", rotation=None)),
+    "principal_factor_once": lambda x: of_fit(mv.efa(x, 2, method="principal_factor_once", rotation="geomin")),
+    "principal_component": principal_component,
+    "cfa": confirmatory,
+    "cca": canonical,
+    "cca_loss": lambda x: mv.cca_loss(x[:, :3], x[:, 3:], 2, shrinkage=0.1 + x[0, 0] ** 2 / 50),
+    "fiml": lambda x: of_fit(mv.efa(x + constant(GAPS, x), 2, rotation=None, missing="fiml")),
+    "pairwise": lambda x: blend(mv.moments(x + constant(GAPS, x), missing="pairwise").covariance),
+}
+EVERY_RUN = {"cca_loss", "pairwise"}
+
+
+def each_job(*also):
+    marks = {name: () if name in EVERY_RUN | set(also) else pytest.mark.exhaustive for name in JOBS}
+    return pytest.mark.parametrize("name", [pytest.param(name, marks=mark) for name, mark in marks.items()])
+
+
+def direction_of(seed, like=X):
+    return np.random.default_rng(seed).normal(size=like.shape)
+
+
+@each_job("ml", "principal_factor", "cca")
+def test_jax_derivatives_equal_finite_differences_to_second_order(name, x64):
+    """Forward over reverse, so that both modes are tried."""
+    job = JOBS[name]
+    derivatives = jax.jit(lambda x, d: jax.jvp(jax.value_and_grad(job), (x,), (d,)))
+
+    @settings(max_examples=5)
+    @given(seeds)
+    def check(seed):
+        d, x = direction_of(seed), X + 0.05 * direction_of(seed + 1)
+        (_, gradient), (forward, curvature) = derivatives(x, d)
+        first, second = finite_differences(lambda t: job(x + t * d), 5e-3)
+        assert_close([forward, np.sum(gradient * d), np.sum(curvature * d)], [first, first, second], 1e-5)
+
+    check()
+
+
+@each_job("minres")
+def test_float32_gradients_are_within_a_percent(name):
+    gradient = np.asarray(jax.jit(jax.grad(JOBS[name]))(float32(X)))
+    for d in (gradient / np.abs(gradient).max(), direction_of(0)):
+        expected = finite_differences(lambda t, d=d: JOBS[name](X + t * d))[0]
+        assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient) * np.linalg.norm(d) / np.sqrt(X.size)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_pytorch_passes_gradcheck_and_gradgradcheck(name, torch):
+    directions, t = torch.tensor(np.stack([direction_of(0), direction_of(1)], axis=-1)), torch.zeros(2, dtype=torch.float64, requires_grad=True)
+
+    def job(t):
+        return JOBS[name](torch.tensor(X) + directions @ t)
+
+    assert torch.autograd.gradcheck(job, t, eps=1e-4, atol=1e-5, rtol=1e-4)
+    assert torch.autograd.gradgradcheck(job, t, eps=1e-4, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["ml", "minres", "principal_component"])
+@pytest.mark.parametrize("shape", [(200, 70), (30, 1100)], ids=["large", "wide"])
+def test_pytorch_differentiates_large_fits(method, shape, torch):
+    x = simulate(*shape, 2)
+    d, given = direction_of(0, x), torch.tensor(x, requires_grad=True)
+    blend(mv.efa(given, 2, method=method).loadings).backward()
+    expected = finite_differences(lambda t: blend(mv.efa(x + t * d, 2, method=method, tol=1e-11).loadings))[0]
+    assert_close(np.sum(given.grad.numpy() * d), expected, 1e-5)
+
+
+def test_jax_differentiates_wide_fits(x64):
+    x = simulate(30, 1100, 2)
+    d, gradient = direction_of(0, x), jax.jit(jax.grad(lambda x: blend(mv.efa(x, 2, rotation=None).loadings)))(x)
+    assert_close(np.sum(gradient * d), finite_differences(lambda t: blend(mv.efa(x + t * d, 2, rotation=None, tol=1e-11).loadings))[0], 1e-5)
+
+
+def test_a_tensor_never_loses_its_gradient_silently(torch):
+    x = torch.tensor(X, requires_grad=True)
+    for call in (lambda: mv.efa(x, 2, penalty=lambda m: jnp.sum(m.loadings**2)), lambda: mv.polychoric(x), lambda: mv.standard_errors(mv.efa(x, 2))):
+        with pytest.raises(TypeError, match="detach"):
+            call()
+    assert mv.bootstrap(mv.efa(x, 2), x, n_resamples=5).standard_errors.loadings.requires_grad
+    assert mv.parallel_analysis(x).eigenvalues.requires_grad
+    assert mv.moments([x[:40], x[40:]]).covariance.requires_grad
+
+
+def block_model(*sizes):
+    loadings = np.kron(np.diag(sizes), np.ones((3, 1)))
+    return loadings @ loadings.T + np.diag(1 - (loadings**2).sum(axis=1))
+
+
+def heywood_covariance():
+    covariance = block_model(0.7, 0.6)
+    covariance[:3, :3] = [[1, 0.9, 0.7], [0.9, 1, 0.4], [0.7, 0.4, 1]]
+    return covariance
+
+
+def test_derivatives_are_right_at_ties_exact_fits_and_bounds(x64):
+    def estimates(covariance):
+        fit = mv.efa(mv.Moments.from_covariance(covariance), 2, rotation="quartimin").align(np.kron(np.eye(2), np.ones((3, 1))))
+        return fit.uniquenesses, fit.loadings, fit.factor_correlation
+
+    jacobian, d = jax.jit(jax.jacrev(estimates)), direction_of(0, np.eye(6)) / 10
+    for covariance in (block_model(0.7, 0.7), block_model(0.8, 0.6), heywood_covariance()):
+        for index, slopes in enumerate(jacobian(covariance)):
+            with quietly():
+                expected = finite_differences(lambda t, c=covariance, i=index: estimates(c + t * (d + d.T))[i])[0]
+            assert_allclose(np.tensordot(slopes, d + d.T), expected, atol=1e-5)
+    assert not np.any(jacobian(heywood_covariance())[0][0])
+
+
+def test_spearmans_loading_has_its_textbook_derivatives_to_third_order(x64):
+    def loading(r12):
+        correlation = jnp.array([[1, r12, 0.64], [r12, 1, 0.67], [0.64, 0.67, 1]])
+        return mv.efa(mv.Moments.from_covariance(correlation), 1, rotation=None).loadings[0, 0]
+
+    def with_next(function):
+        return lambda r: (lambda values, slopes: (*values, slopes[-1]))(*jax.jvp(function, (r,), (1.0,)))
+
+    found = jax.jit(with_next(with_next(with_next(lambda r: (loading(r),)))))(0.67)
+    assert_allclose(found, 0.8 * np.array([1, 1 / 2, -1 / 4, 3 / 8]) / 0.67 ** np.arange(4), atol=1e-7)  # l = √(r12 r13 / r23).
+
+
+def test_the_leading_eigenpair_is_differentiable_beside_a_tie(x64):
+    def loadings(covariance):
+        return mv.efa(mv.Moments.from_covariance(covariance), 1, method="principal_component", standardize=False).loadings
+
+    slopes = jax.jvp(loadings, (jnp.diag(jnp.array([4.0, 1, 1])),), (jnp.ones((3, 3)),))[1]
+    assert_allclose(slopes[:, 0], [1 / 4, 2 / 3, 2 / 3])
+
+
+def test_tied_canonical_correlations_have_a_gradient(x64):
+    h = hadamard(8)[:, 1:5].astype(float)
+    x, y = h[:, :2], 0.6 * h[:, :2] + 0.8 * h[:, 2:]
+    assert_allclose(jax.jit(jax.grad(lambda x: mv.cca(x, y).correlations.sum()))(x), 0.1 * h[:, 2:], atol=1e-10)
+    gradient, curvature = jax.jit(lambda x, d: jax.jvp(jax.grad(lambda x: -mv.cca_loss(x, y, shrinkage=0)), (x,), (d,)))(x, d := direction_of(0, x))
+    assert_allclose(gradient, 0.1 * h[:, 2:], atol=1e-10)
+    assert_allclose(np.sum(curvature * d), finite_differences(lambda t: mv.cca(x + t * d, y).correlations.sum())[1], atol=1e-5)
+
+
+@pytest.mark.quick
+def test_the_loss_ignores_dead_units_in_float32():
+    x = X.copy()
+    x[:, 1], x[:, 2] = 0, 0.3
+    value, gradient = jax.value_and_grad(lambda x: mv.cca_loss(x[:, :3], x[:, 3:]))(float32(x))
+    assert_allclose(value, mv.cca_loss(X[:, :1], X[:, 3:]), atol=1e-5)
+    assert np.isfinite(gradient).all() and not gradient[:, 1:3].any()
+
+
+@pytest.mark.parametrize("name", ["ml", "minres"])
+def test_the_optimisers_closed_form_gradient_equals_autodiff(name, x64):
+    """On JAX the optimiser differentiates the objective, and elsewhere it uses the closed form. Equal gradients give
+    equal iterates, so a fit that is cut short is the same on both."""
+
+    @settings(max_examples=10)
+    @given(seeds)
+    def check(seed):
+        x = X + 0.5 * direction_of(seed)
+        with quietly():
+            found, expected = (mv.efa(a, 2, method=name, rotation=None, max_iter=2) for a in (jnp.asarray(x), x))
+        assert_allclose(found.uniquenesses, expected.uniquenesses, atol=1e-9)
+
+    check()
