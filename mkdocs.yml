@@ -4,6 +4,7 @@ theme:
   highlightjs: false
 exclude_docs: |
   __pycache__/
+  /grouped_names.py
 
 nav:
   - index.md
@@ -36,6 +37,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/grouped_names.py]
             filters: ["!^_"]
             heading_level: 3
             members_order: source
