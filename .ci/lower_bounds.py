@@ -10,5 +10,6 @@ for group in (project["dependencies"], *project["optional-dependencies"].values(
         if match := re.fullmatch(r"([\w.-]+)(?:\[.*\])?>=([\d.]+)", requirement):
             print("{}=={}".format(*match.groups()))
 
-# Later releases deprecate names that the oldest matplotlib uses, and the tests make warnings errors.
+# Later releases deprecate what the oldest matplotlib and scikit-learn use, and the tests make warnings errors.
 print("pyparsing<3.3")
+print("pytest<9")
