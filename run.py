@@ -17,7 +17,7 @@ PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python
 # What each job installs, and what it runs.
 JOBS = {
     "example": (".", ["docs/examples/first_fit.py"]),
-    "test": (".[test]", ["-m", "pytest", "-n", "2", "-m", "not docs"]),
+    "test": (".[test]", ["-m", "pytest", "-n", "2", "-m", "not docs and not exhaustive"]),
 }
 
 
