@@ -139,7 +139,7 @@ def block_model(*sizes):
 
 
 def heywood_covariance():
-    covariance = block_model(0.7, 0.6)
+    covariance = block_model(0.7, 0.85)
     covariance[:3, :3] = [[1, 0.9, 0.7], [0.9, 1, 0.4], [0.7, 0.4, 1]]
     return covariance
 

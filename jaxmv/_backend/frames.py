@@ -86,8 +86,8 @@ def frame_values(frame: Any, argument: str) -> np.ndarray:
     return values
 
 
-def check_header(given: list[Any], values: np.ndarray, argument: str) -> None:
-    """Refuse the two misreadings of a file that leave a table of numbers: a saved index, and a lost header."""
+def check_header(given: list[Any], values: np.ndarray, index: Any, argument: str) -> None:
+    """Refuse the misreadings of a file that leave a table of numbers: a saved index, a shift, and a lost header."""
     if not len(values) or not all(isinstance(name, str) for name in given):
         return
     unnamed = [bool(_INDEX_NAME.fullmatch(name.strip())) for name in given]
@@ -95,6 +95,11 @@ def check_header(given: list[Any], values: np.ndarray, argument: str) -> None:
         raise ValueError(
             f"`{argument}` has no header for {columns(tuple(given), unnamed)}. If that is a saved row index, read "
             "the file with `index_col=0`; if it comes from a stray separator, drop it; otherwise name it."
+        )
+    if index is not None and index.name is None and not index.is_unique and np.isnan(values[:, -1]).all():
+        raise ValueError(
+            f"`{argument}` has an empty last column and an index that repeats, as when each row of a file ends in a "
+            "separator, which shifts every column. Read the file with `index_col=False`."
         )
     if len(given) > 2 and all(matches := [_NUMBER_NAME.fullmatch(name) for name in given]):
         header = np.array([float(match[1]) for match in matches if match])

@@ -1,6 +1,5 @@
 """Decompositions that fail softly: a bad member of a batch gives NaN and leaves the others alone."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -134,7 +133,7 @@ def log_det(matrix: Array) -> Array:
 
 def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
     xp = namespace(matrix)
-    if xp is jnp or math.isfinite(xp.sum(matrix)):
+    if xp is jnp or bool(xp.isfinite(xp.sum(matrix))):
         return tuple(function(matrix))
     finite = xp.all(xp.isfinite(matrix), axis=(-2, -1))
     parts = function(xp.where(finite[..., None, None], matrix, 0.0))

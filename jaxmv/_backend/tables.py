@@ -120,8 +120,8 @@ def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | Non
             frame = frame if numbers == list(range(len(given))) else frame[:, numbers]
             given = frame.columns
         values = frame_values(frame, argument)
-        check_header(given, values, argument)
-        return Table(values, tuple(map(str, given)), frame.implementation.value, nw.maybe_get_index(frame))
+        check_header(given, values, index := nw.maybe_get_index(frame), argument)
+        return Table(values, tuple(map(str, given)), frame.implementation.value, index)
     if isinstance(x, Table):
         return x if wanted is None or x.names is None else x.pick(find_columns(x.names, wanted, f"`{argument}`"))
     values = as_array(x, argument)

@@ -88,8 +88,10 @@ def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: s
 
 def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> CanonicalFit:
     """Raise for what can be seen to be wrong, and drop the pairs beyond the blocks' ranks."""
-    crowded, varies = fields.pop("_crowded"), fields.pop("_varies")
-    if crowded.ndim == 0 and not is_traced(crowded):
+    crowded, varies, found = fields.pop("_crowded"), fields.pop("_varies"), fields["converged"]
+    if (joint := fields["_moments"]) is not None and joint._converged is not None:
+        fields["converged"] = found & joint._converged
+    if crowded.ndim == 0 and not is_traced(fields):
         p, ranks = fields["x_mean"].shape[-1], [int(to_numpy(fields[f"{side}_rank"])) for side in "xy"]
         for side, flat in zip("xy", np.split(~to_numpy(varies), [p]), strict=True):
             if flat.any():
@@ -112,7 +114,7 @@ def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> Ca
         CanonicalFit,
         **{"_likelihood_ratio": None, "_confound_names": None, "_missing": "auto"} | work.give(fields) | statics,
     )
-    if crowded.ndim == 0 and not is_traced(crowded) and not fit.converged:
+    if crowded.ndim == 0 and not is_traced(fit) and not found:
         checks.warn(["The leading pairs did not converge. Ask for all pairs, with `n_components=None`."])
     return fit
 

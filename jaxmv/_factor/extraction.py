@@ -10,7 +10,7 @@ from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import Given, Plan, is_dense, n_starts, resolved, solve_profiled
+from .profiled import RUNAWAY, Given, Plan, is_dense, n_starts, resolved, solve_profiled
 from .sensitivity import Conditions, newton_step
 from .shortcut import shortcut
 
@@ -126,9 +126,7 @@ def _solve(method: Method, plan: Plan, given: Given, limits: tuple[Any, Any]) ->
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
-    converged = found.converged
-    if plan.objective is LeastSquares:
-        converged = converged & resolved(plan, found, given.variances)
+    converged = found.converged & resolved(plan, found, given.variances, limits[0])
     return factors, found.x, found.at_bound, converged, found.n_iter
 
 
@@ -148,7 +146,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     if method.bounded:
         guess, lower, least = (objective.variables(a) for a in (guess, floor, least))
     else:
-        lower = least = xp.full_like(variances, -xp.inf)
+        lower = least = -RUNAWAY * variances
     restarts = method.bounded and (start is None or start.heywood is None)
     plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else ())
     k, x, at_bound, converged, n_iter = over_members(

@@ -26,7 +26,7 @@ from .exploratory import Exploratory
 from .goodness import GoodnessOfFit, goodness
 from .model import FactorModel, bare_model, orthogonal_loadings
 from .modification import ModificationIndices, modification_indices
-from .pipeline import Fields, fit_moments, rotation_fields, turned
+from .pipeline import Fields, fit_estimated, rotation_fields, turned
 from .routes import fit_rows
 from .scores import Ingredients, dual
 from .table import loadings_table
@@ -106,7 +106,7 @@ class FactorFit(FactorModel):
                 _rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
             )
         fit = updated(self, **fields, _recipe=Recipe(estimator, recipe.missing, recipe.columns, recipe.library))
-        if fit.converged.ndim == 0 and not is_traced(fit.converged):
+        if fit.converged.ndim == 0 and not is_traced(fit):
             checks.warn(rotation_problems(fit._rotation_converged, fit._collapsed))
         return fit
 
@@ -240,23 +240,28 @@ class FactorFit(FactorModel):
             return ""
         if np.isnan(n := to_numpy(self.n_obs)):
             return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
+        if n > p and self._full_information and np.isnan(to_numpy(self.discrepancy)):
+            return "the unrestricted model has no maximum"
         if n <= p or np.isnan(to_numpy(self.discrepancy)):
             return "there are no more rows than variables" if n <= p else "the sample covariance matrix is singular"
         return ""
+
+    def _advice(self) -> str:
+        estimator = self._recipe.estimator
+        if int(self.n_iter) >= estimator.limits.max_iter:
+            return "Try fewer factors, or a larger `max_iter`."
+        if estimator.method == "principal_factor" and to_numpy(self.heywood).any():
+            return 'A uniqueness falls without limit: use method="minres".'
+        if not estimator.standardize and estimator.method != "ml":
+            return "The variances may differ too much for this precision: standardise."
+        return "Try fewer factors, a larger `min_uniqueness`, or float64."
 
     def _problems(self) -> list[str]:
         """Of one concrete fit."""
         problems, estimator = [], self._recipe.estimator
         if not self.converged:
             if not self._extracted:
-                stopped = int(self.n_iter) >= estimator.limits.max_iter
-                raw = not estimator.standardize and estimator.method != "ml" and not stopped
-                advice = (
-                    "Standardise: the variances may differ too much."
-                    if raw
-                    else "Try fewer factors, or a larger `max_iter`."
-                )
-                problems.append(f"The fit did not converge in {int(self.n_iter)} iterations. {advice}")
+                problems.append(f"The fit did not converge in {int(self.n_iter)} iterations. {self._advice()}")
             if self._rotation_converged is not None:
                 problems += rotation_problems(self._rotation_converged, self._collapsed)
         if (heywood := to_numpy(self.heywood)).any():
@@ -372,8 +377,7 @@ def quiet_fit(
             moments = work.take(given._bare())
             warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
             ready = estimator.prepared(moments.mean.shape[-1], work)
-            fields = fit_moments(moments.mean, moments.covariance, moments.n_obs, ready, warm)
-            fields = work.give(fields | {"_moments": moments})
+            fields = work.give(fit_estimated(moments, ready, warm))
     statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
     return assemble(FactorFit, **{"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs})
 
@@ -381,7 +385,7 @@ def quiet_fit(
 def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:
     """``quiet_fit``, with one warning for what went wrong in a single concrete fit."""
     fit = quiet_fit(data, *args, **options)
-    if fit.converged.ndim == 0 and not is_traced(fit.converged):
+    if fit.converged.ndim == 0 and not is_traced(fit):
         fresh = not isinstance(data, Moments) and fit._kind() != "sample" and fit._moments is not None
         checks.warn(fit._problems() + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
     return fit

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from .._backend.arrays import Array, at_least, diagonal, epsilon, eye, full, namespace, nan_unless, outer
-from .._backend.control import kernel
+from .._backend.control import kernel, when
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import cholesky
 from .._backend.records import updated
-from .._moments.incomplete import Incomplete, maximize
+from .._moments.incomplete import Incomplete, first_step, maximize
 from .._moments.moments import Moments
 from .._moments.operators import Dense, wide_operator
 from .._moments.sample import on_any_sharding, unbiased
@@ -103,6 +103,12 @@ def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) 
     }
 
 
+def fit_estimated(moments: Moments, estimator: Estimator, warm: Warm | None) -> Fields:
+    """A fit of moments has not converged if they have not."""
+    fields = fit_moments(moments.mean, moments.covariance, moments.n_obs, estimator, warm) | {"_moments": moments}
+    return fields if moments._converged is None else fields | {"converged": fields["converged"] & moments._converged}
+
+
 @kernel
 def fit_moments(mean: Array, covariance: Array, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:
     return _fit(Sample.of(mean, Dense(covariance)), n_obs, estimator, warm)
@@ -146,9 +152,12 @@ def solve_incomplete(
 def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> Fields:
     """``moments`` are the saturated estimates, or only a start where there are too few rows for those."""
     xp, n_obs = namespace(moments.mean), moments.n_obs
+    start = stop_gradient((moments.mean, moments.covariance))
+    if moments._converged is not None:
+        start = when(~moments._converged, lambda: first_step(rows), start)
     solution, covariance, log_likelihood = solve_incomplete(
         rows,
-        (moments.mean, moments.covariance),
+        start,
         n_obs,
         estimator,
         warm,

@@ -30,6 +30,10 @@ from .._numerics.directions import Secants, capped, newton, quasi_newton
 from .._numerics.subspace import GUARDS, generic_basis, refine
 from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
 
+RUNAWAY = 20.0
+"""An unbounded uniqueness this many variances below zero is on its way to infinity, and is stopped."""
+
+_NOISE_LIMIT = (1e-5, 2e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _DENSE_UP_TO = 60
 _CLOSE_GAPS = (0.5, 0.3)  # Without a Heywood case, one start missed 4% of hard optima between these, and 33% below.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
@@ -86,7 +90,7 @@ def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Lead
         value, gradient = value_and_gradient(profile, x)
     else:
         value, gradient = objective.value(x, diagonal, spectrum), spectrum.gradient(diagonal)
-    slack = (64 * given.rounding) * (objective.weight(diagonal) + 2) + 0.125 * leading.noise[:, None]
+    slack = (64 * given.rounding) * (objective.weight(diagonal) + 2) + leading.noise[:, None] / 256
     noise = 0.125 * xp.sum(slack, axis=-1) + leading.noise * xp.sqrt(xp.abs(value) + 1)
     return Point(value, noise, gradient if plan.iterated else 0 * x, slack, given.unit, curvature, leading)
 
@@ -152,6 +156,7 @@ def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) ->
 
     unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
     steep = held & plan.objective.steep(point.gradient, unexplained, lower, leading.values[:, -plan.m - 1, None])
+    steep = steep & (leading.noise < _NOISE_LIMIT[epsilon(lower) > 1e-10])[:, None]
     return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
 
 
@@ -209,10 +214,14 @@ def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum
     return best_of_starts(partial(_run, plan, limits), given, starts, plan.n_starts, suspect, improves)
 
 
-def resolved(plan: Plan, found: Minimum, variances: Array) -> Array:
-    """Whether rounding left room for the smallest variable, which fails for raw variances that differ enormously."""
-    xp, leading = namespace(variances), found.warm
-    smallest = xp.min(variances, axis=-1)
+def resolved(plan: Plan, found: Minimum, variances: Array, tol: Any) -> Array:
+    """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
+    be short of the answer when uniquenesses, or raw variances, differ enormously."""
+    xp, leading, smallest = namespace(variances), found.warm, namespace(variances).min(variances, axis=-1)
+    unmatched = found.slopes * (plan.objective.uniquenesses(found.x) if plan.objective.slope else 1 / variances)
+    matched = xp.max(unmatched, axis=-1) <= epsilon(variances) ** 0.38 + 10 * tol
+    if plan.objective.slope:
+        return matched
     if not plan.iterated:
         smallest = xp.maximum(smallest, leading.values[:, -plan.m])
-    return (leading.noise <= 1e-2 * smallest) & (largest(found.x / variances) < 20)
+    return matched & (leading.noise <= 1e-2 * smallest) & (largest(found.x / variances) < 0.99 * RUNAWAY)

@@ -10,7 +10,7 @@ from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
 from .estimator import Estimator, Warm
 from .exploratory import Exploratory
-from .pipeline import Fields, fit_incomplete, fit_moments, fit_wide, is_replicate
+from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
 
 
 def _margins(rows: Observations) -> tuple[Any, Array]:
@@ -52,4 +52,4 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
             "_moments": moments,
             "_full_information": True,
         }
-    return fit_moments(moments.mean, moments.covariance, moments.n_obs, estimator, warm) | {"_moments": moments}
+    return fit_estimated(moments, estimator, warm)

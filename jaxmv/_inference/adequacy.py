@@ -64,7 +64,7 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
     if (p := moments.mean.shape[-1]) < 2:
         raise ValueError("`data` has one column, so it has no correlations.")
     result, regular = compute(_adequacy, moments.covariance, moments.n_obs, valid=moments.kind == "sample")
-    if regular.ndim == 0 and not is_traced(regular) and not regular:
+    if regular.ndim == 0 and not is_traced(moments) and not regular:
         if to_numpy(moments.n_obs) <= p:
             raise ValueError(f"`data` has no more rows than its {p} columns, so it has no partial correlations.")
         null = np.abs(np.linalg.eigh(to_numpy(moments.correlation))[1][:, 0])

@@ -8,13 +8,13 @@ import array_api_compat
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import is_array, to_numpy
+from .._backend.arrays import is_array, is_traced, to_numpy
 from .._backend.frames import as_frame
 from .._backend.records import updated
 from .._backend.tables import Table, read_table
 from .._backend.workspace import Workspace
 from .._report.progress import progress
-from .moments import Moments
+from .moments import Moments, merged
 from .observations import Observations, variances
 
 _FAN_IN = 8
@@ -38,33 +38,28 @@ def is_chunked(x: Any) -> bool:
 
 
 def _of_chunk(table: Table, weights: Any, counts: Any, missing: str) -> Moments | None:
-    """In float64 where the library has it, so that merging many chunks loses nothing. None if no row counts."""
+    """In float64 where the library has it, so that merging many chunks loses nothing. None without rows."""
     checks.square_limit(table.shape[-1], TOO_WIDE)
     if not table.shape[-2]:
         return None
     rows = Observations.read({"x": table}, weights, counts)
     moments = rows.complete_moments()
-    if not np.isfinite(variances(moments)).all():
-        empty = np.isnan(to_numpy(rows.values))
-        holes = empty & ~empty.all(axis=-1, keepdims=True)
-        if missing != "listwise":
+    if not is_traced(moments) and not np.isfinite(variances(moments)).all():
+        rows = rows.resolve("listwise", part=True)[0]
+        if missing != "listwise" and to_numpy(rows.n_missing).any():
+            empty = np.isnan(to_numpy(table.values).astype(float)).reshape(-1, table.shape[-1])
             rows.refuse(
-                holes.reshape(-1, table.shape[-1]).any(axis=0),
+                empty[~empty.all(axis=1)].any(axis=0),
                 "{argument} has empty cells in {columns}. One pass over chunks cannot use incomplete rows: "
                 'load the data, or drop those rows with `missing="listwise"`.',
             )
-        if empty.any(axis=-1).all():
-            return None
-        rows = rows.resolve("listwise")[0]
-        if not to_numpy(rows.totals[2]).any():
-            return None
         moments = rows.complete_moments()
     return updated(moments, names=table.names, _library=table.library)
 
 
 def _merged(*parts: Moments | None) -> Moments | None:
     present = [part for part in parts if part is not None]
-    return reduce(Moments.merge, present) if present else None
+    return reduce(merged, present) if present else None
 
 
 def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:
@@ -117,6 +112,6 @@ def _of_dask(x: Any, weights: Any, counts: Any, missing: str) -> tuple[Moments |
 
 def chunked_moments(x: Any, weights: Any, counts: Any, missing: str) -> Moments:
     result, example = (_of_dask if is_dask(x) else _of_iterable)(x, weights, counts, missing)
-    if result is None:
+    if result is None or (not is_traced(result) and not to_numpy(result._weight).any()):
         raise ValueError("`x` has no complete rows with weight. An iterator can be read only once.")
     return Workspace(example).give(result)

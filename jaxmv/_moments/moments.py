@@ -8,7 +8,7 @@ import numpy as np
 from .._backend import checks
 from .._backend.arrays import Array, constant, diagonal, is_array, is_traced, namespace, outer, symmetric, to_numpy
 from .._backend.checks import Names, columns, label
-from .._backend.control import kernel
+from .._backend.control import kernel, select
 from .._backend.frames import as_frame
 from .._backend.linalg import cholesky
 from .._backend.records import record, static, updated
@@ -109,8 +109,7 @@ class Moments(Summarized):
                 raise ValueError("Moments cannot be merged without `n_obs`.")
         if self.names and other.names and self.names != other.names:
             other = other._pick(find_columns(other.names, self.names, "`other`"))
-        merged = compute(_merge, self._bare(), other._bare())
-        return updated(merged, names=self.names or other.names, _library=self._library)
+        return merged(self, other)
 
     def _bare(self) -> "Moments":
         """Without names, so that one compiled kernel serves every set of them."""
@@ -157,7 +156,7 @@ def data_problems(moments: Moments) -> list[str]:
             f"It was repaired, which changed a correlation by at most {repair:.2g}."
         )
     if moments._converged is not None and not moments._converged:
-        problems.append("EM did not converge: there may be too few complete pairs, or columns that repeat others.")
+        problems.append("EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others.")
     return problems
 
 
@@ -179,17 +178,31 @@ def _from_covariance(matrix: Array, mean: Array, n_obs: Array, *, batch: tuple[i
     return plain_moments(xp.broadcast_to(mean, (*batch, p)) + 0, covariance + 0, n_obs, n_obs)
 
 
+def merged(a: Moments, b: Moments) -> Moments:
+    """Of the same variables in the same order."""
+    return updated(compute(_merge, a._bare(), b._bare()), names=a.names or b.names, _library=a._library)
+
+
 @kernel
 def _merge(a: Moments, b: Moments) -> Moments:
-    xp, weight = namespace(a.mean), a._weight + b._weight
+    xp = namespace(a.mean)
+
+    def settled(part: Moments) -> Moments:
+        """A part without weight has no moments of its own, and must add nothing."""
+        own = (part.mean, part.covariance, part.n_obs)
+        blank = (xp.zeros_like(part.mean), xp.zeros_like(part.covariance), xp.ones_like(part.n_obs))
+        mean, covariance, n_obs = select(part._weight == 0, blank, own)
+        return updated(part, mean=mean, covariance=covariance, n_obs=n_obs)
+
+    a, b, weight = settled(a), settled(b), a._weight + b._weight
     first, second, gap = a._weight / weight, b._weight / weight, b.mean - a.mean
     scatter = (first * second)[..., None, None] * outer(gap, gap)
     for share, part in ((first, a), (second, b)):
         scatter = scatter + (share * (1 - 1 / part.n_obs))[..., None, None] * part.covariance
-    unweighted = (a._weight == a.n_obs) & (b._weight == b.n_obs)
+    unweighted = ((a._weight == a.n_obs) | (first == 0)) & ((b._weight == b.n_obs) | (second == 0))
     n_obs = xp.where(unweighted, weight, 1 / (first**2 / a.n_obs + second**2 / b.n_obs))
-    merged = plain_moments(a.mean + second[..., None] * gap, unbiased(scatter, n_obs), n_obs, weight)
-    return updated(merged, n_missing=a.n_missing + b.n_missing)
+    both = plain_moments(a.mean + second[..., None] * gap, unbiased(scatter, n_obs), n_obs, weight)
+    return updated(both, n_missing=a.n_missing + b.n_missing)
 
 
 def _read_square(cov: Any) -> Table:

@@ -167,8 +167,11 @@ class Observations:
             start += table.shape[-1]
         return dataclasses.replace(self, tables=tables, **changes)
 
-    def resolve(self, missing: str) -> tuple["Observations", str]:
-        """Look for empty cells: the rows to use, and whether they are "complete", for "fiml" or for "pairwise"."""
+    def resolve(self, missing: str, *, part: bool = False) -> tuple["Observations", str]:
+        """Look for empty cells: the rows to use, and whether they are "complete", for "fiml" or for "pairwise".
+
+        A ``part`` of the data may lack a whole column.
+        """
         traced = is_traced(self.blocks)
         if traced and missing in ("auto", "raise"):
             return self, "complete"
@@ -180,7 +183,7 @@ class Observations:
         holes = empty & ~blank[..., None]
         n_missing = xp.sum(self._counting(~blank) * xp.sum(as_float(holes, x), axis=-1), axis=-1)
         seen = None if traced else to_numpy(empty)
-        if seen is not None and seen.ndim == 2:
+        if seen is not None and seen.ndim == 2 and not part:
             self.refuse(seen.all(axis=0), "{argument} has no values at all in {columns}. Drop what is empty.")
         some = traced or bool(xp.any(holes))
         if some and missing == "raise":

@@ -14,6 +14,7 @@ from .._backend.derivatives import stop_gradient
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
+_NARROW = 8  # Below this many columns XLA's product adds rows one by one, which costs float32 three digits.
 
 
 def side_by_side(blocks: list[Array]) -> Array:
@@ -54,10 +55,13 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
     return (shift + offset)[..., 0, :], products / size - offset.mT * offset
 
 
-def _gram(z: Array) -> Array:
-    """z'z. XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
-    if z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
-        return z.mT @ z
+def _gram(z: Array, share: Array | None) -> Array:
+    """z' diag(share) z. XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
+    weighted = z if share is None else z * share[..., None]
+    if z.shape[-1] < _NARROW:
+        return jnp.sum(outer(weighted, z), axis=-3)
+    if share is not None or z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
+        return weighted.mT @ z
     parts = jnp.array_split(z, 4, axis=-1)
     upper = {(i, j): parts[i].mT @ parts[j] for i in range(4) for j in range(i, 4)}
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
@@ -79,12 +83,12 @@ def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Ar
     share = None if weights is None else weights / jnp.sum(weights, axis=-1, keepdims=True)
 
     def average(rows: Array) -> Array:
-        return jnp.mean(rows, axis=-2, keepdims=True) if share is None else share[..., None, :] @ rows
+        return jnp.mean(rows, axis=-2, keepdims=True) if share is None else jnp.sum(share[..., None] * rows, axis=-2, keepdims=True)
 
     shift = stop_gradient(average(x))
     centred = x - shift
     offset = average(centred)
-    products = _gram(centred) / x.shape[-2] if share is None else (centred * share[..., None]).mT @ centred
+    products = _gram(centred, None) / x.shape[-2] if share is None else _gram(centred, share)
     covariance = products - offset.mT * offset
     varies = ~(diagonal(covariance) <= 256 * epsilon(x) * offset[..., 0, :] ** 2)
     return (shift + offset)[..., 0, :], covariance * outer(varies, varies)

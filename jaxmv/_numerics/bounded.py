@@ -8,6 +8,7 @@ from .._backend.control import iterate, perhaps, select
 
 _SHORTEST = 4.0**-7  # A step this short is taken even if the value rises: what rose was its error.
 _PATIENCE = 4  # Steps with a gradient that is all rounding, after which no further step can help.
+_DOUBT = 32  # A gradient within this many times its rounding error counts as a fraction of such a step.
 _BOUND_WIDTH = 1e-7
 _FIRST_GAIN = 3.0
 
@@ -29,6 +30,7 @@ class Minimum(NamedTuple):
     x: Array
     value: Array
     noise: Array
+    slopes: Array  # The size of each free variable's gradient.
     at_bound: Array
     converged: Array
     n_iter: Array
@@ -80,8 +82,9 @@ def minimize(
         low = x <= base.edge
         held = low & (point.gradient > 0)
         slopes = xp.where(held, 0.0, xp.abs(point.gradient))
-        slope, flat = xp.max(slopes / point.unit, axis=-1), xp.all(slopes <= point.slack, axis=-1)
-        quiet = base.quiet + xp.astype(flat, base.quiet.dtype)
+        slope, excess = xp.max(slopes / point.unit, axis=-1), xp.max(slopes / point.slack, axis=-1)
+        flat = excess <= _DOUBT
+        quiet = base.quiet + xp.where(flat, 1 / at_least(excess, 1.0), 0.0)
         settled = (slope * base.gain <= tol) | flat & (quiet >= _PATIENCE)
         stuck, length = base.length <= _SHORTEST, 0.25 * base.length
         accepted = (point.value <= base.value + point.noise) | stuck
@@ -93,10 +96,10 @@ def minimize(
         if problem.relax is not None and perhaps(blocked := held & converged[:, None]):
             lower = problem.relax(given, point, lower, blocked)
             converged, edge = converged & xp.all(lower == base.lower, axis=-1), edge_of(lower)
-            quiet = xp.where(settled, 0, quiet)
+            quiet = xp.where(settled, 0.0, quiet)
         finite = xp.isfinite(point.value)
         done = converged | stuck & ~finite | (count >= max_iter)
-        latest = Minimum(x, point.value, point.noise, low, converged & finite, count, point.warm)
+        latest = Minimum(x, point.value, point.noise, slopes, low, converged & finite, count, point.warm)
         if not perhaps(~done):
             return _State(done, base, latest)
         step, memory = problem.direction(given, x, point, ~held, base.memory)
@@ -110,8 +113,8 @@ def minimize(
     lower = lower + xp.zeros_like(x)
     no, zero, one = (full(shape, value, x) for value in (False, 0, 1.0))
     worst = one * xp.inf
-    base = _Accepted(x, worst, one, _FIRST_GAIN * one, xp.zeros_like(x), one, lower, edge_of(lower), zero, memory)
-    return iterate(advance, _State(no, base, Minimum(x, worst, one, x < x, no, zero, warm)), given).latest
+    base = _Accepted(x, worst, one, _FIRST_GAIN * one, xp.zeros_like(x), one, lower, edge_of(lower), 0 * one, memory)
+    return iterate(advance, _State(no, base, Minimum(x, worst, one, x, x < x, no, zero, warm)), given).latest
 
 
 def improves(new: Minimum, old: Minimum) -> Array:

@@ -159,7 +159,7 @@ def rotate(
         result = work.give(
             _rotate(work.array(table.values), prepared(chosen, settings, (p, m), work), settings=settings)
         )
-    if result.converged.ndim == 0 and not is_traced(result.converged):
+    if result.converged.ndim == 0 and not is_traced(result):
         checks.warn(rotation_problems(result.converged, result.collapsed))
     return updated(result, names=table.names, _title=describe(chosen, settings))
 

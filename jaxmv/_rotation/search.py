@@ -166,7 +166,7 @@ def _newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -
 
     def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
         axes = retract(axes)
-        return axes - linear_map(lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1)), gradient(axes, inputs))
+        return axes - linear_map(lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent), gradient(axes, inputs))
 
     return step
 

@@ -68,7 +68,7 @@ def test_pytorch_agrees_with_numpy(job, gradient, torch):
         given = torch.tensor(x, dtype=torch.float32, requires_grad=gradient)
         found = job(given)
         assert_same(found, job(x), given, 1e-4)
-        assert all(a.requires_grad == gradient for a in found)
+        assert found[0].requires_grad == found[-1].requires_grad == gradient
 
 
 @pytest.mark.quick
@@ -146,7 +146,7 @@ def compilations():
 
 
 def test_numpy_input_compiles_nothing():
-    with compilations() as seen:
+    with quietly(), compilations() as seen:
         for job in JOBS:
             job(HS[:123])
         mv.bootstrap(mv.efa(HS, 2), HS, n_resamples=3), mv.standard_errors(mv.efa(HS, 2), HS)

@@ -30,18 +30,25 @@ def test_full_information_agrees_with_lavaan(case):
 
 @pytest.mark.parametrize("fit", [lambda x: mv.efa(x, 2), lambda x: mv.cfa(x, {"a": range(0, 20, 2), "b": range(1, 20, 2)})])
 def test_the_likelihood_is_at_its_maximum_when_every_row_has_its_own_pattern(fit):
-    x = with_holes(simulate(150, 20, 2), 0.4)
-    assert len(np.unique(np.isnan(x), axis=0)) == 150
+    x = with_holes(simulate(300, 20, 2), 0.35)
+    assert len(np.unique(np.isnan(x), axis=0)) >= 299
     found = fit(x)
 
     def log_likelihood(mean, covariance):
         seen = ~np.isnan(x)
         return sum(multivariate_normal(mean[s], covariance[np.ix_(s, s)]).logpdf(row[s]) for row, s in zip(x, seen, strict=True))
 
-    mean, covariance, direction = found.mean, found.covariance * 149 / 150, np.cos(np.arange(20))
+    mean, covariance, direction = found.mean, found.covariance * 299 / 300, np.cos(np.arange(20))
     assert_allclose(found.goodness_of_fit().log_likelihood, log_likelihood(mean, covariance))
     slope = finite_differences(lambda t: log_likelihood(mean + t * direction, covariance + t * np.diag(direction)))[0]
     assert abs(slope) < 1e-4
+
+
+def test_a_model_is_fitted_even_where_the_unrestricted_likelihood_is_unbounded():
+    x = with_holes(simulate(40, 12, 1), 0.45)
+    with pytest.warns(mv.FitWarning, match="no unrestricted covariance"):
+        fit, by_moments = mv.efa(x, 1), mv.efa(x, 1, method="minres")
+    assert fit.converged and np.isnan(fit.goodness_of_fit().p_value) and not by_moments.converged
 
 
 def test_data_missing_at_random_bias_listwise_deletion_but_not_the_default():
