@@ -150,7 +150,9 @@ def float32(values):
 def finite_differences(function, step=1e-3):
     """The first and second derivatives at zero, from five points."""
     v = [np.asarray(function(k * step), dtype=float) for k in range(-2, 3)]
-    return (v[0] - 8 * v[1] + 8 * v[3] - v[4]) / (12 * step), (16 * (v[1] + v[3]) - 30 * v[2] - v[0] - v[4]) / (12 * step**2)
+    return (v[0] - 8 * v[1] + 8 * v[3] - v[4]) / (12 * step), (16 * (v[1] + v[3]) - 30 * v[2] - v[0] - v[4]) / (
+        12 * step**2
+    )
 
 
 def peak_memory(function):
@@ -167,7 +169,11 @@ def run_python(script, **environment):
     """Run a script in a fresh process, from the project's root."""
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
-        cwd=REFERENCE.parents[1], env=os.environ | environment, capture_output=True, text=True, timeout=240,
+        cwd=REFERENCE.parents[1],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
     )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout

@@ -10,7 +10,7 @@ from scipy.linalg import hadamard
 
 import jaxmv as mv
 from jaxmv._backend.arrays import constant
-from tests.support import *
+from tests.support import assert_close, finite_differences, float32, quietly, seeds, simulate, with_holes
 
 X = simulate(80, 6, 2, low=0.6)
 GAPS = np.where(np.isnan(with_holes(X, 0.08)), np.nan, 0)
@@ -19,7 +19,10 @@ TWO = {"a": [0, 2, 4], "b": [1, 3, 5]}
 
 def blend(*arrays):
     """One number that depends on every entry."""
-    return sum((a * a * constant(np.cos(1.7 * np.arange(np.prod(a.shape, dtype=int))).reshape(a.shape), a)).sum() for a in arrays)
+    return sum(
+        (a * a * constant(np.cos(1.7 * np.arange(np.prod(a.shape, dtype=int))).reshape(a.shape), a)).sum()
+        for a in arrays
+    )
 
 
 def of_fit(fit):
@@ -28,7 +31,9 @@ def of_fit(fit):
 
 def ml(x):
     fit = mv.efa(x, 2, weights=1 + x[:, 0] ** 2 / 4)
-    return of_fit(fit) + blend(fit.log_prob(x[:3]) / 8, fit.scores(x[:3], method="bartlett"), mv.discrepancy(fit, x[10:]))
+    return of_fit(fit) + blend(
+        fit.log_prob(x[:3]) / 8, fit.scores(x[:3], method="bartlett"), mv.discrepancy(fit, x[10:])
+    )
 
 
 def principal_component(x):
@@ -38,7 +43,9 @@ def principal_component(x):
 
 def confirmatory(x):
     fit = mv.cfa(x, TWO, residual_covariances=[(0, 1)])
-    return of_fit(fit) + blend(fit.residual_covariances, fit.goodness_of_fit().p_value, fit.goodness_of_fit().rmsea_interval)
+    return of_fit(fit) + blend(
+        fit.residual_covariances, fit.goodness_of_fit().p_value, fit.goodness_of_fit().rmsea_interval
+    )
 
 
 def canonical(x):
@@ -93,12 +100,17 @@ def test_float32_gradients_are_within_a_percent(name):
     gradient = np.asarray(jax.jit(jax.grad(JOBS[name]))(float32(X)))
     for d in (gradient / np.abs(gradient).max(), direction_of(0)):
         expected = finite_differences(lambda t, d=d: JOBS[name](X + t * d))[0]
-        assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient) * np.linalg.norm(d) / np.sqrt(X.size)
+        assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient) * np.linalg.norm(d) / np.sqrt(
+            X.size
+        )
 
 
 @pytest.mark.parametrize("name", JOBS)
 def test_pytorch_passes_gradcheck_and_gradgradcheck(name, torch):
-    directions, t = torch.tensor(np.stack([direction_of(0), direction_of(1)], axis=-1)), torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    directions, t = (
+        torch.tensor(np.stack([direction_of(0), direction_of(1)], axis=-1)),
+        torch.zeros(2, dtype=torch.float64, requires_grad=True),
+    )
 
     def job(t):
         return JOBS[name](torch.tensor(X) + directions @ t)
@@ -120,12 +132,20 @@ def test_pytorch_differentiates_large_fits(method, shape, torch):
 def test_jax_differentiates_wide_fits(x64):
     x = simulate(30, 1100, 2)
     d, gradient = direction_of(0, x), jax.jit(jax.grad(lambda x: blend(mv.efa(x, 2, rotation=None).loadings)))(x)
-    assert_close(np.sum(gradient * d), finite_differences(lambda t: blend(mv.efa(x + t * d, 2, rotation=None, tol=1e-11).loadings))[0], 1e-5)
+    assert_close(
+        np.sum(gradient * d),
+        finite_differences(lambda t: blend(mv.efa(x + t * d, 2, rotation=None, tol=1e-11).loadings))[0],
+        1e-5,
+    )
 
 
 def test_a_tensor_never_loses_its_gradient_silently(torch):
     x = torch.tensor(X, requires_grad=True)
-    for call in (lambda: mv.efa(x, 2, penalty=lambda m: jnp.sum(m.loadings**2)), lambda: mv.polychoric(x), lambda: mv.standard_errors(mv.efa(x, 2))):
+    for call in (
+        lambda: mv.efa(x, 2, penalty=lambda m: jnp.sum(m.loadings**2)),
+        lambda: mv.polychoric(x),
+        lambda: mv.standard_errors(mv.efa(x, 2)),
+    ):
         with pytest.raises(TypeError, match="detach"):
             call()
     assert mv.bootstrap(mv.efa(x, 2), x, n_resamples=5).standard_errors.loadings.requires_grad
@@ -146,7 +166,9 @@ def heywood_covariance():
 
 def test_derivatives_are_right_at_ties_exact_fits_and_bounds(x64):
     def estimates(covariance):
-        fit = mv.efa(mv.Moments.from_covariance(covariance), 2, rotation="quartimin").align(np.kron(np.eye(2), np.ones((3, 1))))
+        fit = mv.efa(mv.Moments.from_covariance(covariance), 2, rotation="quartimin").align(
+            np.kron(np.eye(2), np.ones((3, 1)))
+        )
         return fit.uniquenesses, fit.loadings, fit.factor_correlation
 
     jacobian, d = jax.jit(jax.jacrev(estimates)), direction_of(0, np.eye(6)) / 10
@@ -167,12 +189,16 @@ def test_spearmans_loading_has_its_textbook_derivatives_to_third_order(x64):
         return lambda r: (lambda values, slopes: (*values, slopes[-1]))(*jax.jvp(function, (r,), (1.0,)))
 
     found = jax.jit(with_next(with_next(with_next(lambda r: (loading(r),)))))(0.67)
-    assert_allclose(found, 0.8 * np.array([1, 1 / 2, -1 / 4, 3 / 8]) / 0.67 ** np.arange(4), atol=1e-7)  # l = √(r12 r13 / r23).
+    assert_allclose(
+        found, 0.8 * np.array([1, 1 / 2, -1 / 4, 3 / 8]) / 0.67 ** np.arange(4), atol=1e-7
+    )  # l = √(r12 r13 / r23).
 
 
 def test_the_leading_eigenpair_is_differentiable_beside_a_tie(x64):
     def loadings(covariance):
-        return mv.efa(mv.Moments.from_covariance(covariance), 1, method="principal_component", standardize=False).loadings
+        return mv.efa(
+            mv.Moments.from_covariance(covariance), 1, method="principal_component", standardize=False
+        ).loadings
 
     slopes = jax.jvp(loadings, (jnp.diag(jnp.array([4.0, 1, 1])),), (jnp.ones((3, 3)),))[1]
     assert_allclose(slopes[:, 0], [1 / 4, 2 / 3, 2 / 3])
@@ -182,9 +208,13 @@ def test_tied_canonical_correlations_have_a_gradient(x64):
     h = hadamard(8)[:, 1:5].astype(float)
     x, y = h[:, :2], 0.6 * h[:, :2] + 0.8 * h[:, 2:]
     assert_allclose(jax.jit(jax.grad(lambda x: mv.cca(x, y).correlations.sum()))(x), 0.1 * h[:, 2:], atol=1e-10)
-    gradient, curvature = jax.jit(lambda x, d: jax.jvp(jax.grad(lambda x: -mv.cca_loss(x, y, shrinkage=0)), (x,), (d,)))(x, d := direction_of(0, x))
+    gradient, curvature = jax.jit(
+        lambda x, d: jax.jvp(jax.grad(lambda x: -mv.cca_loss(x, y, shrinkage=0)), (x,), (d,))
+    )(x, d := direction_of(0, x))
     assert_allclose(gradient, 0.1 * h[:, 2:], atol=1e-10)
-    assert_allclose(np.sum(curvature * d), finite_differences(lambda t: mv.cca(x + t * d, y).correlations.sum())[1], atol=1e-5)
+    assert_allclose(
+        np.sum(curvature * d), finite_differences(lambda t: mv.cca(x + t * d, y).correlations.sum())[1], atol=1e-5
+    )
 
 
 @pytest.mark.quick
@@ -210,3 +240,15 @@ def test_the_optimisers_closed_form_gradient_equals_autodiff(name, x64):
         assert_allclose(found.uniquenesses, expected.uniquenesses, atol=1e-9)
 
     check()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's forward mode calls it.
+def test_pytorchs_forward_mode_and_functional_transforms_agree_with_backward(torch):
+    x, d = torch.tensor(X, requires_grad=True), torch.tensor(direction_of(0))
+    JOBS["minres"](x).backward()
+    assert_allclose(torch.func.grad(JOBS["minres"])(x.detach()), x.grad, atol=1e-9)
+    with torch.autograd.forward_ad.dual_level():
+        found = torch.autograd.forward_ad.unpack_dual(
+            JOBS["minres"](torch.autograd.forward_ad.make_dual(x.detach(), d))
+        )
+    assert_allclose(found.tangent, (x.grad * d).sum())

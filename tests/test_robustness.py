@@ -20,7 +20,11 @@ ROTATIONS = [None, "varimax", "oblimin", "geomin", "promax", "quartimax", "bentl
 def generate(seed, n, p, m):
     random = np.random.default_rng(seed)
     true = random.integers(0, m + 2)
-    loadings = random.normal(size=(p, true)) * (random.random((p, true)) < random.uniform(0.3, 1)) * 10 ** random.uniform(-1, 0.5)
+    loadings = (
+        random.normal(size=(p, true))
+        * (random.random((p, true)) < random.uniform(0.3, 1))
+        * 10 ** random.uniform(-1, 0.5)
+    )
     noise = 10 ** random.uniform(-4, 0, p) if seed % 4 == 1 else 10 ** random.uniform(-4, 0) if seed % 4 == 2 else 1
     x = random.normal(size=(n, true)) @ loadings.T + noise * random.standard_t(random.choice([2, 50]), (n, p))
     if random.random() < 0.25:
@@ -34,7 +38,10 @@ def check_factors(x, m, method, rotation, tolerance):
     fit = jax.tree.map(np.asarray, mv.efa(x, m, method=method, rotation=rotation))
     if not fit.converged:
         return "flagged"
-    loadings, uniquenesses = (fit.loadings @ np.linalg.cholesky(fit.factor_correlation)).astype(float), fit.uniquenesses.astype(float)
+    loadings, uniquenesses = (
+        (fit.loadings @ np.linalg.cholesky(fit.factor_correlation)).astype(float),
+        fit.uniquenesses.astype(float),
+    )
     assert np.isfinite(loadings).all() and np.isfinite(uniquenesses).all()
     assert ((uniquenesses > 0) | fit.heywood).all()
     correlation = np.corrcoef(np.asarray(x, float).T)
@@ -43,7 +50,9 @@ def check_factors(x, m, method, rotation, tolerance):
     residual = correlation - loadings @ loadings.T - np.diag(uniquenesses * (method != "principal_component"))
     weighted = loadings / uniquenesses[:, None] if method == "ml" else loadings
     if method != "principal_factor_once":
-        assert np.abs(residual @ np.linalg.svd(weighted, full_matrices=False)[0] * (np.linalg.svd(weighted)[1] > 1e-3)).max() < tolerance
+        span, sizes, _ = np.linalg.svd(weighted, full_matrices=False)
+        # An error in the loadings shows in the residual multiplied by their length.
+        assert np.abs(residual @ span[:, sizes > 1e-3]).max(initial=0) < tolerance * max(1, np.linalg.norm(loadings, 2))
     if not fixed:
         assert np.abs(np.where(fit.heywood, np.maximum(residual.diagonal(), 0), residual.diagonal())).max() < tolerance
     return "right"
@@ -56,7 +65,10 @@ def check_pairs(x, tolerance):
         return "flagged"
     z = np.asarray(x[:, : 2 * p], float)
     z = (z - z.mean(axis=0)) / z.std(axis=0)
-    bases = [np.linalg.svd(block, full_matrices=False)[0][:, : int(rank)] for block, rank in zip(np.hsplit(z, 2), (fit.x_rank, fit.y_rank), strict=True)]
+    bases = [
+        np.linalg.svd(block, full_matrices=False)[0][:, : int(rank)]
+        for block, rank in zip(np.hsplit(z, 2), (fit.x_rank, fit.y_rank), strict=True)
+    ]
     np.testing.assert_allclose(fit.correlations, np.linalg.svd(bases[0].T @ bases[1], compute_uv=False), atol=tolerance)
     return "right"
 

@@ -10,10 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 
-from .arrays import Array, arange, expand, is_array, is_jax, namespace
+from .arrays import Array, arange, expand, is_array, is_jax, is_torch, namespace, to_numpy
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+
+TENSORS_ON_HOST = True
+"""Whether solvers take CPU tensors to NumPy. Tests turn it off, to run the code that a GPU would."""
 
 CHUNK = 2**21
 """Numbers in one working array when a job is done in pieces: 16 MiB of float64."""
@@ -128,7 +131,8 @@ def over_members(function: Callable[[Any, Any], T], batch: tuple[int, ...], data
     ``size`` is about the number of values that one member works on. On a CPU, JAX takes members one at a time,
     under a caller's ``vmap`` too, so that none waits for the slowest or pays for another's restarts.
     """
-    xp, count = namespace(first_array(data)), math.prod(batch)
+    like, count = first_array(data), math.prod(batch)
+    xp = namespace(like)
     if xp is jnp:
 
         def one(member: Any, shared: Any) -> T:
@@ -138,6 +142,9 @@ def over_members(function: Callable[[Any, Any], T], batch: tuple[int, ...], data
         for _ in batch:
             mapped = jax.vmap(mapped, in_axes=(0, None))
         return mapped(data, shared)
+    if TENSORS_ON_HOST and is_torch(like) and like.device.type == "cpu":  # NumPy's overhead is a fraction of PyTorch's.
+        data, shared = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, (data, shared))
+        return jax.tree.map(lambda a: xp.asarray(np.array(a)), over_members(function, batch, data, shared, size))
     if not batch:
         return jax.tree.map(lambda a: a[0, ...], function(jax.tree.map(lambda a: a[None, ...], data), shared))
     flat = jax.tree.map(lambda a: xp.reshape(a, (count, *a.shape[len(batch) :])), data)

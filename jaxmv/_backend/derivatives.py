@@ -6,7 +6,7 @@ standard errors pass through is analytic: it takes signs, orders and maxima of s
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -95,53 +95,19 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
         return _implicit_jax(make_step, solution, inputs)
     if not any(map(carries_derivative, jax.tree.leaves(inputs))):
         return solution
+    if not is_torch(first_array(solution)):
+        return _stepped(solution, inputs, make_step, 1)
+    from . import torch_rules
+
+    return torch_rules.implicit(solution, inputs, partial(_stepped, make_step=make_step))
+
+
+def _stepped(solution: T, inputs: Any, make_step: Callable[[T, Any], Step], order: int) -> T:
+    """The same values. Each step makes one more order of their derivatives right."""
     step = make_step(solution, stop_gradient(inputs))
-    for _ in range(2 if is_torch(first_array(solution)) else 1):  # Each step makes one more order right.
+    for _ in range(order):
         solution = jax.tree.map(lambda a, b: stop_gradient(a) + change(b), solution, step(solution, inputs))
     return solution
-
-
-@cache
-def _torch_functions() -> tuple[Any, Any]:
-    import torch
-
-    class LinearMap(torch.autograd.Function):
-        @staticmethod
-        def forward(b: Array, apply: Linear, transpose: Linear) -> Array:
-            return apply(b).clone()
-
-        @staticmethod
-        def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
-            _, ctx.map, ctx.transpose = inputs
-
-        @staticmethod
-        def backward(ctx: Any, cotangent: Array) -> Any:
-            return LinearMap.apply(cotangent, ctx.transpose, ctx.map), None, None
-
-        @staticmethod
-        def jvp(ctx: Any, tangent: Array, *_: Any) -> Array:
-            return LinearMap.apply(tangent, ctx.map, ctx.transpose)
-
-    class WithGradient(torch.autograd.Function):
-        @staticmethod
-        def forward(value: Array, x: Array, gradient: Linear) -> Array:
-            return value.clone()
-
-        @staticmethod
-        def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
-            ctx.save_for_backward(inputs[1])
-            ctx.save_for_forward(inputs[1])
-            ctx.gradient = inputs[2]
-
-        @staticmethod
-        def backward(ctx: Any, cotangent: Array) -> Any:
-            return None, cotangent[..., None, None] * ctx.gradient(*ctx.saved_tensors), None
-
-        @staticmethod
-        def jvp(ctx: Any, _: Any, tangent: Array, __: Any) -> Array:
-            return (ctx.gradient(*ctx.saved_tensors) * tangent).sum((-2, -1))
-
-    return LinearMap, WithGradient
 
 
 def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Array:
@@ -151,7 +117,9 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
     if is_jax(b):
         return jax.lax.custom_linear_solve(lambda v: v, b, lambda _, v: apply(v), lambda _, v: transpose(v))
     if is_torch(b):
-        return _torch_functions()[0].apply(b, apply, transpose)
+        from . import torch_rules
+
+        return torch_rules.LinearMap.apply(b, apply, transpose)
     return 1j * _COMPLEX_STEP * apply(b.imag / _COMPLEX_STEP) if _is_complex(b) else b
 
 
@@ -170,7 +138,11 @@ def with_gradient(value: Array, x: Array, gradient: Callable[[Array, Any], Array
     """Give a stopped scalar function of the matrix ``x`` the differentiable ``gradient(x, known)``."""
     if is_jax(x):
         return _with_gradient_jax(gradient, value, x, known)
-    return _torch_functions()[1].apply(value, x, lambda x: gradient(x, known)) if carries_derivative(x) else value
+    if not carries_derivative(x):
+        return value
+    from . import torch_rules
+
+    return torch_rules.WithGradient.apply(value, x, lambda x: gradient(x, known))
 
 
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
@@ -192,18 +164,9 @@ def linearize_both_ways(function: Callable[[Array], Array], x: Array) -> tuple[L
     if is_jax(x):
         forward = jax.linearize(function, x)[1]
         return forward, lambda v: jax.linear_transpose(forward, x)(v)[0]
-    import torch
+    from . import torch_rules
 
-    with torch.enable_grad():
-        x = x.detach().requires_grad_()
-        y = function(x)
-
-    def push(v: Array) -> Array:
-        with torch.enable_grad():
-            probe = torch.zeros_like(y, requires_grad=True)
-            return torch.autograd.grad(torch.autograd.grad(y, x, probe, create_graph=True), probe, v)[0]
-
-    return push, lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0]
+    return torch_rules.linearize_both_ways(function, x)
 
 
 def directional_derivatives(function: Callable[[Array], T], x: Array, directions: Array) -> T:

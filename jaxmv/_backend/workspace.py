@@ -37,11 +37,18 @@ class Workspace:
         also: Trees whose arrays can set the library, but leave the dtype alone.
         jax_function: Whether a user's JAX function takes part.
         host: Whether the work is NumPy's whatever the input.
+        own_dtype: Whether to work in the input's dtype in any library.
         uncompiled: Whether concrete JAX arrays on a CPU go to NumPy too, for a job that is seldom repeated.
     """
 
     def __init__(
-        self, *data: Any, also: Any = (), jax_function: bool = False, host: bool = False, uncompiled: bool = False
+        self,
+        *data: Any,
+        also: Any = (),
+        jax_function: bool = False,
+        host: bool = False,
+        uncompiled: bool = False,
+        own_dtype: bool = False,
     ) -> None:
         main = [a for a in jax.tree.leaves(data) if is_array(a)]
         arrays = main + [a for a in jax.tree.leaves(also) if is_array(a)]
@@ -71,7 +78,7 @@ class Workspace:
         if uncompiled and xp is jnp and not is_traced(arrays):
             host = host or all(device.platform == "cpu" for device in self._like.devices())
         self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
-        self.dtype = self._result if self.xp is xp is jnp else self.xp.float64
+        self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:

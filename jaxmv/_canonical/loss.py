@@ -55,5 +55,5 @@ def cca_loss(x: Any, y: Any, n_components: int | None = None, *, shrinkage: Any 
     if first.shape[-2] < 2:
         raise ValueError("`x` has fewer than 2 rows, so it has no correlations.")
     k = n_pairs(n_components, min(first.shape[-1], second.shape[-1]))
-    with Workspace(first.values, second.values, also=shrinkage) as work:
+    with Workspace(first.values, second.values, also=shrinkage, own_dtype=True) as work:
         return work.give(_loss(work.array(first.values), work.array(second.values), work.take(shrinkage), k=k))

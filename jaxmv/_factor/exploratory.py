@@ -71,7 +71,9 @@ class Exploratory(Estimator):
         return UserFunction.trace(self.penalty, example, "penalty")
 
     def arrays(self, p: int) -> Any:
-        penalty = None if self.penalty is None else self._traced_penalty(p, jax.dtypes.canonicalize_dtype(float)).tracers()
+        penalty = (
+            None if self.penalty is None else self._traced_penalty(p, jax.dtypes.canonicalize_dtype(float)).tracers()
+        )
         return self.limits, arrays_in(self.criterion, (p, self.m)), penalty
 
     def prepared(self, p: int, work: Workspace) -> "Exploratory":

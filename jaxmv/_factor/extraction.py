@@ -15,7 +15,9 @@ from .sensitivity import Conditions, newton_step
 from .shortcut import shortcut
 
 FLOOR = 0.005
-_SHORTCUT_SIZES = range(33, 400)  # With fewer variables Newton's steps are as cheap, and with more the products dominate.
+_SHORTCUT_SIZES = range(
+    33, 400
+)  # With fewer variables Newton's steps are as cheap, and with more the products dominate.
 
 
 class Method(NamedTuple):

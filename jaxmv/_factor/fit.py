@@ -100,7 +100,9 @@ class FactorFit(FactorModel):
         )
         estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False)
         rotator = updated(estimator, penalty=None)
-        with Workspace(self.loadings, also=rotator.arrays(self.loadings.shape[-2]), jax_function=rotator.needs_jax) as work:
+        with Workspace(
+            self.loadings, also=rotator.arrays(self.loadings.shape[-2]), jax_function=rotator.needs_jax
+        ) as work:
             model = work.take(self.model._bare())
             fields = work.give(
                 _rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))

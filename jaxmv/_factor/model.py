@@ -306,7 +306,11 @@ class FactorModel(Summarized):
         parts = [Grid(rows, table), Grid(labels, factors)]
         if self.residual_pairs:
             pairs = [f"{rows[i]}, {rows[j]}" for i, j in self.residual_pairs]
-            parts.append(Grid(pairs, {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}))
+            parts.append(
+                Grid(
+                    pairs, {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}
+                )
+            )
         return parts
 
     def _report(self) -> Report:
@@ -364,7 +368,10 @@ def _variance_explained(model: Any) -> Array:
 @kernel
 def residual_correlations(model: FactorModel) -> Array:
     xp = namespace(model.loadings)
-    first, second = (xp.take(model.uniquenesses, constant(side, model.loadings), axis=-1) for side in np.array(model.residual_pairs).T)
+    first, second = (
+        xp.take(model.uniquenesses, constant(side, model.loadings), axis=-1)
+        for side in np.array(model.residual_pairs).T
+    )
     return model.residual_covariances / xp.sqrt(first * second)
 
 

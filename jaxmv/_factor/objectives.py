@@ -5,7 +5,6 @@ Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) 
 is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 """
 
-import math
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, at_least, namespace
@@ -87,8 +86,8 @@ class Likelihood:
         return -xp.log1p(at_least(-gradient, -0.999))
 
     @staticmethod
-    def lowered(lower: Array) -> Array:
-        return lower - math.log(10)
+    def lowered(lower: Array, factor: Array) -> Array:
+        return lower - namespace(lower).log(factor)
 
     @staticmethod
     def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
@@ -135,8 +134,8 @@ class LeastSquares:
         return (xp.sum(diagonal * diagonal, axis=-1) - spectrum.kept_sum(squares)) / 2
 
     @staticmethod
-    def lowered(lower: Array) -> Array:
-        return lower / 10
+    def lowered(lower: Array, factor: Array) -> Array:
+        return lower / factor
 
     @staticmethod
     def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:

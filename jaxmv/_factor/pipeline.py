@@ -126,7 +126,7 @@ def fit_wide(
     return on_any_sharding(run, margins, x, n_obs, estimator, warm)
 
 
-def _restrict(scatter: Array, warm: Warm, parameters: tuple[Estimator, Array]) -> tuple[Array, Array, Warm]:
+def restrict(scatter: Array, warm: Warm, parameters: tuple[Estimator, Array]) -> tuple[Array, Array, Warm]:
     estimator, n_obs = parameters
     solution = estimator.solve(Sample.of(warm.model.mean, Dense(unbiased(scatter, n_obs))), warm)
     model = solution.model
@@ -141,7 +141,7 @@ def solve_incomplete(
     mean, covariance = stop_gradient(start)
     first = stop_gradient(estimator).solve(Sample.of(mean, Dense(covariance)), warm)
     scatter = covariance * (1 - 1 / stop_gradient(n_obs))[..., None, None]
-    found = maximize(rows, (mean, scatter), _restrict, Warm(first.model, first.heywood), (estimator, n_obs), tol)
+    found = maximize(rows, (mean, scatter), restrict, Warm(first.model, first.heywood), (estimator, n_obs), tol)
     covariance = unbiased(found.scatter, n_obs)
     solution = estimator.solve(Sample.of(found.mean, Dense(covariance)), found.warm)
     converged, n_iter = solution.converged & found.converged, first.n_iter + found.n_iter

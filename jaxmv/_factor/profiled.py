@@ -13,6 +13,7 @@ from .._backend.arrays import (
     Array,
     as_float,
     at_least,
+    at_most,
     constant,
     epsilon,
     eye,
@@ -33,7 +34,7 @@ from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
 RUNAWAY = 20.0
 """An unbounded uniqueness this many variances below zero is on its way to infinity, and is stopped."""
 
-_NOISE_LIMIT = (1e-5, 2e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
+_NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _DENSE_UP_TO = 60
 _CLOSE_GAPS = (0.5, 0.3)  # Without a Heywood case, one start missed 4% of hard optima between these, and 33% below.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
@@ -156,8 +157,9 @@ def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) ->
 
     unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
     steep = held & plan.objective.steep(point.gradient, unexplained, lower, leading.values[:, -plan.m - 1, None])
-    steep = steep & (leading.noise < _NOISE_LIMIT[epsilon(lower) > 1e-10])[:, None]
-    return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower), given.least), lower), lower)
+    room = at_most(_NOISE_LIMIT[epsilon(lower) > 1e-10] / leading.noise[:, None], 10.0)
+    steep = steep & (room > 1.5)
+    return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower, room), given.least), lower), lower)
 
 
 def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum:

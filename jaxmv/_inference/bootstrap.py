@@ -136,7 +136,7 @@ def bootstrap(
         used, n = check_own_rows(subject, given), given.blocks[0].shape[-2]
         base = (
             np.ones(n)
-            if used.counts is None or is_traced(used.counts) and counts is None
+            if used.counts is None or (is_traced(used.counts) and counts is None)
             else to_numpy(used.counts).astype(float)
         )
         size = n * sum(table.shape[-1] for table in tables.values())

@@ -4,73 +4,24 @@ The sampling covariance of S is written as a sum of squares of directions. The v
 sum of its squared derivatives along them, rotation and standardisation included.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, constant, diagonal, epsilon, eye, is_traced, namespace, outer, to_numpy
-from .._backend.control import kernel, slices, sum_over_rows
+from .._backend.arrays import Array, is_traced, namespace, to_numpy
+from .._backend.control import kernel, slices
 from .._backend.derivatives import directional_derivatives
-from .._backend.linalg import cholesky
 from .._backend.tables import Table
 from .._backend.workspace import Workspace
-from .._factor.parameters import entries
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
-from .._moments.sample import standardized
+from .directions import empirical_directions, incomplete_directions, normal_directions
 from .estimates import StandardErrors
 from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
 
 MAX_VARIABLES = 250  # The work grows with the fourth power.
-
-Directions = tuple[Callable[[slice], Array], int]
-"""A function that makes some of the (count, p, p) directions, and how many there are."""
-
-
-def _normal_directions(covariance: Array, n_obs: Array) -> Directions:
-    """With Σ = C C', the entries of C⁻¹ S C⁻ᵀ are uncorrelated: of variance 1/n, and 2/n on the diagonal."""
-    xp, (correlation, scale) = namespace(covariance), standardized(covariance)
-    factor = (
-        cholesky(correlation + 64 * epsilon(scale) * scale.shape[-1] * eye(scale.shape[-1], scale)) * scale[:, None]
-    ).mT
-    first, second = np.triu_indices(scale.shape[-1])
-
-    def some(where: slice) -> Array:
-        a, b = (xp.take(factor, constant(index[where], factor), axis=0) for index in (first, second))
-        half = outer(a * constant(np.where(first[where] == second[where], 0.5**0.5, 1.0)[:, None], a), b) / xp.sqrt(
-            n_obs
-        )
-        return half + half.mT
-
-    return some, len(first)
-
-
-def _empirical_directions(rows: Observations) -> Directions:
-    """Each row's own effect on S or, where there are more rows than entries, a root of the sum of their squares."""
-    xp, moments, (weights, squares, _, n_obs) = rows.work.xp, rows.complete_moments(), rows.totals
-    n, p = rows.values.shape
-    (correlation, scale), shrink = standardized(moments.covariance), (n_obs - 1) / n_obs
-    z = (rows.values - moments.mean) / scale
-    sizes = xp.ones_like(z[:, :1]) / n if weights is None else (xp.sqrt(squares) / xp.sum(weights))[:, None]
-    first, second = np.triu_indices(p)
-    position = np.zeros((p, p), int)
-    position[first, second] = position[second, first] = np.arange(len(first))
-
-    def effects(part: tuple[Array, Array]) -> Array:
-        a, b = (xp.take(part[0], constant(index, z), axis=-1) for index in (first, second))
-        return (a * b / shrink - entries(correlation, first, second)) * part[1]
-
-    def unpacked(packed: Array) -> Array:
-        return xp.reshape(xp.take(packed, constant(position.ravel(), z), axis=-1), (-1, p, p)) * outer(scale, scale)
-
-    if n <= 2 * len(first):
-        return lambda where: unpacked(effects((z[where, :], sizes[where, :]))), n
-    gram = sum_over_rows(lambda part: (e := effects(part)).mT @ e, (z, sizes), len(first))
-    roots = cholesky(gram + 16 * epsilon(z) * xp.sum(diagonal(gram)) * eye(len(first), z)).mT
-    return lambda where: unpacked(roots[where, :]), len(first)
 
 
 @kernel
@@ -80,8 +31,11 @@ def _sums_of_squares(centre: Array, directions: Array, subject: Subject) -> dict
 
 
 def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
-    centre = subject.centre
-    some, count = _normal_directions(centre, subject.fit.n_obs) if rows is None else _empirical_directions(rows)
+    if rows is not None and rows.empty is not None:
+        centre, (some, count) = incomplete_directions(subject, rows)
+    else:
+        centre = subject.centre
+        some, count = normal_directions(centre, subject.fit.n_obs) if rows is None else empirical_directions(rows)
     parts = (_sums_of_squares(centre, some(where), subject) for where in slices(count, 4 * centre.shape[-1] ** 2))
     variances = next(parts)
     for part in parts:
@@ -90,7 +44,7 @@ def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, A
 
 
 def _through_weights(subject: Subject, rows: Observations) -> dict[str, Array]:
-    """For incomplete rows, whose moments are no plain average: by reverse mode in each row's count."""
+    """For incomplete rows under JAX, and for pairwise moments: by reverse mode in each row's count."""
     counts = rows.work.array(rows.counts)
 
     def estimates(counts: Array) -> dict[str, Array]:
@@ -113,11 +67,11 @@ def _why_not(fit: Any, robust: bool) -> str:
 
 def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
     why = _why_not(fit, tables is not None)
-    incomplete = fit._moments.kind != "sample" and not why
-    options = {"jax_function": needs_jax(fit) or incomplete, "uncompiled": True}
-    given = [table.values for table in (tables or {}).values()]
+    given, kind = [table.values for table in (tables or {}).values()], fit._moments.kind
+    by_autodiff = kind == "pairwise" or (kind == "em" and (needs_jax(fit) or is_traced(fit, given, weights, counts)))
+    options = {"jax_function": needs_jax(fit) or (by_autodiff and not why), "uncompiled": True}
     work = Workspace(fit.n_obs, also=(fit, given, weights, counts), **options)
-    if work.xp is not jnp:
+    if work.xp is not jnp or (kind == "em" and not by_autodiff):
         work = Workspace(fit.n_obs, also=(fit, given, weights, counts), host=True)
     with work:
         subject, rows = subject_of(fit, work), None
@@ -129,7 +83,7 @@ def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any
                 read = Observations.read(tables, weights, counts)
                 rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
             variances = (
-                _through_weights(subject, rows) if rows is not None and incomplete else _through_moments(subject, rows)
+                _through_weights(subject, rows) if rows is not None and by_autodiff else _through_moments(subject, rows)
             )
         unsure = subject.invalid()
         errors = {

@@ -26,7 +26,7 @@ class PermutationTest(Summarized):
     Attributes:
         p_value: That this and all later correlations are zero. It never falls from one pair to the next, which
             controls the chance of any false rejection. Under shrinkage, pairs after one above 0.5 get 1.
-        statistic: −log Λ of those pairs; under shrinkage, the sum of their squared regularised correlations.
+        statistic: −log Λ of those pairs; under shrinkage, the square of its own regularised correlation.
     """
 
     p_value: Array
@@ -59,8 +59,8 @@ def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:
     return result
 
 
-def _sum_of_squares(cross: np.ndarray) -> np.ndarray:
-    return np.einsum("...ij,...ij->...", cross, cross)[..., None]
+def _largest_root(cross: np.ndarray) -> np.ndarray:
+    return np.linalg.eigvalsh(cross.mT @ cross)[..., -1:]
 
 
 class _Permuter(NamedTuple):
@@ -83,9 +83,9 @@ class _Permuter(NamedTuple):
     def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Wide blocks span nearly all rows, so dropping a pair leaves the same hole in both, which would count as
         association. Earlier variates are therefore treated as confounders too."""
-        statistic, p_value = np.array([np.sum((u[:, j:].T @ v[:, j:]) ** 2) for j in range(steps)]), np.ones(steps)
+        statistic, p_value = np.array([(u[:, j] @ v[:, j]) ** 2 for j in range(steps)]), np.ones(steps)
         for j in range(steps):
-            p_value[j] = self.test(u[:, j:], v[:, j:], np.hstack([nuisance, u[:, :j], v[:, :j]]), _sum_of_squares)[1][0]
+            p_value[j] = self.test(u[:, j:], v[:, j:], np.hstack([nuisance, u[:, :j], v[:, :j]]), _largest_root)[1][0]
             if p_value[j] > _HOPELESS:
                 break
         return statistic, p_value

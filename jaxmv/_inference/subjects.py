@@ -17,7 +17,7 @@ from .._factor.confirmatory import Confirmatory
 from .._factor.estimator import Estimator, Warm
 from .._factor.fit import FactorFit, aligned
 from .._factor.model import FactorModel, bare_model, communalities, residual_correlations
-from .._factor.pipeline import Fields, fit_moments
+from .._factor.pipeline import Fields, fit_moments, restrict
 from .._factor.routes import fit_rows
 from .._moments.moments import Moments
 from .._moments.observations import Observations
@@ -37,7 +37,10 @@ def _factor_estimates(model: FactorModel) -> dict[str, Array]:
     fields = {name: getattr(model, name) for name in ("loadings", "uniquenesses", "factor_correlation")}
     fields["communalities"] = communalities(model)
     if model.residual_pairs:
-        fields |= {"residual_covariances": model.residual_covariances, "residual_correlations": residual_correlations(model)}
+        fields |= {
+            "residual_covariances": model.residual_covariances,
+            "residual_correlations": residual_correlations(model),
+        }
     return fields
 
 
@@ -93,6 +96,14 @@ class FactorSubject:
     def of_rows(self, rows: Observations) -> Replicate:
         return self._replicate(fit_rows(rows, self.estimator, self.missing, self._warm()))
 
+    def m_step(self) -> tuple[Any, Warm | None, Any]:
+        """What EM maximises with: the fit's own model under full information, and otherwise nothing."""
+        return (
+            (restrict, self._warm(), (self.estimator, self.fit.n_obs))
+            if self.fit._full_information
+            else (None, None, None)
+        )
+
     def invalid(self) -> dict[str, Array]:
         """Masks of the estimates that are on a bound, where the delta method says nothing."""
         on_floor = self.fit.heywood & (self.estimator.method in ("ml", "minres"))
@@ -143,6 +154,9 @@ class CanonicalSubject:
 
     def of_rows(self, rows: Observations) -> Replicate:
         return self._replicate(fit_pairs(rows, self._shrinkage, self.fit.n_components, self.fit._missing)[0])
+
+    def m_step(self) -> tuple[None, None, None]:
+        return None, None, None
 
     def invalid(self) -> dict[str, Array]:
         return {}

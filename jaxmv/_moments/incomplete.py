@@ -6,7 +6,7 @@ need share no pattern. Columns are standardised by their observed margins throug
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -140,17 +140,19 @@ def _conditional(mean: Array, precision: Array, group: _Group) -> tuple[Array, A
     return group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p), covariances, pairs, log_dets
 
 
-def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
-    """Centred rows with each empty cell replaced by its expectation given the rest of its row."""
+def conditional_rows(z: Array, covariance: Array, empty: np.ndarray, size: int = 1) -> Iterator[tuple[slice, Any]]:
+    """``_conditional`` of centred rows that hold NaN, a few at a time, as if each took ``size`` numbers."""
     xp, precision = namespace(z), inverse(covariance)
     cells = constant(np.argsort(~empty, axis=-1, kind="stable")[..., : max(empty.sum(axis=-1).max(), 1)], z)
     holes = xp.take_along_axis(as_float(xp.isnan(z), z), cells, axis=-1)
     z, zero = xp.where(xp.isnan(z), 0.0, z), xp.zeros_like(precision[..., 0])
-    groups = (
-        _Group(z[..., s, :], None, cells[..., s, :], holes[..., s, :])
-        for s in slices(z.shape[-2], cells.shape[-1] ** 2)
-    )
-    return xp.concat([_conditional(zero, precision, group)[0] for group in groups], axis=-2)
+    for s in slices(z.shape[-2], max(size, cells.shape[-1] ** 2)):
+        yield s, _conditional(zero, precision, _Group(z[..., s, :], None, cells[..., s, :], holes[..., s, :]))
+
+
+def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
+    """Centred rows with each empty cell replaced by its expectation given the rest of its row."""
+    return namespace(z).concat([found[0] for _, found in conditional_rows(z, covariance, empty)], axis=-2)
 
 
 def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ...]:
@@ -186,25 +188,25 @@ def expectation(rows: Incomplete, mean: Array, covariance: Array) -> tuple[Array
     return first, symmetric(scatter + spread), -deviance / 2 - jacobian
 
 
-def _pack(mean: Array, scatter: Array) -> Array:
+def pack(mean: Array, scatter: Array) -> Array:
     xp = namespace(mean)
     return xp.concat([mean, xp.reshape(scatter, (*scatter.shape[:-2], -1))], axis=-1)
 
 
-def _unpack(state: Array, p: int) -> tuple[Array, Array]:
+def unpack(state: Array, p: int) -> tuple[Array, Array]:
     return state[..., :p], symmetric(namespace(state).reshape(state[..., p:], (*state.shape[:-1], p, p)))
 
 
-def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
+def em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
     rows, warm, parameters = inputs
-    mean, covariance = _unpack(state, rows.scale.shape[-1])
+    mean, covariance = unpack(state, rows.scale.shape[-1])
     penalty: Any = 0.0
     if restrict is not None:
         units = outer(rows.scale, rows.scale)
         covariance, penalty, warm = restrict(covariance * units, warm, parameters)
         covariance = covariance / units
     mean, scatter, log_likelihood = expectation(rows, mean, covariance)
-    return _pack(mean, scatter), log_likelihood, penalty, warm
+    return pack(mean, scatter), log_likelihood, penalty, warm
 
 
 @kernel
@@ -228,18 +230,18 @@ def maximize(
     p, units = rows.scale.shape[-1], outer(rows.scale, rows.scale)
     inputs = stop_gradient((rows, parameters))
     mean, scatter = start or first_step(rows)
-    state = stop_gradient(_pack((mean - rows.centre) / rows.scale, scatter / units))
+    state = stop_gradient(pack((mean - rows.centre) / rows.scale, scatter / units))
 
     def step(state: Array, warm: Any) -> tuple[Array, Array, Any]:
-        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], warm, inputs[1]))
+        state, log_likelihood, penalty, warm = em_step(restrict, state, (inputs[0], warm, inputs[1]))
         return state, log_likelihood - penalty / 2, warm
 
     tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
     found = fixed_point(step, state, stop_gradient(warm), tol, _MAX_ITER)
     live = (rows, found.warm, parameters)
-    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
-    mean, scatter = _unpack(state, p)
-    log_likelihood = _em_step(restrict, state, live)[1]
+    state = as_fixed_point(found.x, live, lambda state, inputs: em_step(restrict, state, inputs)[0])
+    mean, scatter = unpack(state, p)
+    log_likelihood = em_step(restrict, state, live)[1]
     return Completed(
         rows.centre + mean * rows.scale, scatter * units, log_likelihood, found.converged, found.n_iter, found.warm
     )

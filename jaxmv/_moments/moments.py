@@ -156,7 +156,9 @@ def data_problems(moments: Moments) -> list[str]:
             f"It was repaired, which changed a correlation by at most {repair:.2g}."
         )
     if moments._converged is not None and not moments._converged:
-        problems.append("EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others.")
+        problems.append(
+            "EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others."
+        )
     return problems
 
 

@@ -83,7 +83,11 @@ def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Ar
     share = None if weights is None else weights / jnp.sum(weights, axis=-1, keepdims=True)
 
     def average(rows: Array) -> Array:
-        return jnp.mean(rows, axis=-2, keepdims=True) if share is None else jnp.sum(share[..., None] * rows, axis=-2, keepdims=True)
+        return (
+            jnp.mean(rows, axis=-2, keepdims=True)
+            if share is None
+            else jnp.sum(share[..., None] * rows, axis=-2, keepdims=True)
+        )
 
     shift = stop_gradient(average(x))
     centred = x - shift

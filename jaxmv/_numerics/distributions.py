@@ -5,12 +5,12 @@ from typing import Any
 import jax.scipy.special
 import numpy as np
 
-from .._backend.arrays import Array, at_least, constant, full, is_jax, is_torch, namespace, to_numpy
+from .._backend.arrays import Array, at_least, constant, epsilon, full, is_jax, is_torch, namespace, to_numpy
 from .._backend.control import while_any
 from .._backend.derivatives import carries_derivative, change, stop_gradient
 
-_MIXTURE_TERMS = 129
-_BISECTIONS = 50
+_MIXTURE_TERMS = 65
+_SECANTS = 9
 
 
 def _special(name: str, *args: Array) -> Array:
@@ -55,7 +55,7 @@ def _mixture(noncentrality: Array) -> tuple[Array, Array]:
     xp, mean = namespace(noncentrality), noncentrality[..., None] / 2
     seen = stop_gradient(mean)
     grid = constant(np.arange(_MIXTURE_TERMS) - _MIXTURE_TERMS // 2 + 0.0, seen)
-    terms = xp.floor(seen) + xp.ceil(xp.sqrt(seen + 1) / 6) * grid
+    terms = xp.floor(seen) + xp.ceil(xp.sqrt(seen + 1) / 4) * grid
     counts = at_least(terms, 0.0)
     return counts, xp.where(terms >= 0, counts * xp.log(mean) - _special("gammaln", counts + 1), -xp.inf)
 
@@ -78,19 +78,31 @@ def _slope(x: Array, df: Array, noncentrality: Array) -> Array:
     return 1 / _average(logs + counts * namespace(x).log(half) - _special("gammaln", shapes), half / shapes)
 
 
+def _by_secants(x: Array, df: Array, probability: Array) -> Array:
+    """On the probit scale, where the distribution function is nearly linear, from the normal approximation."""
+    xp, eps = namespace(x), epsilon(x)
+    z = _special("ndtri", probability)
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, at, before, gap_before, slope = state
+        gap = _special("ndtri", xp.clip(_noncentral_cdf(x, df, at + eps), eps, 1 - eps)) - z
+        secant = (gap - gap_before) / (at - before)
+        slope = xp.where((secant < 0) & (xp.abs(gap - gap_before) > eps**0.6), secant, slope)
+        return count + 1, at_least(at - gap / slope, 0.0), at, gap, slope
+
+    spread = xp.sqrt(at_least(4 * x - 2 * df, 2 * df) + 4 * z * z) - 2 * z
+    start = at_least(x - df - z * spread, 0.0)
+    return while_any(lambda state: state[0] < _SECANTS, step, (full((), 0, x), start, start, x * xp.nan, -1 / spread))[
+        1
+    ]
+
+
 def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:
     """The noncentrality at which the χ² distribution function of ``statistic`` is ``probability``, or zero."""
     xp = namespace(statistic)
     x, df, probability = xp.broadcast_arrays(*stop_gradient((statistic, df, probability)))
     if is_jax(x):
-
-        def halve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            count, low, width = state
-            above = _noncentral_cdf(x, df, low + width / 2) > probability
-            return count + 1, xp.where(above, low + width / 2, low), width / 2
-
-        start = (full((), 0, x), 0 * x, x + 10 * xp.sqrt(x) + 10)
-        found = while_any(lambda state: state[0] < _BISECTIONS, halve, start)[1]
+        found = _by_secants(x, df, probability)
     else:
         found = xp.where(
             _special("gammainc", df / 2, x / 2) <= probability, 0.0, _special("chndtrinc", x, df, probability)

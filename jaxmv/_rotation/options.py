@@ -67,7 +67,11 @@ def traced_criterion(criterion: Custom, shape: tuple[int, int], dtype: Any) -> U
 
 def arrays_in(criterion: Criterion | None, shape: tuple[int, int]) -> Any:
     """The arrays of a criterion that have a say in which library does the work."""
-    return traced_criterion(criterion, shape, jax.dtypes.canonicalize_dtype(float)).tracers() if isinstance(criterion, Custom) else criterion
+    return (
+        traced_criterion(criterion, shape, jax.dtypes.canonicalize_dtype(float)).tracers()
+        if isinstance(criterion, Custom)
+        else criterion
+    )
 
 
 def prepared(criterion: Criterion, settings: Settings, shape: tuple[int, int], work: Workspace) -> Criterion:
@@ -88,6 +92,6 @@ def prepared(criterion: Criterion, settings: Settings, shape: tuple[int, int], w
 
 
 def describe(criterion: Criterion, settings: Settings) -> str:
-    name = "custom" if isinstance(criterion, Custom) else repr(criterion).removesuffix("()")
+    name = "custom" if isinstance(criterion, Custom) else repr(criterion).removesuffix("()").replace("(gamma=0.0)", "")
     name = name[0].lower() + name[1:].replace("rawfordF", "rawford_f")
     return f"{name} rotation ({'oblique' if settings.oblique else 'orthogonal'}{', Kaiser' * settings.normalize})"

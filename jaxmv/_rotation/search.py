@@ -22,7 +22,8 @@ _TOLERANCE = 1e-9  # On the gradient, relative to the criterion's own scale.
 _SURVEY_TOLERANCE = 5e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
-_WIDENING = 1.002
+_APART_FROM = 1000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
+_WIDENING = 1.002  # Of the tolerance, at each step.
 _FEW_STARTS = 4  # So few are all run to the end, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
 _COLLAPSE = 1e3  # The trace of Φ⁻¹ at which two factors correlate 0.999.
@@ -76,7 +77,7 @@ def _norms(matrices: Array) -> Array:
     return xp.sqrt(xp.vecdot(flat, flat))
 
 
-def _descend(criterion: Criterion, oblique: bool, axes: Array, given: Any, tol: float, max_iter: int) -> _Place:
+def _descend(oblique: bool, criterion: Criterion, axes: Array, given: Any, tol: float, max_iter: int) -> _Place:
     """Descend from each start. Gradients are in units of the criterion's scale.
 
     Steps alternate the two lengths of Barzilai and Borwein, and are at most one. Each is accepted against a
@@ -122,7 +123,7 @@ def _descend(criterion: Criterion, oblique: bool, axes: Array, given: Any, tol: 
 def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterion) -> Found:
     factors, starts, generic = data
     xp, (members, count, m, _), p = namespace(factors), starts.shape, factors.shape[-1]
-    tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, criterion, oblique)
+    tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, oblique)
 
     def with_scale(factors: Array) -> tuple[Array, Array]:
         scale = _norms(_measure(criterion, False, generic, factors)[2])
@@ -135,7 +136,14 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     surveyed, scale = sampled or count > _FEW_STARTS, given[1][:, None]
     limits = (_SURVEY_TOLERANCE, _SURVEY_ITER) if surveyed else (tol, _MAX_ITER)
     repeated = take_members(given, arange(members * count, factors) // count)
-    places = descend(xp.reshape(starts, (-1, m, m)), repeated, *limits)
+    starts = xp.reshape(starts, (-1, m, m))
+    if (size := m * given[0].shape[-1]) < _APART_FROM:
+        places = descend(criterion, starts, repeated, *limits)
+    else:
+        repeated = tuple(xp.broadcast_to(a, (starts.shape[0], *a.shape[1:])) for a in repeated)
+        places = over_members(
+            lambda part, c: descend(c, *part, *limits), starts.shape[:1], (starts, repeated), criterion, 64 * size
+        )
     values, collapsed = (xp.reshape(a, (members, count)) for a in (places.value, places.collapsed))
     if oblique:
         values = xp.where(collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
@@ -146,7 +154,7 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     winner = xp.argmax(xp.astype(excess <= 64 * epsilon(factors), xp.int32), axis=-1)
     best = take_members(places, arange(members, factors) * count + winner)
     if surveyed:
-        best = descend(best.axes, whole, tol, _MAX_ITER)
+        best = descend(criterion, best.axes, whole, tol, _MAX_ITER)
     converged = (best.slope <= tol * _WIDENING**_MAX_ITER) & xp.isfinite(best.value) & ~best.collapsed
     return Found(best.axes if oblique else orthonormalized(best.axes), converged, best.collapsed, n_best)
 
@@ -166,7 +174,9 @@ def _newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -
 
     def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
         axes = retract(axes)
-        return axes - linear_map(lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent), gradient(axes, inputs))
+        return axes - linear_map(
+            lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent), gradient(axes, inputs)
+        )
 
     return step
 

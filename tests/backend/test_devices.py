@@ -6,21 +6,27 @@ import pytest
 
 import jaxmv as mv
 from jaxmv._backend.arrays import to_numpy
-from tests.support import *
+from tests.support import assert_close, float32, simulate, with_holes
 
 pytestmark = pytest.mark.device
 
 JOBS = {
     "batch": (np.stack([simulate(300, 12, 3, seed) for seed in range(8)]), lambda x: mv.efa(x, 3).loadings),
     "large": (simulate(600, 80, 3), lambda x: mv.efa(x, 3, rotation="oblimin").scores(x)),
+    "incomplete": (
+        with_holes(simulate(300, 9, 3), 0.05),
+        lambda x: mv.cfa(x, {j: [j, j + 3, j + 6] for j in range(3)}).loadings,
+    ),
+    "wide": (simulate(40, 1100, 3), lambda x: mv.efa(x, 3, method="minres", rotation="geomin").loadings),
     "cca": (simulate(600, 12, 3), lambda x: mv.cca(x[:, :6], x[:, 6:], 3).correlations),
 }
 
 
 @pytest.fixture(params=["jax", pytest.param("torch", marks=pytest.mark.torch), "cupy"])
-def place(request):
+def place(request, monkeypatch):
     library = pytest.importorskip(request.param)
-    if request.param == "torch":  # A gradient keeps the work in PyTorch, as on a GPU, even on the CPU.
+    if request.param == "torch":  # With a gradient and this switch, PyTorch does all the work on the CPU too.
+        monkeypatch.setattr("jaxmv._backend.control.TENSORS_ON_HOST", False)
         device = library.accelerator.current_accelerator() if library.accelerator.is_available() else "cpu"
         return lambda x: library.tensor(x, dtype=library.float32, device=device, requires_grad=True)
     return float32 if library is jax else lambda x: library.asarray(x, dtype="float32")

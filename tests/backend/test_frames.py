@@ -9,14 +9,16 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import names, path, rows
 
 BFI, HS = pd.read_csv(path("bfi")), pd.read_csv(path("holzinger"))
 FIT = mv.efa(rows("bfi"), 5, rotation="oblimin")
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv, pyarrow.csv.read_csv, lambda p: pd.read_csv(p).convert_dtypes()])
+@pytest.mark.parametrize(
+    "read", [pd.read_csv, pl.read_csv, pyarrow.csv.read_csv, lambda p: pd.read_csv(p).convert_dtypes()]
+)
 def test_a_questionnaire_simply_works(read):
     frame = read(path("bfi"))
     fit = mv.efa(frame, 5, rotation="oblimin")
@@ -59,7 +61,11 @@ def test_booleans_and_ordered_categories_are_numbers():
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [("word", "holds text"), (pd.Timestamp(2020, 1, 1), "holds dates"), (pd.Categorical(np.arange(301) % 2), "has unordered categories")],
+    [
+        ("word", "holds text"),
+        (pd.Timestamp(2020, 1, 1), "holds dates"),
+        (pd.Categorical(np.arange(301) % 2), "has unordered categories"),
+    ],
 )
 def test_a_column_that_is_not_numbers_is_named(column, message):
     with pytest.raises(TypeError, match=f'Column "extra" of `data` {message}'):
@@ -80,7 +86,11 @@ HEADER, BODY = TEXT.split("\n", 1)
 
 @pytest.mark.parametrize(
     "text",
-    [TEXT.replace("\n", "\n" + "," * 24 + "\n", 3), HEADER.replace(",", " , ") + "\n" + BODY, "\ufeff" + TEXT.replace("\n", "\r\n")],
+    [
+        TEXT.replace("\n", "\n" + "," * 24 + "\n", 3),
+        HEADER.replace(",", " , ") + "\n" + BODY,
+        "\ufeff" + TEXT.replace("\n", "\r\n"),
+    ],
     ids=["empty rows", "spaces", "windows"],
 )
 def test_a_harmless_way_of_saving_gives_the_same_fit(text):
@@ -100,7 +110,16 @@ def test_a_harmless_way_of_saving_gives_the_same_fit(text):
         (BFI.to_csv(index=False, na_rep="-"), "`na_values=`"),
         (HEADER + "\n" + BODY.replace("\n", ",\n"), "`index_col=False`"),
     ],
-    ids=["semicolons", "title", "padded title", "index", "trailing comma", "no header", "dashes", "trailing comma in rows"],
+    ids=[
+        "semicolons",
+        "title",
+        "padded title",
+        "index",
+        "trailing comma",
+        "no header",
+        "dashes",
+        "trailing comma in rows",
+    ],
 )
 def test_a_misread_file_gets_its_cause(text, message):
     with pytest.raises((TypeError, ValueError), match=message):

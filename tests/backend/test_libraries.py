@@ -13,14 +13,21 @@ from numpy.testing import assert_allclose
 
 import jaxmv as mv
 from jaxmv._backend.arrays import to_numpy
-from tests.support import *
+from tests.support import THREE, assert_close, float32, quietly, rows, run_python, seeds, simulate, with_holes
 
 HS = rows("holzinger")
 
 
 def factor_job(x, **options):
     fit = mv.efa(x, 3, **options)
-    return fit.loadings, fit.factor_correlation, fit.scores(x), fit.log_prob(x), fit.goodness_of_fit().p_value, fit.log_det
+    return (
+        fit.loadings,
+        fit.factor_correlation,
+        fit.scores(x),
+        fit.log_prob(x),
+        fit.goodness_of_fit().p_value,
+        fit.log_det,
+    )
 
 
 def canonical_job(x):
@@ -30,13 +37,24 @@ def canonical_job(x):
 
 def confirmatory_job(x):
     fit = mv.cfa(x, THREE, residual_covariances=[(6, 7)])
-    return fit.loadings, fit.goodness_of_fit().rmsea_interval, fit.scores(x, method="anderson_rubin"), mv.reliability(fit).omega
+    return (
+        fit.loadings,
+        fit.goodness_of_fit().rmsea_interval,
+        fit.scores(x, method="anderson_rubin"),
+        mv.reliability(fit).omega,
+    )
 
 
 def small_jobs(x):
     fit = mv.efa(x, 3, method="minres", rotation="promax")
     aligned = fit.align(mv.efa(x, 3, method="principal_factor_once", rotation=None), how="orthogonal")
-    return aligned.loadings, fit.align(aligned).loadings, fit.residuals, mv.adequacy(x).kmo, mv.cca_loss(x[..., :3], x[..., 3:])
+    return (
+        aligned.loadings,
+        fit.align(aligned).loadings,
+        fit.residuals,
+        mv.adequacy(x).kmo,
+        mv.cca_loss(x[..., :3], x[..., 3:]),
+    )
 
 
 JOBS = [factor_job, lambda x: factor_job(x, rotation="geomin"), canonical_job, confirmatory_job, small_jobs]
@@ -55,7 +73,9 @@ def test_array_api_strict_agrees_with_numpy(job, x):
     assert_same(job(given), job(x), given, 1e-7)
 
 
-@pytest.mark.parametrize("x", [with_holes(HS, 0.03), simulate(200, 70, 3), simulate(30, 1100, 3)], ids=["incomplete", "large", "wide"])
+@pytest.mark.parametrize(
+    "x", [with_holes(HS, 0.03), simulate(200, 70, 3), simulate(30, 1100, 3)], ids=["incomplete", "large", "wide"]
+)
 def test_array_api_strict_takes_every_route(x):
     given = array_api_strict.asarray(x)
     assert_same(factor_job(given), factor_job(x), given, 1e-6)
@@ -110,7 +130,9 @@ def test_a_bad_member_of_a_batch_is_flagged_and_spoils_no_other(transform):
     def fits(x):
         return mv.efa(x, 3), mv.cca(x[..., :3], x[..., 3:])
 
-    factors, pairs = fits(troubled_batch()) if transform is None else jax.jit(transform(fits))(float32(troubled_batch()))
+    factors, pairs = (
+        fits(troubled_batch()) if transform is None else jax.jit(transform(fits))(float32(troubled_batch()))
+    )
     assert factors.converged.tolist() == pairs.converged.tolist() == [True, False, True, False]
     assert np.isnan(factors.loadings[1::2]).all() and np.isnan(pairs.correlations[1::2]).all()
     assert_allclose(factors.loadings[2], mv.efa(HS, 3).loadings, atol=1e-4)
@@ -161,7 +183,12 @@ def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options()
     def calls(names, number, **options):
         moments = mv.Moments.from_covariance(covariance, int(1000 * number), names=list(names))
         fit = mv.efa(moments, 2, rotation=mv.criteria.Geomin(number), **options)
-        fit.scores(x), fit.communalities, mv.cca(left, right, shrinkage=number), mv.cca_loss(left, right, shrinkage=number)
+        (
+            fit.scores(x),
+            fit.communalities,
+            mv.cca(left, right, shrinkage=number),
+            mv.cca_loss(left, right, shrinkage=number),
+        )
 
     with quietly(), compilations() as first:
         calls("abcde", 0.1)
@@ -183,7 +210,9 @@ def test_a_fit_is_the_carry_of_a_scan():
 
 
 def test_a_fit_makes_no_host_callback_and_asks_for_full_precision():
-    program = str(jax.make_jaxpr(jax.grad(lambda x: mv.efa(x, 3).loadings.sum() + mv.cca_loss(x[:, :3], x[:, 3:])))(float32(HS)))
+    program = str(
+        jax.make_jaxpr(jax.grad(lambda x: mv.efa(x, 3).loadings.sum() + mv.cca_loss(x[:, :3], x[:, 3:])))(float32(HS))
+    )
     assert "callback" not in program
     assert program.count("precision=(Precision.HIGHEST") == program.count("dot_general") > 0
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import fractional_matrix_power
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import assert_close, cases, float32, rows, seeds, simulate, table
 
 X, Y = rows("holzinger")[:, :3], rows("holzinger")[:, 3:]
 
@@ -83,7 +83,10 @@ def test_manova_has_the_ratio_of_determinants():
 
 @pytest.mark.parametrize("convert", [np.asarray, np.float32, float32])
 def test_a_repeated_or_rescaled_column_changes_nothing(convert):
-    fit, plain = mv.cca(convert(np.column_stack([X * [1e6, 1, 1e-6], X[:, 0], X.sum(axis=1)])), convert(Y)), mv.cca(X, Y)
+    fit, plain = (
+        mv.cca(convert(np.column_stack([X * [1e6, 1, 1e-6], X[:, 0], X.sum(axis=1)])), convert(Y)),
+        mv.cca(X, Y),
+    )
     tolerance = 1e-9 if convert is np.asarray else 1e-3
     assert_allclose(fit.correlations, plain.correlations, atol=tolerance)
     assert_allclose(fit.tests().df1, plain.tests().df1)
@@ -112,7 +115,9 @@ def test_correlations_survive_invertible_maps_and_variates_are_orthonormal(p, q,
     assert_allclose(fit.correlations, by_qr(x, y), atol=1e-8)
     plain = mv.cca(x, y)
     cross, identity = np.diag(plain.correlations), np.eye(min(p, q))
-    assert_allclose(np.cov(np.hstack(plain.transform(x, y)).T), np.block([[identity, cross], [cross, identity]]), atol=1e-9)
+    assert_allclose(
+        np.cov(np.hstack(plain.transform(x, y)).T), np.block([[identity, cross], [cross, identity]]), atol=1e-9
+    )
 
 
 @pytest.mark.parametrize(("n", "p", "q"), [(50, 6, 4), (30, 25, 20), (30, 80, 5), (30, 80, 60)])
@@ -122,7 +127,10 @@ def test_shrinkage_has_its_definition_on_every_route(n, p, q):
     fit = mv.cca(x, y, 3, shrinkage=(0.3, 0.6), confounds=confounds)
     rx, ry = residuals(x, confounds), residuals(y, confounds)
     r = np.corrcoef(rx.T, ry.T)
-    wx, wy = fractional_matrix_power(0.7 * r[:p, :p] + 0.3 * np.eye(p), -0.5), fractional_matrix_power(0.4 * r[p:, p:] + 0.6 * np.eye(q), -0.5)
+    wx, wy = (
+        fractional_matrix_power(0.7 * r[:p, :p] + 0.3 * np.eye(p), -0.5),
+        fractional_matrix_power(0.4 * r[p:, p:] + 0.6 * np.eye(q), -0.5),
+    )
     left, values, _ = np.linalg.svd(wx @ r[:p, p:] @ wy)
     u, v = fit.transform(x, y, confounds=confounds)
     expected = rx / rx.std(axis=0) @ wx @ left[:, :3]

@@ -1,14 +1,41 @@
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 from hypothesis import given
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
 from jaxmv._factor.parameters import Local, Pattern, directions, unpack
-from tests.support import *
+from jaxmv._numerics.distributions import noncentrality
+from tests.support import (
+    THREE,
+    assert_close,
+    cases,
+    data,
+    float32,
+    identified_models,
+    load_cases,
+    member,
+    rows,
+    seeds,
+    table,
+)
 
-INDICES = ["chi_square", "df", "p_value", "n_parameters", "baseline_chi_square", "baseline_df", "cfi", "tli", "rmsea", "srmr", "aic", "bic"]
+INDICES = [
+    "chi_square",
+    "df",
+    "p_value",
+    "n_parameters",
+    "baseline_chi_square",
+    "baseline_df",
+    "cfi",
+    "tli",
+    "rmsea",
+    "srmr",
+    "aic",
+    "bic",
+]
 
 
 def check_indices(indices, expected, tolerance):
@@ -81,7 +108,9 @@ def test_a_bifactor_pattern_is_recovered():
     pattern = np.column_stack([np.ones(12, bool), np.arange(12)[:, None] // 4 == np.arange(3)])
     loadings = pattern * np.random.default_rng(1).uniform(0.3, 0.65, pattern.shape)
     truth = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
-    assert_allclose(mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern, oblique=False).loadings, loadings, atol=1e-7)
+    assert_allclose(
+        mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern, oblique=False).loadings, loadings, atol=1e-7
+    )
 
 
 def test_the_floor_spares_clean_data_and_holds_a_heywood_case():
@@ -122,10 +151,24 @@ def test_a_pattern_is_tested_against_free_loadings_on_one_multiplier():
     x = rows("holzinger")
     free = mv.efa(x, 3, rotation="oblimin")
     test = mv.likelihood_ratio_test(mv.cfa(x, THREE), free)
-    by_lavaan = [next(c for c in load_cases(f) if c["id"] == i)["expected"] for f, i in (("cfa", "holzinger_three"), ("adequacy", "holzinger_fit_3"))]
-    assert_allclose([test.chi_square, test.df], [by_lavaan[0][k] - by_lavaan[1][k] for k in ("chi_square", "df")], atol=1e-4)
+    by_lavaan = [
+        next(c for c in load_cases(f) if c["id"] == i)["expected"]
+        for f, i in (("cfa", "holzinger_three"), ("adequacy", "holzinger_fit_3"))
+    ]
+    assert_allclose(
+        [test.chi_square, test.df], [by_lavaan[0][k] - by_lavaan[1][k] for k in ("chi_square", "df")], atol=1e-4
+    )
     assert mv.cfa(x, free.pattern()).discrepancy < mv.cfa(x, THREE).discrepancy
     with pytest.raises(ValueError, match="fewer parameters"):
         mv.likelihood_ratio_test(free, mv.cfa(x, THREE))
     with pytest.raises(ValueError, match="same rows"):
         mv.likelihood_ratio_test(mv.cfa(x[1:], THREE), free)
+
+
+def test_the_noncentrality_on_jax_is_scipys(x64):
+    df = np.array([1, 2, 5, 24, 200, 5000.0])[:, None, None]
+    statistic, probability = df * np.array([0.2, 1, 1.3, 2, 4.5, 10, 300])[:, None], np.array([0.05, 0.95])
+    found = np.asarray(jax.jit(noncentrality)(statistic, df, probability))
+    central = scipy.stats.chi2.cdf(statistic, df)
+    assert ((found == 0) == (central <= probability)).all()
+    assert_allclose(scipy.stats.ncx2.cdf(statistic, df, found), np.minimum(probability, central), atol=1e-8)

@@ -5,14 +5,35 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import (
+    METHODS,
+    assert_close,
+    cases,
+    data,
+    float32,
+    hard_problem,
+    identified_models,
+    implied,
+    load_cases,
+    quietly,
+    rows,
+    seeds,
+    simple_model,
+    simulate,
+)
 
 EXTRACTION = load_cases("extraction")
 
 
 def check_extraction(case, convert, tolerance):
     with quietly():
-        fit = mv.efa(data(case["dataset"], convert), case["n_factors"], method=case["method"], rotation=None, min_uniqueness=0.005)
+        fit = mv.efa(
+            data(case["dataset"], convert),
+            case["n_factors"],
+            method=case["method"],
+            rotation=None,
+            min_uniqueness=0.005,
+        )
     expected = case["expected"]
     assert fit.converged
     assert bool(fit.heywood.any()) == case["heywood"]
@@ -38,7 +59,12 @@ def test_extractions_agree_with_r(case):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, id=c["id"], marks=() if c["dataset"] == "holzinger" and c["n_factors"] == 3 else pytest.mark.exhaustive) for c in EXTRACTION],
+    [
+        pytest.param(
+            c, id=c["id"], marks=() if c["dataset"] == "holzinger" and c["n_factors"] == 3 else pytest.mark.exhaustive
+        )
+        for c in EXTRACTION
+    ],
 )
 def test_extractions_agree_with_r_in_jax_float32(case):
     check_extraction(case, float32, 2e-3)
@@ -68,7 +94,10 @@ def fit_hard(correlation, n, m):
 
 def test_ml_reaches_the_best_known_optimum_of_hard_problems():
     hard = load_cases("hard_ml")
-    excess = [fit_hard(c["correlation"], c["n_obs"], c["n_factors"]).discrepancy - c["expected"]["best_discrepancy"] for c in hard]
+    excess = [
+        fit_hard(c["correlation"], c["n_obs"], c["n_factors"]).discrepancy - c["expected"]["best_discrepancy"]
+        for c in hard
+    ]
     assert np.mean(np.array(excess) < 1e-6) >= 0.99
 
 
@@ -78,7 +107,9 @@ def test_ml_matches_a_search_from_many_starts_on_fresh_hard_problems():
         correlation, n, m = hard_problem(seed)
         p, function = len(correlation), profile(correlation, m)
         starts = np.log(np.random.default_rng(seed).uniform(0.02, 1, (8, p)))
-        best = min(minimize(function, x, jac=True, method="L-BFGS-B", bounds=[(np.log(0.005), 0)] * p).fun for x in starts)
+        best = min(
+            minimize(function, x, jac=True, method="L-BFGS-B", bounds=[(np.log(0.005), 0)] * p).fun for x in starts
+        )
         reached.append(fit_hard(correlation, n, m).discrepancy < best + 1e-6)
     assert np.mean(reached) >= 0.98
 

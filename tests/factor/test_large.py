@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import FactorAnalysis
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import METHODS, float32, peak_memory, quietly, simulate, with_holes
 
 WIDE = simulate(60, 1100, 3)
 
@@ -56,7 +56,10 @@ def test_wide_and_dense_routes_agree(method, standardize):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("trouble", ["weak", "heywood", "over_factored"])
 def test_hard_wide_fits_converge_at_least_as_high_as_scikit_learn(trouble):
-    x, m = simulate(60, 1100, 3, low=0.1, high=0.3) if trouble == "weak" else WIDE.copy(), 7 if trouble == "over_factored" else 3
+    x, m = (
+        simulate(60, 1100, 3, low=0.1, high=0.3) if trouble == "weak" else WIDE.copy(),
+        7 if trouble == "over_factored" else 3,
+    )
     if trouble == "heywood":
         x[:, 0] = mv.efa(x, 3).scores(x)[:, 0]
     x = (x - x.mean(axis=0)) / x.std(axis=0)

@@ -7,17 +7,35 @@ from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import (
+    METHODS,
+    assert_close,
+    cases,
+    float32,
+    identified_models,
+    implied,
+    orthogonal,
+    peak_memory,
+    rows,
+    seeds,
+    simple_model,
+    table,
+    with_holes,
+)
 
 PHI = np.array([[1, 0.6], [0.6, 1]])
 BASE = simple_model(7, 2)
 OBLIQUE = mv.FactorModel(BASE.loadings, BASE.uniquenesses, PHI, mean=np.arange(7.0), scale=np.arange(1.0, 8))
-PAIRED = mv.FactorModel(BASE.loadings, BASE.uniquenesses, PHI, residual_covariances=[0.2, -0.1], residual_pairs=((0, 1), (1, 4)))
+PAIRED = mv.FactorModel(
+    BASE.loadings, BASE.uniquenesses, PHI, residual_covariances=[0.2, -0.1], residual_pairs=((0, 1), (1, 4))
+)
 
 
 def dense(model):
     result = implied(model)
-    for (i, j), value in zip(model.residual_pairs, model.residual_covariances if model.residual_pairs else (), strict=True):
+    for (i, j), value in zip(
+        model.residual_pairs, model.residual_covariances if model.residual_pairs else (), strict=True
+    ):
         result[i, j] = result[j, i] = result[i, j] + value
     return result * np.outer(model.scale, model.scale)
 
@@ -47,7 +65,11 @@ def test_an_incomplete_row_is_treated_as_its_own_smaller_model(model):
     found = zip(x, model.log_prob(x), model.scores(x), model.scores(x, method="bartlett"), strict=True)
     for row, log_prob, regression, bartlett in found:
         seen = ~np.isnan(row)
-        own, centred, loadings = covariance[np.ix_(seen, seen)], (row - model.mean)[seen], (model.loadings * model.scale[:, None])[seen]
+        own, centred, loadings = (
+            covariance[np.ix_(seen, seen)],
+            (row - model.mean)[seen],
+            (model.loadings * model.scale[:, None])[seen],
+        )
         weighted = np.linalg.solve(own, loadings)
         assert_allclose(log_prob, multivariate_normal(cov=own).logpdf(centred))
         assert_allclose(regression, centred @ weighted @ PHI)
@@ -85,7 +107,9 @@ def test_the_discrepancy_is_the_ml_fit_function():
 def check_scores(case, convert, tolerance):
     x = convert(rows(case["dataset"]))
     fit = mv.efa(x, case["n_factors"], rotation=case["rotation"])
-    own = mv.FactorModel(*(convert(case[k]) for k in ("loadings", "uniquenesses", "factor_correlation")), fit.mean, fit.scale)
+    own = mv.FactorModel(
+        *(convert(case[k]) for k in ("loadings", "uniquenesses", "factor_correlation")), fit.mean, fit.scale
+    )
     # R's rotation is good to 1e-6, so only the model built from its own loadings can be held to the tighter limit.
     for model, limit in ((own, tolerance), (fit, max(tolerance, 1e-6))):
         assert_close(model.score_weights(case["method"]), case["expected"]["weights"], limit)

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.optimize import minimize
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import finite_differences, float32, implied, rows
 
 X = rows("holzinger")[:, :6]
 R = np.corrcoef(X.T)
@@ -50,7 +50,9 @@ def test_a_fit_is_differentiable_in_what_its_penalty_closes_over(x64):
     @jax.jit
     def value_and_slope(weight, mix):
         def loadings(weight):
-            return mv.efa(X, 2, penalty=lambda m: sparse(mix * weight)(m) + weight * jnp.sum(m.uniquenesses**2)).loadings
+            return mv.efa(
+                X, 2, penalty=lambda m: sparse(mix * weight)(m) + weight * jnp.sum(m.uniquenesses**2)
+            ).loadings
 
         return jax.jvp(loadings, (weight,), (1.0,))
 
@@ -62,7 +64,8 @@ def test_a_fit_is_differentiable_in_what_its_penalty_closes_over(x64):
 
 
 @pytest.mark.parametrize(
-    ("penalty", "message"), [(lambda m: m.loadings, "must return one number"), (lambda m: np.linalg.norm(m.loadings), "jax.numpy")]
+    ("penalty", "message"),
+    [(lambda m: m.loadings, "must return one number"), (lambda m: np.linalg.norm(m.loadings), "jax.numpy")],
 )
 def test_a_penalty_that_is_no_scalar_jax_function_is_explained(penalty, message):
     with pytest.raises((TypeError, ValueError), match=message):

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import assert_close, cases, data, rows, simulate, table, with_holes
 
 
 @cases("adequacy", lambda case: case["kind"] == "adequacy")
@@ -14,10 +14,18 @@ def test_adequacy_map_and_reliability_agree_with_psych(case):
     assert_close([result.chi_square, result.df, result.p_value], list(expected["sphericity"].values()), tolerance)
     assert_close(mv.parallel_analysis(given, n_resamples=2).eigenvalues, expected["eigenvalues"], tolerance)
     moments = given if isinstance(given, mv.Moments) else mv.moments(given)
-    assert_close(mv.suggest_n_factors(moments, max_factors=len(expected["map"])).map, [expected["map_zero"], *expected["map"]], tolerance)
+    assert_close(
+        mv.suggest_n_factors(moments, max_factors=len(expected["map"])).map,
+        [expected["map_zero"], *expected["map"]],
+        tolerance,
+    )
     whole, one = (mv.reliability(mv.efa(given, m), reverse=False) for m in (case["n_factors"], 1))
     found = [whole.total_alpha, whole.total_alpha_standardized, whole.total_omega, one.omega[0], one.alpha[0]]
-    assert_close(found, [expected[k] for k in ("alpha", "alpha_standardized", "omega_total", "omega_one_factor", "alpha")], tolerance)
+    assert_close(
+        found,
+        [expected[k] for k in ("alpha", "alpha_standardized", "omega_total", "omega_one_factor", "alpha")],
+        tolerance,
+    )
 
 
 def test_reliability_reverses_and_names_the_reverse_keyed_items():
@@ -49,12 +57,19 @@ def test_parallel_analysis_counts_only_the_leading_run():
 
 def test_the_null_of_polychorics_is_wider_than_pearsons():
     codes = (simulate(300, 8, 2) > 0.8).astype(float)
-    ordinal, pearson = mv.parallel_analysis(mv.polychoric(codes), n_resamples=40), mv.parallel_analysis(codes, n_resamples=40)
+    ordinal, pearson = (
+        mv.parallel_analysis(mv.polychoric(codes), n_resamples=40),
+        mv.parallel_analysis(codes, n_resamples=40),
+    )
     assert ordinal.thresholds[0] - 1 > 1.5 * (pearson.thresholds[0] - 1)
     assert ordinal.n_factors == pearson.n_factors == 2
 
 
-@pytest.mark.parametrize("x", [simulate(40, 1200, 3), with_holes(simulate(400, 12, 3), 0.1), np.stack([simulate(400, 12, 3)] * 2)], ids=["wide", "incomplete", "batch"])
+@pytest.mark.parametrize(
+    "x",
+    [simulate(40, 1200, 3), with_holes(simulate(400, 12, 3), 0.1), np.stack([simulate(400, 12, 3)] * 2)],
+    ids=["wide", "incomplete", "batch"],
+)
 def test_parallel_analysis_finds_the_true_number(x):
     assert np.all(mv.parallel_analysis(x, n_resamples=20).n_factors == 3)
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import METHODS, assert_close, cases, data, float32, quietly, rows, simulate, with_holes
 
 HS = rows("holzinger")
 
@@ -17,7 +17,9 @@ HS = rows("holzinger")
 @cases("standard_errors")
 def test_rotated_standard_errors_agree_with_the_reference(case):
     criterion = mv.criteria.Geomin(case["epsilon"]) if case["epsilon"] else case["criterion"]
-    fit = mv.efa(data(case["dataset"]), case["n_factors"]).rotate(criterion, oblique=case["oblique"], normalize=case["normalize"])
+    fit = mv.efa(data(case["dataset"]), case["n_factors"]).rotate(
+        criterion, oblique=case["oblique"], normalize=case["normalize"]
+    )
     errors = mv.standard_errors(fit)
     for name in ("loadings", "factor_correlation", "uniquenesses"):
         assert_close(getattr(fit, name), case["expected"][name], case["tolerance"])
@@ -30,12 +32,16 @@ def by_influence(estimate, n):
     return np.sqrt((((estimate(1 + steps) - estimate(1 - steps)) / 2e-3) ** 2).sum(axis=0))
 
 
-@pytest.mark.parametrize(("method", "rotation"), list(zip(METHODS[1:], ["oblimin", "promax", None, "bentler"], strict=True)))
+@pytest.mark.parametrize(
+    ("method", "rotation"), list(zip(METHODS[1:], ["oblimin", "promax", None, "bentler"], strict=True))
+)
 @pytest.mark.parametrize("n", [40, 150])
 def test_robust_errors_are_the_influence_of_the_rows(method, rotation, n):
     x = simulate(n, 6, 2, low=0.6)
     fit = mv.efa(x, 2, method=method, rotation=rotation)
-    assert_allclose(mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, n), rtol=1e-3)
+    assert_allclose(
+        mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, n), rtol=1e-3
+    )
 
 
 def test_robust_errors_of_a_weighted_shrunken_cca_with_confounders():
@@ -43,7 +49,9 @@ def test_robust_errors_of_a_weighted_shrunken_cca_with_confounders():
     weights = np.linspace(0.5, 2, 100)
     fit = mv.cca(x, y, 2, shrinkage=0.2, confounds=confounds, weights=weights)
     errors = mv.standard_errors(fit, x, y, confounds=confounds, weights=weights)
-    expected = by_influence(lambda w: mv.cca(x, y, 2, shrinkage=0.2, confounds=confounds, weights=w * weights).x_loadings, 100)
+    expected = by_influence(
+        lambda w: mv.cca(x, y, 2, shrinkage=0.2, confounds=confounds, weights=w * weights).x_loadings, 100
+    )
     assert_allclose(errors.x_loadings, expected, rtol=1e-3)
 
 
@@ -55,7 +63,9 @@ def test_a_canonical_correlation_has_hotellings_standard_error():
 def test_errors_at_large_p_equal_the_influence_of_the_rows():
     x = simulate(90, 64, 2)
     fit = mv.efa(x, 2, method="minres")
-    assert_allclose(mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, 90), rtol=2e-3)
+    assert_allclose(
+        mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, 90), rtol=2e-3
+    )
 
 
 def test_a_users_criterion_gets_standard_errors():
@@ -69,7 +79,9 @@ def test_robust_errors_of_incomplete_rows_are_their_influence():
     x = with_holes(simulate(80, 4, 1, low=0.6), 0.1)
     fit = mv.efa(x, 1)
     assert np.isnan(mv.standard_errors(fit).loadings).all() and "robust errors" in repr(mv.standard_errors(fit))
-    assert_allclose(mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, 80), rtol=1e-3)
+    assert_allclose(
+        mv.standard_errors(fit, x).loadings, by_influence(lambda w: fit.refit(x, weights=w).loadings, 80), rtol=1e-3
+    )
 
 
 def test_errors_follow_an_alignment_and_a_batch():
@@ -98,7 +110,11 @@ def test_rows_that_are_not_the_fits_own_are_refused(function):
 
 @pytest.mark.parametrize(
     "make",
-    [lambda x: mv.efa(x, 2), lambda x: mv.efa(x, 2, rotation="oblimin"), lambda x: mv.cfa(x, {"a": [0, 2, 4, 6], "b": [1, 3, 5, 7]})],
+    [
+        lambda x: mv.efa(x, 2),
+        lambda x: mv.efa(x, 2, rotation="oblimin"),
+        lambda x: mv.cfa(x, {"a": [0, 2, 4, 6], "b": [1, 3, 5, 7]}),
+    ],
 )
 def test_an_aligned_bootstrap_agrees_with_the_sandwich(make):
     """The two factors are equally strong and have loadings that sum to nothing, so both order and signs vary."""
@@ -116,7 +132,9 @@ def test_a_bootstrap_of_a_cca_agrees_with_the_sandwich_and_with_itself_on_any_ba
     fit = mv.cca(x, y, 1)
     result = mv.bootstrap(fit, x, y, n_resamples=600, seed=jax.random.key(1))
     assert_allclose(result.standard_errors.x_weights, mv.standard_errors(fit, x, y).x_weights, rtol=0.15)
-    again = mv.bootstrap(jax.tree.map(jnp.asarray, fit), float32(x), float32(y), n_resamples=600, seed=jax.random.key(1))
+    again = mv.bootstrap(
+        jax.tree.map(jnp.asarray, fit), float32(x), float32(y), n_resamples=600, seed=jax.random.key(1)
+    )
     assert isinstance(again.interval().x_weights, jax.Array)
     assert_allclose(again.interval().x_weights, result.interval().x_weights, atol=1e-4)
 
@@ -157,3 +175,11 @@ def test_a_long_run_shows_progress_only_on_a_terminal(terminal, monkeypatch):
     monkeypatch.setattr("jaxmv._report.progress._DELAY", 0)
     mv.bootstrap(mv.efa(HS, 1), HS, n_resamples=5)
     assert ("Bootstrap" in stream.getvalue()) == terminal
+
+
+@pytest.mark.parametrize(("method", "missing"), [("minres", "auto"), ("principal_component", "pairwise")])
+def test_robust_errors_of_estimated_moments_are_the_influence_of_the_rows(method, missing):
+    x = with_holes(simulate(80, 4, 1, low=0.6), 0.1)
+    fit = mv.efa(x, 1, method=method, missing=missing)
+    expected = by_influence(lambda w: fit.refit(x, weights=w).loadings, 80)
+    assert_allclose(mv.standard_errors(fit, x).loadings, expected, rtol=1e-3)

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import rows, simulate, with_holes
 
 
 def test_permutation_agrees_with_normal_theory_on_normal_rows():

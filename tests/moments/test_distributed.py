@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import rows, run_python, with_holes
 
 HS = rows("holzinger")
 
@@ -21,7 +21,9 @@ def test_a_dask_array_is_read_once_and_gives_the_plain_results():
     assert_allclose(mv.moments(x, weights=weights).covariance, np.cov(HS.T, aweights=weights))
     assert len(reads) == x.npartitions
     assert repr(mv.efa(x, 3)) == repr(mv.efa(HS, 3))
-    assert repr(mv.cca(x[:, :3], x[:, 3:8], confounds=x[:, 8])) == repr(mv.cca(HS[:, :3], HS[:, 3:8], confounds=HS[:, 8]))
+    assert repr(mv.cca(x[:, :3], x[:, 3:8], confounds=x[:, 8])) == repr(
+        mv.cca(HS[:, :3], HS[:, 3:8], confounds=HS[:, 8])
+    )
 
 
 def test_dask_rows_of_unknown_number_are_counted():

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import assert_close, cases, finite_differences, float32, rows, simple_model, simulate, with_holes
 
 SMALL = with_holes(simulate(200, 6, 1), 0.15)
 
@@ -28,7 +28,9 @@ def test_full_information_agrees_with_lavaan(case):
         assert np.isfinite(found.scores(x)).all()
 
 
-@pytest.mark.parametrize("fit", [lambda x: mv.efa(x, 2), lambda x: mv.cfa(x, {"a": range(0, 20, 2), "b": range(1, 20, 2)})])
+@pytest.mark.parametrize(
+    "fit", [lambda x: mv.efa(x, 2), lambda x: mv.cfa(x, {"a": range(0, 20, 2), "b": range(1, 20, 2)})]
+)
 def test_the_likelihood_is_at_its_maximum_when_every_row_has_its_own_pattern(fit):
     x = with_holes(simulate(300, 20, 2), 0.35)
     assert len(np.unique(np.isnan(x), axis=0)) >= 299
@@ -36,7 +38,10 @@ def test_the_likelihood_is_at_its_maximum_when_every_row_has_its_own_pattern(fit
 
     def log_likelihood(mean, covariance):
         seen = ~np.isnan(x)
-        return sum(multivariate_normal(mean[s], covariance[np.ix_(s, s)]).logpdf(row[s]) for row, s in zip(x, seen, strict=True))
+        return sum(
+            multivariate_normal(mean[s], covariance[np.ix_(s, s)]).logpdf(row[s])
+            for row, s in zip(x, seen, strict=True)
+        )
 
     mean, covariance, direction = found.mean, found.covariance * 299 / 300, np.cos(np.arange(20))
     assert_allclose(found.goodness_of_fit().log_likelihood, log_likelihood(mean, covariance))
@@ -64,8 +69,12 @@ def test_full_information_runs_under_jit_where_auto_gives_a_flagged_nan():
     expected = mv.efa(SMALL, 1, rotation=None)
     found = jax.jit(lambda x: mv.efa(x, 1, rotation=None, missing="fiml"))(float32(SMALL))
     assert found.converged
-    assert_allclose([*found.loadings[:, 0], found.discrepancy], [*expected.loadings[:, 0], expected.discrepancy], atol=2e-4)
-    assert_allclose(jax.jit(lambda x: found.log_prob(x, missing="fiml"))(float32(SMALL)), expected.log_prob(SMALL), atol=2e-3)
+    assert_allclose(
+        [*found.loadings[:, 0], found.discrepancy], [*expected.loadings[:, 0], expected.discrepancy], atol=2e-4
+    )
+    assert_allclose(
+        jax.jit(lambda x: found.log_prob(x, missing="fiml"))(float32(SMALL)), expected.log_prob(SMALL), atol=2e-3
+    )
     blind = jax.jit(lambda x: mv.efa(x, 1, rotation=None))(float32(SMALL))
     assert np.isnan(blind.loadings).all() and not blind.converged
 
@@ -128,7 +137,9 @@ def test_cca_of_incomplete_rows_uses_em_and_the_observed_data_test():
     assert np.isnan(fit.tests().p_value[1:]).all() and np.isnan(fit.tests().pillai.p_value)
     row = x[np.isnan(x).sum(axis=1) == 1][:1]
     seen = ~np.isnan(row[0])
-    filled = joint.covariance[:3, :3][:, seen] @ np.linalg.solve(joint.covariance[:3, :3][np.ix_(seen, seen)], (row[0] - joint.mean[:3])[seen])
+    filled = joint.covariance[:3, :3][:, seen] @ np.linalg.solve(
+        joint.covariance[:3, :3][np.ix_(seen, seen)], (row[0] - joint.mean[:3])[seen]
+    )
     assert_allclose(fit.transform(row)[0], filled @ fit.x_weights, atol=1e-7)
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import THREE, float32, peak_memory, rows, seeds, simulate, table, with_holes
 
 HS = rows("holzinger")
 
@@ -33,7 +33,9 @@ def test_counts_give_every_fit_of_the_repeated_rows():
     assert repr(mv.cca(HS[:, :3], HS[:, 3:], counts=counts)) == repr(mv.cca(repeated[:, :3], repeated[:, 3:]))
 
 
-@pytest.mark.parametrize("function", [mv.moments, jax.jit(mv.moments), lambda x: mv.moments(float32(x))], ids=["numpy", "jit", "jax"])
+@pytest.mark.parametrize(
+    "function", [mv.moments, jax.jit(mv.moments), lambda x: mv.moments(float32(x))], ids=["numpy", "jit", "jax"]
+)
 def test_float32_moments_survive_a_large_mean(function):
     x = np.random.default_rng(0).normal(1000, 1, (1_000_000, 3)).astype(np.float32)
     found = function(x)
@@ -61,7 +63,12 @@ def test_a_memory_map_and_a_stream_are_read_in_bounded_memory(tmp_path):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (400_000, 20))
     x[:] = np.random.default_rng(0).normal(size=x.shape)
     assert peak_memory(lambda: mv.moments(x)) < x.nbytes / 6
-    assert peak_memory(lambda: mv.efa((np.array(x[i : i + 4000]) for i in range(0, len(x), 4000)), 1, method="principal_component")) < x.nbytes / 6
+    assert (
+        peak_memory(
+            lambda: mv.efa((np.array(x[i : i + 4000]) for i in range(0, len(x), 4000)), 1, method="principal_component")
+        )
+        < x.nbytes / 6
+    )
     assert_allclose(mv.moments(x).covariance, np.cov(x.T), atol=1e-6)
 
 

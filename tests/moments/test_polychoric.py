@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import norm
 
 import jaxmv as mv
-from tests.support import *
+from tests.support import assert_close, cases, rows, simulate, table
 
 
 @cases("polychoric")

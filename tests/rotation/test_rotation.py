@@ -9,7 +9,17 @@ from numpy.testing import assert_allclose
 import jaxmv as mv
 from jaxmv import criteria
 from jaxmv._rotation.options import NAMED
-from tests.support import *
+from tests.support import (
+    assert_close,
+    cases,
+    float32,
+    identified_models,
+    load_cases,
+    orthogonal,
+    rows,
+    seeds,
+    simple_model,
+)
 
 HOLZINGER = mv.efa(rows("holzinger"), 3, rotation=None)
 names_of_criteria = st.sampled_from(sorted(NAMED))
@@ -36,7 +46,10 @@ def test_rotations_agree_with_gparotation(case):
 
 
 @pytest.mark.exhaustive
-@cases("rotation", lambda case: case["criterion"] == "varimax" or case["dataset"] == "holzinger" and not case["normalize"])
+@cases(
+    "rotation",
+    lambda case: case["criterion"] == "varimax" or (case["dataset"] == "holzinger" and not case["normalize"]),
+)
 def test_rotations_agree_with_gparotation_in_jax_float32(case):
     check_rotation(case, float32, 2e-3)
 
@@ -112,9 +125,11 @@ def test_a_users_function_is_a_criterion():
 
 @given(identified_models(), names_of_criteria, st.booleans(), seeds)
 def test_a_rotation_keeps_the_common_part_and_ignores_the_inputs_orientation(model, name, oblique, seed):
-    options = {"oblique": oblique and name != "bifactor" or name == "promax"}
+    options = {"oblique": (oblique and name != "bifactor") or name == "promax"}
     result = mv.rotate(model.loadings, name, **options)
-    assert_allclose(result.loadings @ result.factor_correlation @ result.loadings.T, model.loadings @ model.loadings.T, atol=1e-10)
+    assert_allclose(
+        result.loadings @ result.factor_correlation @ result.loadings.T, model.loadings @ model.loadings.T, atol=1e-10
+    )
     assert (result.loadings.sum(axis=0) > 0).all()
     assert (np.diff((result.loadings**2).sum(axis=0)[int(name == "bifactor") :]) <= 0).all()
     turned = mv.rotate(model.loadings @ orthogonal(model.n_factors, seed), name, **options)
@@ -123,7 +138,12 @@ def test_a_rotation_keeps_the_common_part_and_ignores_the_inputs_orientation(mod
 
 @pytest.mark.parametrize(
     "criterion",
-    [*(make() for name, make in NAMED.items() if name != "promax"), criteria.Oblimin(0.3), criteria.CrawfordFerguson(0.4), criteria.Target(np.where(np.eye(9, 3), np.nan, 0.1))],
+    [
+        *(make() for name, make in NAMED.items() if name != "promax"),
+        criteria.Oblimin(0.3),
+        criteria.CrawfordFerguson(0.4),
+        criteria.Target(np.where(np.eye(9, 3), np.nan, 0.1)),
+    ],
     ids=repr,
 )
 def test_closed_form_gradients_equal_autodiff(criterion, x64):
@@ -152,7 +172,9 @@ def test_alignment_undoes_a_signed_permutation_on_numpy_and_under_vmap(m):
     target, random = simple_model(24, m).loadings, np.random.default_rng(0)
     shuffled = np.stack([target[:, random.permutation(m)] * random.choice([-1, 1], m) for _ in range(3)])
     assert_allclose(mv.align(shuffled, target).loadings, [target] * 3)
-    assert_allclose(jax.jit(jax.vmap(lambda a: mv.align(a, target).loadings))(float32(shuffled)), [target] * 3, atol=1e-6)
+    assert_allclose(
+        jax.jit(jax.vmap(lambda a: mv.align(a, target).loadings))(float32(shuffled)), [target] * 3, atol=1e-6
+    )
 
 
 def test_procrustes_undoes_a_rotation_and_congruence_is_the_cosine():
