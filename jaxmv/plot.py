@@ -108,7 +108,7 @@ def _heat_map(
     image = ax.imshow(values, cmap="RdBu", vmin=-limit, vmax=limit, aspect="auto", interpolation="nearest")
     slender = max(20, _size_in_points(ax)[1] / 12)
     bar = ax.figure.colorbar(image, ax=ax, label=label, aspect=slender, ticks=plt.MaxNLocator(4, steps=[1, 2, 5, 10]))
-    bar.outline.set_visible(False)  # type: ignore[operator]
+    bar.outline.set_visible(False)
     width, height = _size_in_points(ax) / values.shape[::-1]
     crowded = max(len(shortened(name)) for name in columns[:_MOST_LABELS]) * _LETTER * _FONT > width
     _name_ticks(ax.xaxis, columns, width, rotation=90 if crowded else 0)

@@ -1,6 +1,7 @@
-"""A seeded slice of generated problems, from benign to nearly singular. ``python -m tests.test_robustness N`` runs more.
+"""A seeded slice of generated problems, from benign to nearly singular.
 
 Each must give a right answer, a true flag or a clear error: no unflagged NaN, and no false convergence.
+``python -m tests.test_robustness N`` runs N of them, half in each precision.
 """
 
 import sys

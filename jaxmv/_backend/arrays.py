@@ -12,15 +12,20 @@ import numpy as np
 Array: TypeAlias = Any
 """An array of NumPy, JAX, PyTorch or another library that follows the array API."""
 
-# On small arrays NumPy's wrappers around its reductions cost more than the reductions.
+
+def _reduction(ufunc: Any) -> Any:
+    return lambda x, axis=None, dtype=None, keepdims=False: ufunc.reduce(x, axis, dtype, None, keepdims)
+
+
+# On small arrays NumPy's wrappers around these functions cost more than the work.
 NUMPY: Any = SimpleNamespace(
     **vars(np)
     | {
-        "sum": lambda x, axis=None, dtype=None, keepdims=False: np.add.reduce(x, axis, dtype, None, keepdims),
-        "max": lambda x, axis=None, keepdims=False: np.maximum.reduce(x, axis, None, None, keepdims),
-        "min": lambda x, axis=None, keepdims=False: np.minimum.reduce(x, axis, None, None, keepdims),
-        "any": lambda x, axis=None, keepdims=False: np.logical_or.reduce(x, axis, None, None, keepdims),
-        "all": lambda x, axis=None, keepdims=False: np.logical_and.reduce(x, axis, None, None, keepdims),
+        "sum": _reduction(np.add),
+        "max": _reduction(np.maximum),
+        "min": _reduction(np.minimum),
+        "any": _reduction(np.logical_or),
+        "all": _reduction(np.logical_and),
         "zeros_like": lambda x: np.zeros(x.shape, x.dtype),
         "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
         "reshape": lambda x, shape: x.reshape(shape),
@@ -79,14 +84,15 @@ def device_of(x: Array) -> Any:
 
 
 @cache
-def _epsilon(kind: type, dtype: Any) -> float:
+def _epsilon(kind: Any, dtype: Any) -> float:
     return float(_NAMESPACES[kind].finfo(dtype).eps)
 
 
 def epsilon(x: Array) -> float:
     """The rounding unit of a floating array."""
     namespace(x)
-    return _epsilon(type(x), x.dtype)
+    kind: Any = type(x)
+    return _epsilon(kind, x.dtype)
 
 
 def constant(values: Any, like: Array) -> Array:

@@ -53,7 +53,7 @@ def listing(items: Iterable[str]) -> str:
 
 def columns(names: Names, mask: Any) -> str:
     """'column "a"' or 'columns "a" and "b"', for the true entries of ``mask``."""
-    chosen = np.flatnonzero(mask)
+    chosen = np.flatnonzero(mask).tolist()
     return f"column{'s' * (len(chosen) > 1)} {listing(label(names, j) for j in chosen)}"
 
 

@@ -78,7 +78,7 @@ def find_columns(available: Sequence[str], wanted: Sequence[str], where: str) ->
 def as_array(x: Any, argument: str) -> Array:
     """Real numbers in any array library. A masked cell becomes NaN."""
     if isinstance(x, np.ma.MaskedArray):
-        return x.astype(float).filled(np.nan)
+        return np.ma.filled(x.astype(float), np.nan)
     if isinstance(x, np.ndarray) or not is_array(x):
         if hasattr(x, "toarray"):
             raise TypeError(f"`{argument}` is a sparse matrix. Make it dense with `.toarray()`.")

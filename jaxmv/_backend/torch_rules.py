@@ -86,9 +86,9 @@ def implicit(solution: Any, inputs: Any, stepped: Callable[..., Any]) -> Any:
 
     def at(aliases: list[Array], order: int) -> list[Array]:
         given = dict(enumerate(leaves)) | dict(zip(live, aliases, strict=True))
-        return jax.tree.leaves(stepped(solution, structure.unflatten(given.values()), order=order))
+        return jax.tree.leaves(stepped(solution, jax.tree.unflatten(structure, given.values()), order=order))
 
-    return shape.unflatten(_Lazy.apply(values, at, *(leaves[j] for j in live)))
+    return jax.tree.unflatten(shape, _Lazy.apply(values, at, *(leaves[j] for j in live)))
 
 
 def linearize_both_ways(function: Linear, x: Array) -> tuple[Linear, Linear]:

@@ -14,6 +14,8 @@ from .derivatives import carries_derivative
 
 T = TypeVar("T")
 
+_NO_ARRAY: Array = np.empty(0)
+
 
 def _is_float(x: Array) -> bool:
     xp = namespace(x)
@@ -56,7 +58,7 @@ class Workspace:
         if len({namespace(a).__name__ for a in foreign}) > 1:
             libraries = " and ".join(sorted({namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}))
             raise TypeError(f"The arguments mix arrays of {libraries}. Convert them to one library.")
-        self._like = foreign[0] if foreign else np.empty(0)
+        self._like: Array = next(iter(foreign), _NO_ARRAY)
         self._caller = xp = namespace(self._like)
         deciding = [a for a in main if namespace(a) is xp] or foreign[:1]
         floats = {a.dtype for a in deciding if _is_float(a)} or {_default_float(xp, self._like)}
@@ -72,7 +74,8 @@ class Workspace:
             )
         if host and (gradient or is_traced(arrays)):
             raise TypeError(
-                "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, or detach the tensors."
+                "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
+                "or detach the tensors."
             )
         plain_tensor = is_torch(self._like) and self._like.device.type == "cpu" and not gradient
         if uncompiled and xp is jnp and not is_traced(arrays):

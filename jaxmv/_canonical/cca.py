@@ -74,7 +74,8 @@ def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: s
             )
             rows.refuse(
                 holes,
-                '{argument} has empty cells in {columns}, and EM needs more rows than columns. Use `missing="pairwise"` or "listwise".',
+                "{argument} has empty cells in {columns}, and EM needs more rows than columns. "
+                'Use `missing="pairwise"` or "listwise".',
             )
     checks.square_limit(p + q, "Blocks with more columns than rows do not.")
     joint, rows, how = rows.estimate(missing)
@@ -97,17 +98,20 @@ def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> Ca
             if flat.any():
                 after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
                 raise ValueError(
-                    f"`{side}` is constant in {columns(statics[f'{side}_names'], flat)}{after}, and a constant has no correlations. Drop it."
+                    f"`{side}` is constant in {columns(statics[f'{side}_names'], flat)}{after}, "
+                    "and a constant has no correlations. Drop it."
                 )
         if crowded:
             raise ValueError(
-                f"`x` and `y` have ranks {ranks[0]} and {ranks[1]} in {float(to_numpy(fields['n_obs'])):g} rows, so they would correlate "
+                f"`x` and `y` have ranks {ranks[0]} and {ranks[1]} in {float(to_numpy(fields['n_obs'])):g} rows, "
+                "so they would correlate "
                 "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
             )
         if (k := fields["correlations"].shape[-1]) > min(ranks):
             if not trim:
                 raise ValueError(
-                    f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {min(ranks)} pairs."
+                    f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {min(ranks)} "
+                    "pairs."
                 )
             fields |= {name: fields[name][..., : min(ranks)] for name in PER_PAIR}
     fit = assemble(

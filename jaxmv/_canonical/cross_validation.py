@@ -123,7 +123,8 @@ def cca_cv(
     folds = assign_folds(labels, n_folds, checks.generator(seed))
     if np.bincount(folds, minlength=n_folds).min() < 3:
         raise ValueError(
-            f"`n_folds` is {n_folds}, which leaves a fold under 3 rows: there are {n} rows in {labels.max() + 1} groups."
+            f"`n_folds` is {n_folds}, which leaves a fold under 3 rows: "
+            f"there are {n} rows in {labels.max() + 1} groups."
         )
     correlations = np.zeros((len(grids[0]), len(grids[1]), k))
     for fold in progress(range(n_folds), "Folds"):
@@ -133,7 +134,8 @@ def cca_cv(
         spare = len(x_parts[0]) - 1 - (0 if nuisance is None else nuisance[0].shape[1])
         used_up = np.add.outer(*(len(a.values) * (grid == 0) for a, grid in zip(axes, grids, strict=True)))
         correlations += (
-            np.where((used_up >= spare)[..., None], np.nan, _held_out(axes[0], axes[1], *grids, k)) / n_folds
+            np.where((used_up >= spare)[..., None], np.nan, _held_out(axes[0], axes[1], grids[0], grids[1], k))
+            / n_folds
         )
     scores = correlations.mean(axis=-1)
     if np.isnan(scores).all():

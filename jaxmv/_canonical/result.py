@@ -211,7 +211,7 @@ class CanonicalFit(Summarized):
         }
         pairs |= {"x redundancy": self.x_redundancy, "y redundancy": self.y_redundancy}
         rows, blocks, loadings = self._stacked("loadings")
-        parts = [
+        parts: list[str | Grid] = [
             *notes,
             Grid(
                 labels[: 2 * _SHOWN],

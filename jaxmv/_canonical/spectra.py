@@ -20,9 +20,7 @@ class Axes(NamedTuple):
         return 1 / np.sqrt((1 - shrinkage) * self.values + shrinkage)
 
 
-def complete_blocks(
-    tables: dict[str, Table], what: str, **options: Any
-) -> tuple[Observations, list[np.ndarray], np.ndarray]:
+def complete_blocks(tables: dict[str, Table], what: str, **options: Any) -> tuple[Observations, list[np.ndarray], Any]:
     """The blocks in float64 without their wholly empty rows, and the mask of the rows that stay."""
     rows = Observations.read(tables, None, None, host=True, **options)
     if rows.batch:

@@ -57,7 +57,8 @@ def _check_identified(pattern: Pattern, factors: Sequence[str], names: Names) ->
         blamed = blamed or [f"column {label(names, i)}" for i in np.unique(a[a < p])]
         raise ValueError(
             f"The model is not identified: the data cannot fix the parameters of {listing(blamed)}. A factor needs "
-            "three indicators, or two and a correlation with another factor, and m − 1 zeros that tell it from the rest."
+            "three indicators, or two and a correlation with another factor, "
+            "and m − 1 zeros that tell it from the rest."
         )
 
 

@@ -12,8 +12,9 @@ from .._backend.derivatives import stop_gradient
 from .._backend.workspace import Workspace
 from .._moments.operators import Dense, Operator
 from .._rotation.transform import Rotated
+from .algebra import orthogonal_loadings
 from .extraction import Limits, Start
-from .model import FactorModel, orthogonal_loadings
+from .model import FactorModel
 from .woodbury import Pairs
 
 

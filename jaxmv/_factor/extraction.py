@@ -37,7 +37,7 @@ METHODS = {
 
 
 class Limits(NamedTuple):
-    """Numeric options, which a compiled kernel takes as values. Zero asks for the default, so None compiles nothing new."""
+    """Numeric options, which a compiled kernel takes as values. Zero stands for the default."""
 
     floor: Any = 0.0
     tol: Any = 0.0

@@ -7,24 +7,26 @@ import numpy as np
 
 from .._backend import checks
 from .._backend.arrays import Array, eye, is_traced, namespace, outer, to_numpy
-from .._backend.checks import Names, columns
+from .._backend.checks import Names
 from .._backend.control import kernel, select
-from .._backend.linalg import cholesky, inverse, solve
+from .._backend.linalg import inverse, solve
 from .._backend.records import assemble, record, static, updated
 from .._backend.tables import Table, find_columns
 from .._backend.workspace import Workspace
 from .._moments.coding import Coding
-from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
+from .._moments.moments import Moments, data_problems
 from .._moments.observations import Observations
 from .._moments.reading import check_moments, polychoric, read_rows, summarized
-from .._report.summary import Report, figure, whole
+from .._report.summary import Report
 from .._rotation.options import read_rotation
 from .._rotation.rotate import aligning, read_target, rotation_problems
+from . import diagnosis
+from .algebra import orthogonal_loadings
 from .confirmatory import Confirmatory
 from .estimator import Estimator, Recipe, Solution, Warm
 from .exploratory import Exploratory
 from .goodness import GoodnessOfFit, goodness
-from .model import FactorModel, bare_model, orthogonal_loadings
+from .model import FactorModel, bare_model
 from .modification import ModificationIndices, modification_indices
 from .pipeline import Fields, fit_estimated, rotation_fields, turned
 from .routes import fit_rows
@@ -67,7 +69,7 @@ class FactorFit(FactorModel):
     @property
     def model(self) -> FactorModel:
         """The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole."""
-        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})  # type: ignore[attr-defined]
+        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
 
     @property
     def residuals(self) -> Array:
@@ -121,7 +123,8 @@ class FactorFit(FactorModel):
         how = checks.choice("how", how, ("permute", "orthogonal"))
         if isinstance(self._recipe.estimator, Confirmatory):
             raise TypeError(
-                "A confirmatory fit keeps its pattern's order. To compare it with a target, use `align(fit.loadings, target)`."
+                "A confirmatory fit keeps its pattern's order. To compare it with a target, "
+                "use `align(fit.loadings, target)`."
             )
         target = read_target(target, Table(self.loadings, self.names), how)
         if target.ndim > self.loadings.ndim:
@@ -167,11 +170,11 @@ class FactorFit(FactorModel):
         result = self._compute(
             goodness,
             bartlett=correction == "bartlett" or (correction == "auto" and isinstance(estimator, Exploratory)),
-            valid=not self._no_theory(),
+            valid=not diagnosis.no_theory(self),
             n_parameters=estimator.n_parameters(self.loadings.shape[-2]),
             means=self._full_information,
         )
-        return updated(result, _why=self._no_test())
+        return updated(result, _why=diagnosis.no_test(self))
 
     def modification_indices(self) -> ModificationIndices:
         """For a confirmatory fit of complete data: what freeing each fixed parameter would gain."""
@@ -225,76 +228,12 @@ class FactorFit(FactorModel):
         regular = namespace(sample).isfinite(self._baseline)
         return own._replace(over_covariance=lambda: solve(select(regular, sample, self._low_rank().dense()), loadings))
 
-    def _no_theory(self) -> str:
-        """Why the fit's likelihood supports no inference, or nothing if it does."""
-        estimator = self._recipe.estimator
-        if not estimator.is_likelihood:
-            return "it holds only for maximum likelihood" + " without a penalty" * (estimator.method == "ml")
-        return "" if self._full_information else NO_THEORY.get(self._kind(), "")
-
-    def _no_test(self) -> str:
-        p = self.loadings.shape[-2]
-        if why := self._no_theory():
-            return why
-        if self._recipe.estimator.n_parameters(p) >= p * (p + 1) // 2:
-            return "the model has no degrees of freedom"
-        if self.n_obs.ndim or is_traced(self.n_obs, self.discrepancy):
-            return ""
-        if np.isnan(n := to_numpy(self.n_obs)):
-            return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
-        if n > p and self._full_information and np.isnan(to_numpy(self.discrepancy)):
-            return "the unrestricted model has no maximum"
-        if n <= p or np.isnan(to_numpy(self.discrepancy)):
-            return "there are no more rows than variables" if n <= p else "the sample covariance matrix is singular"
-        return ""
-
-    def _advice(self) -> str:
-        estimator = self._recipe.estimator
-        if int(self.n_iter) >= estimator.limits.max_iter:
-            return "Try fewer factors, or a larger `max_iter`."
-        if estimator.method == "principal_factor" and to_numpy(self.heywood).any():
-            return 'A uniqueness falls without limit: use method="minres".'
-        if not estimator.standardize and estimator.method != "ml":
-            return "The variances may differ too much for this precision: standardise."
-        return "Try fewer factors, a larger `min_uniqueness`, or float64."
-
-    def _problems(self) -> list[str]:
-        """Of one concrete fit."""
-        problems, estimator = [], self._recipe.estimator
-        if not self.converged:
-            if not self._extracted:
-                problems.append(f"The fit did not converge in {int(self.n_iter)} iterations. {self._advice()}")
-            if self._rotation_converged is not None:
-                problems += rotation_problems(self._rotation_converged, self._collapsed)
-        if (heywood := to_numpy(self.heywood)).any():
-            what = "is on its floor" if estimator.method in ("ml", "minres") else "is not positive"
-            problems.append(f"Heywood case in {columns(self.names, heywood)}: the uniqueness {what}.")
-        if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(self.factor_correlation))).any():
-            problems.append("The factor correlations are not positive definite: two factors may be one.")
-        return problems
-
     def _batch_notes(self) -> list[str]:
         notes = super()._batch_notes()
         return notes and [*notes, f"{self.heywood.any(axis=-1).sum():,} with a Heywood case."]
 
     def _report(self) -> Report:
-        (p, m), estimator, indices = self.loadings.shape, self._recipe.estimator, self.goodness_of_fit()
-        notes, problems = [], self._problems()
-        if self._moments is not None:
-            notes = data_notes(self._moments, "full-information ML" if self._full_information else "EM")
-            problems += data_problems(self._moments)
-        described = estimator.describe()
-        if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
-            starts = f"; {self.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
-            described = (
-                described + starts if self.n_best else "maximum likelihood with a penalty, which fixes the rotation"
-            )
-        scale = "correlation scale" if estimator.standardize else "the data's units"
-        test = [indices._test_line()]
-        if np.isfinite(indices.rmsea):
-            test[0] += f" RMSEA {figure(indices.rmsea)}, CFI {figure(indices.cfi)}, SRMR {figure(indices.srmr)}."
-        title = f"{estimator.title}: {m} factor{'s' * (m > 1)}, {p:,} variables, n = {whole(self.n_obs)}, {scale}"
-        return Report(title, [f"{described[0].upper()}{described[1:]}.", *notes, *self._grids(), *test], problems)
+        return diagnosis.report(self)
 
 
 @kernel
@@ -389,5 +328,5 @@ def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:
     fit = quiet_fit(data, *args, **options)
     if fit.converged.ndim == 0 and not is_traced(fit):
         fresh = not isinstance(data, Moments) and fit._kind() != "sample" and fit._moments is not None
-        checks.warn(fit._problems() + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
+        checks.warn(diagnosis.problems(fit) + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
     return fit

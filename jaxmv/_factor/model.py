@@ -9,20 +9,15 @@ import numpy as np
 from .._backend import checks
 from .._backend.arrays import (
     Array,
-    constant,
     epsilon,
     eye,
     full,
     is_array,
     is_jax,
     is_traced,
-    namespace,
-    nan_unless,
-    outer,
     to_numpy,
 )
 from .._backend.checks import Names, columns
-from .._backend.control import kernel
 from .._backend.linalg import cholesky
 from .._backend.records import assemble, record, static, updated
 from .._backend.tables import Table, as_array, check_finite, read_new_rows
@@ -30,11 +25,11 @@ from .._backend.workspace import Workspace, compute
 from .._moments.coding import Coding
 from .._report.summary import Grid, Report, Summarized, row_labels
 from .._rotation.rotate import by_factor, factor_labels, read_loadings
-from .scores import SCORE_METHODS, Ingredients, determinacy, score_weights
-from .woodbury import LowRank, Pairs, positive_part, seen_cells
+from . import algebra
+from .scores import SCORE_METHODS, Ingredients
+from .woodbury import LowRank, Pairs
 
 _ZERO = 64  # Rounding units, of its variable's variance, at or below which a uniqueness has no inverse.
-_FILL_FLOOR = 1e-3  # On the uniquenesses of an unbounded method, where they only weigh cells to predict an empty one.
 
 
 class _Optional:
@@ -132,34 +127,34 @@ class FactorModel(Summarized):
     @property
     def structure(self) -> Array:
         """L Φ: the covariances of the standardised variables with the factors."""
-        return self._compute(_structure)
+        return self._compute(algebra.structure)
 
     @property
     def communalities(self) -> Array:
         """The diagonal of L Φ L'."""
-        return self._compute(communalities)
+        return self._compute(algebra.communalities)
 
     @property
     def variance_explained(self) -> Array:
         """Each factor's share of the total variance, from the diagonal of Φ L'L."""
-        return self._compute(_variance_explained)
+        return self._compute(algebra.variance_explained)
 
     @property
     def residual_correlations(self) -> Array | None:
         """``residual_covariances`` over the roots of their pairs' uniquenesses, as lavaan standardises them."""
-        return None if self.residual_covariances is None else self._compute(residual_correlations)
+        return None if self.residual_covariances is None else self._compute(algebra.residual_correlations)
 
     @property
     def covariance(self) -> Array:
         """Σ, in the data's units."""
         checks.square_limit(self.loadings.shape[-2], "`solve`, `log_det`, `log_prob` and `sample` do not.")
-        return self._compute(_covariance)
+        return self._compute(algebra.covariance)
 
     @property
     def log_det(self) -> Array:
         """The log-determinant of Σ, in the data's units."""
         self._need_inverse("log_det")
-        return self._compute(_log_det)
+        return self._compute(algebra.log_det)
 
     def solve(self, b: Any) -> Array:
         """Σ⁻¹ b in the data's units, for a vector (p,) or matrices (..., p, k)."""
@@ -168,7 +163,7 @@ class FactorModel(Summarized):
             raise ValueError(f"`b` must have shape ({p},) or (..., {p}, k), not {tuple(b.shape)}.")
         self._need_inverse("solve")
         with Workspace(self.loadings, b, also=self) as work:
-            return work.give(_solve(work.take(self._bare()), work.array(b)))
+            return work.give(algebra.solve(work.take(self._bare()), work.array(b)))
 
     def log_prob(self, x: Any, *, missing: str = "auto") -> Array:
         """The log-density of each row of ``x`` (..., n, p), over the cells that the row has.
@@ -180,7 +175,7 @@ class FactorModel(Summarized):
                 "A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values."
             )
         self._need_inverse("log_prob")
-        return self._on_rows(_log_prob, x, missing)[1]
+        return self._on_rows(algebra.log_prob, x, missing)[1]
 
     def scores(self, x: Any, *, method: str = "regression", missing: str = "auto") -> Any:
         """Factor scores (..., n, m), as the kind of table that ``x`` is.
@@ -188,16 +183,16 @@ class FactorModel(Summarized):
         A row with empty cells is scored from the cells that it has, and one with none gets NaN.
         ``method`` is "regression", "bartlett", "anderson_rubin" or "ten_berge".
         """
-        table, scores = self._on_rows(_scores, x, missing, method=self._score_method(method))
+        table, scores = self._on_rows(algebra.scores, x, missing, method=self._score_method(method))
         return table.beside(scores, self._factor_labels())
 
     def score_weights(self, method: str = "regression") -> Array:
         """(..., p, m): scores are ``(x - mean) / scale @ weights``."""
-        return self._compute(_score_weights, method=self._score_method(method))
+        return self._compute(algebra.score_weights, method=self._score_method(method))
 
     def determinacy(self, method: str = "regression") -> Array:
         """The correlation of each factor with its scores."""
-        return self._compute(_determinacy, method=self._score_method(method))
+        return self._compute(algebra.determinacy, method=self._score_method(method))
 
     def sample(self, n: int, *, seed: Any = 0) -> Array:
         """Draw rows (..., n, p). ``seed`` is an integer or a JAX key; JAX and NumPy draw different streams."""
@@ -215,7 +210,7 @@ class FactorModel(Summarized):
                 noise = jax.random.normal(key, shape, work.dtype)
             else:
                 noise = work.array(checks.generator(seed).standard_normal(shape))
-            return work.give(_sample(model, noise))
+            return work.give(algebra.sample(model, noise))
 
     def _bare(self) -> Any:
         """Without names, so that one compiled kernel serves every set of them."""
@@ -326,11 +321,6 @@ def bare_model(loadings: Array, uniquenesses: Array, **fields: Any) -> FactorMod
     )
 
 
-def orthogonal_loadings(model: FactorModel) -> Array:
-    """Loadings of uncorrelated factors that give the same Σ."""
-    return model.loadings @ cholesky(model.factor_correlation)
-
-
 def _concrete_sum(x: Array) -> np.ndarray:
     with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
         return to_numpy(x.sum() if hasattr(x, "sum") else to_numpy(x).sum())
@@ -344,94 +334,3 @@ def _check_values(arrays: dict[str, np.ndarray], names: Names) -> None:
             raise ValueError(f"`{name}` must be positive, and is not for {columns(names, bad)}.")
         if name == "factor_correlation" and (np.abs(a - a.T).max() > 1e-4 or np.isnan(cholesky(a)).any()):
             raise ValueError("`factor_correlation` must be symmetric and positive definite.")
-
-
-@kernel
-def _structure(model: FactorModel) -> Array:
-    return model.loadings @ model.factor_correlation
-
-
-@kernel
-def communalities(model: FactorModel) -> Array:
-    return namespace(model.loadings).sum(model.loadings @ model.factor_correlation * model.loadings, axis=-1)
-
-
-@kernel
-def _variance_explained(model: Any) -> Array:
-    xp = namespace(model.loadings)
-    parts = xp.sum(model.loadings @ model.factor_correlation * model.loadings, axis=-2)
-    whole = getattr(model, "_total_variance", None)
-    whole = xp.sum(parts, axis=-1) + xp.sum(model.uniquenesses, axis=-1) if whole is None else whole
-    return parts / whole[..., None]
-
-
-@kernel
-def residual_correlations(model: FactorModel) -> Array:
-    xp = namespace(model.loadings)
-    first, second = (
-        xp.take(model.uniquenesses, constant(side, model.loadings), axis=-1)
-        for side in np.array(model.residual_pairs).T
-    )
-    return model.residual_covariances / xp.sqrt(first * second)
-
-
-@kernel
-def _covariance(model: FactorModel) -> Array:
-    return model._low_rank().dense() * outer(model.scale, model.scale)
-
-
-@kernel
-def _log_det(model: FactorModel) -> Array:
-    xp = namespace(model.loadings)
-    return model._low_rank().log_det() + 2 * xp.sum(xp.log(model.scale), axis=-1)
-
-
-@kernel
-def _solve(model: FactorModel, b: Array) -> Array:
-    scale = model.scale[..., None]
-    result = model._low_rank().solve((b[:, None] if b.ndim == 1 else b) / scale) / scale
-    return result[..., 0] if b.ndim == 1 else result
-
-
-@kernel
-def _log_prob(model: FactorModel, x: Array, *, gaps: bool) -> Array:
-    plain, scale = model._low_rank(), model.scale  # Rescaling the model spares a pass over the rows.
-    structure = LowRank(plain.diagonal * scale * scale, plain.columns * scale[..., None], plain.core)
-    z = x - model.mean[..., None, :]
-    return structure.log_prob(*(seen_cells(z) if gaps else (z, None)))
-
-
-@kernel
-def _scores(model: FactorModel, x: Array, *, gaps: bool, method: str) -> Array:
-    xp, weights = namespace(x), score_weights(model._ingredients(), method)
-    if not gaps:
-        return (x - model.mean[..., None, :]) @ (weights / model.scale[..., None])
-    z, seen = seen_cells((x - model.mean[..., None, :]) / model.scale[..., None, :])
-    structure = model._low_rank()
-    if not model._scores_need_inverse():
-        structure = positive_part(structure, _FILL_FLOOR)[0]
-    scores = structure.filled(z, seen, model.n_factors * (method == "bartlett")) @ weights
-    return nan_unless(xp.broadcast_to(xp.any(seen > 0, axis=-1), scores.shape[:-1]), scores)
-
-
-@kernel
-def _score_weights(model: FactorModel, *, method: str) -> Array:
-    return score_weights(model._ingredients(), method)
-
-
-@kernel
-def _determinacy(model: FactorModel, *, method: str) -> Array:
-    return determinacy(model._ingredients(), method)
-
-
-@kernel
-def _sample(model: FactorModel, noise: Array) -> Array:
-    xp, m = namespace(noise), model.n_factors
-    if model.residual_covariances is None:
-        z = (
-            noise[..., :m] @ orthogonal_loadings(model).mT
-            + noise[..., m:] * xp.sqrt(xp.abs(model.uniquenesses))[..., None, :]
-        )
-    else:
-        z = noise[..., m:] @ cholesky(model._low_rank().dense()).mT
-    return model.mean[..., None, :] + z * model.scale[..., None, :]

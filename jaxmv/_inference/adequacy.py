@@ -55,7 +55,7 @@ def _adequacy(covariance: Array, n_obs: Array, *, valid: bool) -> tuple[Adequacy
     chi_square = -bartlett_multiplier(n_obs, p, 0) * log_det if valid else xp.full_like(n_obs, xp.nan)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
     kmo = nan_unless(regular, (xp.sum(whole, axis=-1) / xp.sum(whole + partial, axis=-1), whole / (whole + partial)))
-    return Adequacy(*kmo, xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
+    return Adequacy(kmo[0], kmo[1], xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
 
 
 def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str = "auto") -> Adequacy:

@@ -59,7 +59,8 @@ class Bootstrap(Summarized):
         if self.n_failed <= _MANY_FAILED * self.n_resamples:
             return []
         return [
-            f"{int(self.n_failed):,} of {self.n_resamples:,} resamples failed and were left out, so the errors may be too small."
+            f"{int(self.n_failed):,} of {self.n_resamples:,} resamples failed and were left out, "
+            "so the errors may be too small."
         ]
 
     def _is_single(self) -> bool:
@@ -131,7 +132,8 @@ def bootstrap(
         estimates = subject.estimates()
         if (stored := n_resamples * sum(math.prod(a.shape) for a in estimates.values())) > MAX_STORED:
             raise ValueError(
-                f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. Lower `n_resamples`."
+                f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. "
+                "Lower `n_resamples`."
             )
         used, n = check_own_rows(subject, given), given.blocks[0].shape[-2]
         base = (

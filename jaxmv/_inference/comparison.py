@@ -8,6 +8,7 @@ from .._backend.arrays import Array, at_least, full, is_traced, namespace, to_nu
 from .._backend.control import kernel
 from .._backend.records import record, static, updated
 from .._backend.workspace import compute
+from .._factor.diagnosis import no_test, no_theory
 from .._factor.fit import FactorFit
 from .._numerics.distributions import chi_square_tail
 from .._report.summary import Report, Summarized, chi_square_line
@@ -44,7 +45,7 @@ def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
         same = set(restricted.names) == set(unrestricted.names)
     if same and not is_traced(restricted, unrestricted):
         marks: Any = [[to_numpy(a) for a in (fit.n_obs, fit._baseline)] for fit in (restricted, unrestricted)]
-        same = np.allclose(*marks, rtol=1e-4, atol=1e-6, equal_nan=True)
+        same = np.allclose(marks[0], marks[1], rtol=1e-4, atol=1e-6, equal_nan=True)
     if not same:
         raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
 
@@ -68,9 +69,9 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
         gap.ndim == 0
         and not is_traced(gap)
         and to_numpy(gap) < -1e-4
-        and not (restricted._no_theory() or full._no_theory())
+        and not (no_theory(restricted) or no_theory(full))
     ):
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
-    why = restricted._no_theory() or full._no_theory()
+    why = no_theory(restricted) or no_theory(full)
     result = compute(_test, restricted.discrepancy, full.discrepancy, full.n_obs, df=more - fewer, valid=not why)
-    return updated(result, _why=why or restricted._no_test())
+    return updated(result, _why=why or no_test(restricted))

@@ -112,7 +112,8 @@ def standard_errors(
     check_fit(fit)
     if fit._moments is None or fit._moments.mean.shape[-1] > MAX_VARIABLES:
         raise ValueError(
-            f"The delta method is limited to {MAX_VARIABLES} variables, and to more rows than variables. Use `bootstrap`."
+            f"The delta method is limited to {MAX_VARIABLES} variables, and to more rows than variables. "
+            "Use `bootstrap`."
         )
     if not rows and any(a is not None for a in (confounds, weights, counts)):
         raise TypeError("`confounds`, `weights` and `counts` go with the rows.")
@@ -134,4 +135,4 @@ def standard_errors(
     ]
     xp, structure = namespace(fit.n_obs), jax.tree.structure(min(results, key=lambda result: result._why))
     leaves = zip(*map(jax.tree.leaves, results), strict=True)
-    return structure.unflatten([xp.reshape(xp.stack(parts), (*batch, *parts[0].shape)) for parts in leaves])
+    return jax.tree.unflatten(structure, [xp.reshape(xp.stack(parts), (*batch, *parts[0].shape)) for parts in leaves])

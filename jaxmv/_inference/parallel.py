@@ -126,7 +126,7 @@ def _matrix_and_null(table: Table, missing: str) -> tuple[Array, tuple[Draw, int
     """For plain rows whose null is not the normal one, or that are too wide for moments."""
     (n, p), rows = table.shape, Observations.read({"data": table}, None, None, host=True)
     rows, how = rows.resolve(missing)
-    x = rows.values[rows.totals[0] > 0]
+    x = rows.values[to_numpy(rows.totals[0]) > 0]
     if how == "complete" and not _is_discrete(x) and not is_wide(n, p, checks.MAX_VARIABLES):
         return None
     checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")
@@ -163,7 +163,7 @@ def parallel_analysis(
             if data.values.ndim == 2 and not is_traced(data.values) and not Workspace(data.values).differentiates:
                 special = _matrix_and_null(data, missing)
     if special is not None:
-        work, kept = Workspace(data.values, host=True), min(size - 1, data.shape[-1])  # type: ignore[operator]
+        work, kept = Workspace(data.values, host=True), min(data.shape[-2] - 1, data.shape[-1])
         values, thresholds = _falling(special[0])[:kept], _thresholds(special[1], *options)[:kept]
         return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))
 
@@ -177,7 +177,8 @@ def parallel_analysis(
         sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
         if not (sizes >= 3).all():
             raise ValueError(
-                "Parallel analysis needs the sample size, and at least 3 rows. Give `n_obs` to `Moments.from_covariance`."
+                "Parallel analysis needs the sample size, and at least 3 rows. "
+                "Give `n_obs` to `Moments.from_covariance`."
             )
         sizes = sizes * (1 - holes / (sizes * p)) ** 2
     distinct, index = np.unique(sizes, return_inverse=True)

@@ -74,10 +74,10 @@ class _Permuter(NamedTuple):
         if nuisance.shape[1]:
             both, labels = exchangeable(np.hstack([u, v]), nuisance, labels)
             u, v = np.hsplit(both, [u.shape[1]])
-        fixed, observed, exceeded = whole - u.T @ v, statistic(whole), 0
+        fixed, observed, exceeded = whole - u.T @ v, statistic(whole), np.zeros(1)
         for where in progress(slices(self.n_resamples, 4 * max(u.shape) * v.shape[1]), "Permutations"):
             cross = fixed + u.T @ v.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
-            exceeded += (statistic(cross) >= observed * (1 - 1e-10)).sum(axis=0)
+            exceeded = exceeded + (statistic(cross) >= observed * (1 - 1e-10)).sum(axis=0)
         return observed, (1 + exceeded) / (1 + self.n_resamples)
 
     def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:

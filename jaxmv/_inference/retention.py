@@ -175,5 +175,9 @@ def suggest_n_factors(
         "bic": _best(bic),
         "cross_validation": _best(-held_out),
     }
-    spectra = (np.concatenate([[np.nan], a[:most]]) for a in (parallel.eigenvalues, parallel.thresholds, kaiser))
-    return work.give(Suggestions(*spectra, velicer, tests, bic, held_out, tuple(choices.items()), given._library))  # type: ignore[call-arg]
+    values, limits, kaiser = (
+        np.concatenate([[np.nan], a[:most]]) for a in (parallel.eigenvalues, parallel.thresholds, kaiser)
+    )
+    return work.give(
+        Suggestions(values, limits, kaiser, velicer, tests, bic, held_out, tuple(choices.items()), given._library)
+    )

@@ -13,10 +13,11 @@ from .._backend.workspace import Workspace
 from .._canonical.cca import PER_PAIR, fit_pairs
 from .._canonical.pairs import Shape, from_moments
 from .._canonical.result import CanonicalFit, pair_labels
+from .._factor.algebra import communalities, residual_correlations
 from .._factor.confirmatory import Confirmatory
 from .._factor.estimator import Estimator, Warm
 from .._factor.fit import FactorFit, aligned
-from .._factor.model import FactorModel, bare_model, communalities, residual_correlations
+from .._factor.model import FactorModel, bare_model
 from .._factor.pipeline import Fields, fit_moments, restrict
 from .._factor.routes import fit_rows
 from .._moments.moments import Moments

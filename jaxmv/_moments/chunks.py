@@ -74,7 +74,8 @@ def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str)
         stop = start + table.shape[-2]
         if any(len(a) < stop for a in extras.values()):
             raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each row of all the chunks.")
-        part = _of_chunk(table, *(a if a is None else a[start:stop] for a in (weights, counts)), missing)
+        own_weights, own_counts = (a if a is None else a[start:stop] for a in (weights, counts))
+        part = _of_chunk(table, own_weights, own_counts, missing)
         result, start = _merged(result, part), stop
         example = table.values[..., :0, :] + 0 if example is None else example
     if any(len(a) != start for a in extras.values()):

@@ -37,7 +37,7 @@ class Coding:
 
         sizes = tuple(map(len, categories))
         codes, cuts, centres = np.full((3, len(sizes), max(1, *sizes)), np.nan)
-        for j in np.flatnonzero(sizes):
+        for j in np.flatnonzero(sizes).tolist():
             edges = np.concatenate([[-np.inf], thresholds[j], [np.inf]])
             codes[j, : sizes[j]], cuts[j, : sizes[j] - 1] = categories[j], thresholds[j]
             centres[j, : sizes[j]] = -np.diff(np.exp(-(edges**2) / 2)) / np.sqrt(2 * np.pi) / np.diff(ndtr(edges))

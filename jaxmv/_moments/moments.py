@@ -72,7 +72,7 @@ class Moments(Summarized):
         if names is not None:
             if isinstance(names, str) or len(names := tuple(map(str, names))) != p or len(set(names)) != p:
                 raise ValueError(f"`names` must be {p} different names, one for each variable.")
-            table = Table(table.values, names, table.library)
+            table = Table(table.values, tuple(names), table.library)
         mean = np.zeros(p) if mean is None else _read_mean(mean, table.names)
         if mean.shape[-1:] != (p,):
             raise ValueError(f"`mean` must have {p} entries, one for each variable, but its shape is {mean.shape}.")

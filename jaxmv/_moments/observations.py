@@ -136,7 +136,7 @@ class Observations:
         tables = self.tables.values()
         return tuple(name for t in tables for name in t.names or ()) if all(t.names for t in tables) else None
 
-    def refuse(self, mask: np.ndarray, message: str) -> None:
+    def refuse(self, mask: Array, message: str) -> None:
         """Raise for the first table with a column in ``mask``; ``message`` has {columns} and {argument}."""
         for argument, table in self.tables.items():
             mine, mask = mask[: table.shape[-1]], mask[table.shape[-1] :]

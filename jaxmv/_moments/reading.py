@@ -65,7 +65,8 @@ def check_moments(given: Moments, argument: str) -> None:
             raise ValueError(f"`{argument}` has fewer than 2 rows, so it has no correlations.")
         if (flat := ~(variances(given) > 0)).any():
             raise ValueError(
-                f"`{argument}` is constant in {columns(given.names, flat)}, and a constant has no correlations. Drop it."
+                f"`{argument}` is constant in {columns(given.names, flat)}, and a constant has no correlations. "
+                "Drop it."
             )
 
 

@@ -114,7 +114,7 @@ def _descend(oblique: bool, criterion: Criterion, axes: Array, given: Any, tol: 
         return _State((place.slope <= tol * _WIDENING**count) | place.collapsed | (count >= max_iter), count, place)
 
     no = full(axes.shape[:1], False, axes)
-    gradient, slope, value, _ = look(axes, *given, no)
+    gradient, slope, value, _ = look(axes, given[0], given[1], no)
     start = _Place(axes, gradient, slope, value, value, at_most(2 * slope, 0.5), no)
     noise = 16 * eps * (given[1] + xp.abs(value))
     return iterate(advance, _State(~(slope > tol), xp.zeros_like(value), start), (*given, noise)).place
@@ -142,7 +142,11 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     else:
         repeated = tuple(xp.broadcast_to(a, (starts.shape[0], *a.shape[1:])) for a in repeated)
         places = over_members(
-            lambda part, c: descend(c, *part, *limits), starts.shape[:1], (starts, repeated), criterion, 64 * size
+            lambda part, c: descend(c, part[0], part[1], *limits),
+            starts.shape[:1],
+            (starts, repeated),
+            criterion,
+            64 * size,
         )
     values, collapsed = (xp.reshape(a, (members, count)) for a in (places.value, places.collapsed))
     if oblique:

@@ -76,7 +76,7 @@ def test_a_column_that_is_not_numbers_is_named(column, message):
 def test_frames_whose_indexes_disagree_are_not_paired():
     x, y = HS.iloc[:, :3], HS.iloc[::-1, 3:]
     for call in (lambda: mv.cca(x, y), lambda: mv.efa(x, 1, weights=y["x4"]), lambda: mv.manova(x, y["x4"] > 3)):
-        with pytest.raises(ValueError, match="indexes of .* differ"):
+        with pytest.raises(ValueError, match=r"indexes of .* differ"):
             call()
 
 

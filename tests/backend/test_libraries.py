@@ -148,7 +148,7 @@ def test_dtypes_follow_the_input():
 
 
 def test_jax_and_pytorch_do_not_mix(torch):
-    with pytest.raises(TypeError, match="jax.* and torch"):
+    with pytest.raises(TypeError, match=r"jax.* and torch"):
         mv.cca(float32(HS[:, :3]), torch.tensor(HS[:, 3:]))
 
 

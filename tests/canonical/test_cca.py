@@ -103,7 +103,7 @@ def test_polynomial_features_keep_their_digits():
 @pytest.mark.parametrize("shape", [(10, 5, 5), (10, 30, 2)])
 def test_blocks_that_fill_the_rows_are_refused(shape):
     random = np.random.default_rng(0)
-    with pytest.raises(ValueError, match="`shrinkage`.*`cca_cv`"):
+    with pytest.raises(ValueError, match=r"`shrinkage`.*`cca_cv`"):
         mv.cca(random.normal(size=shape[:2]), random.normal(size=shape[::2]))
 
 

@@ -139,7 +139,7 @@ def test_principal_factors_are_unbounded_and_then_have_no_inverse():
     with pytest.warns(mv.FitWarning, match="not positive"):
         fit = mv.efa(triad(0.9, 0.7, 0.4), 1, method="principal_factor")
     assert_allclose(fit.uniquenesses[0], -0.575, atol=1e-8)
-    with pytest.raises(ValueError, match="positive uniquenesses.*column 0"):
+    with pytest.raises(ValueError, match=r"positive uniquenesses.*column 0"):
         fit.log_prob(np.zeros((1, 3)))
 
 

@@ -38,7 +38,8 @@ def test_a_local_cluster_gives_the_plain_moments():
         import dask.array as da, numpy as np, jaxmv as mv
         from distributed import Client, LocalCluster
         x = np.random.default_rng(0).normal(size=(5000, 6))
-        with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster):
+        options = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+        with LocalCluster(**options) as cluster, Client(cluster):
             np.testing.assert_allclose(mv.moments(da.from_array(x, chunks=(300, 6))).covariance, np.cov(x.T))
     """)
 

@@ -74,7 +74,7 @@ def test_a_memory_map_and_a_stream_are_read_in_bounded_memory(tmp_path):
 
 def test_chunks_with_empty_cells_need_a_decision():
     x = np.vstack([with_holes(HS, 0.02), np.full((40, 9), np.nan)])
-    with pytest.raises(ValueError, match="empty cells in column.*listwise"):
+    with pytest.raises(ValueError, match=r"empty cells in column.*listwise"):
         mv.moments(np.array_split(x, 20))
     found = mv.moments(np.array_split(x, 200), missing="listwise")
     assert_allclose(found.covariance, np.cov(x[~np.isnan(x).any(axis=1)].T))

@@ -39,5 +39,5 @@ def test_a_perfect_table_is_repaired_and_named():
 
 
 def test_a_continuous_column_is_refused_by_name():
-    with pytest.raises(ValueError, match='"age".*50'):
+    with pytest.raises(ValueError, match=r'"age".*50'):
         mv.polychoric(table("bfi_mixed"))
