@@ -11,6 +11,7 @@ from ._backend import checks
 from ._backend.arrays import is_traced, to_numpy
 from ._backend.optional import require
 from ._canonical.result import CanonicalFit, pair_labels
+from ._factor.algebra import implied_deviations
 from ._factor.fit import FactorFit
 from ._factor.model import FactorModel
 from ._factor.table import by_strongest_factor
@@ -65,10 +66,6 @@ def _host_rows(result: Any, argument: str) -> np.ndarray:
     if (values := to_numpy(result)).ndim != 2:
         raise ValueError(f"`{argument}` must be one table of rows, with shape (n, p).")
     return values
-
-
-def _deviations(model: FactorModel) -> np.ndarray:
-    return np.sqrt(model.communalities + model.uniquenesses)
 
 
 def _axes(ax: "Axes | None", width: float, height: float) -> "Axes":
@@ -187,7 +184,7 @@ def loadings(fit: FactorModel, *, sort: bool = False, threshold: float = 0.0, ax
         threshold: Leave loadings blank unless they are larger than this. A pattern's fixed zeros are always blank.
     """
     model = _single(fit, FactorModel, "loadings")
-    values, names = model.loadings / _deviations(model)[:, None], row_labels(model.names, len(model.loadings))
+    values, names = model.loadings / implied_deviations(model)[:, None], row_labels(model.names, len(model.loadings))
     order = by_strongest_factor(values) if checks.flag("sort", sort) else np.arange(len(values))
     values = np.where(np.abs(values) > checks.number("threshold", threshold, 0, np.inf, closed=True), values, np.nan)
     rows = [names[i] for i in order.tolist()]
@@ -208,7 +205,7 @@ def biplot(fit: FactorModel, x: Any = None, *, factors: Sequence[int] = (0, 1), 
     if np.shape(factors) != (2,) or factors[0] == factors[1]:
         raise ValueError(f"`factors` must be two different numbers, such as (0, 1), not {factors!r}.")
     pair = [_position("factors", j, model.n_factors) for j in factors]
-    points = model.loadings[:, pair] / _deviations(model)[:, None]
+    points = model.loadings[:, pair] / implied_deviations(model)[:, None]
     scores = None if x is None else _host_rows(fit.scores(x), "x")[:, pair]
     limit, ax = 1.15 * _largest(points, 1), _axes(ax, 6, 6)
     ax.axhline(0, color=_GREY, linewidth=0.6)
@@ -238,7 +235,7 @@ def residuals(fit: FactorFit, *, ax: "Axes | None" = None) -> "Axes":
     The colours span at least ±0.1, the usual mark of a notable residual, so that a good fit looks pale.
     """
     fit = _single(fit, FactorFit, "residuals")
-    deviations, names = _deviations(fit), row_labels(fit.names, len(fit.loadings))
+    deviations, names = implied_deviations(fit), row_labels(fit.names, len(fit.loadings))
     if len(names) < 2:
         raise ValueError("`residuals` needs two variables, and this fit has one.")
     values = (fit.residuals / deviations / deviations[:, None])[1:, :-1]

@@ -89,7 +89,7 @@ def test_jax_derivatives_equal_finite_differences_to_second_order(name, x64):
     def check(seed):
         d, x = direction_of(seed), X + 0.05 * direction_of(seed + 1)
         (_, gradient), (forward, curvature) = derivatives(x, d)
-        first, second = finite_differences(lambda t: job(x + t * d), 5e-3)
+        first, second = finite_differences(lambda t: job(x + t * d), 2e-3)
         assert_close([forward, np.sum(gradient * d), np.sum(curvature * d)], [first, first, second], 1e-5)
 
     check()
@@ -252,3 +252,35 @@ def test_pytorchs_forward_mode_and_functional_transforms_agree_with_backward(tor
             JOBS["minres"](torch.autograd.forward_ad.make_dual(x.detach(), d))
         )
     assert_allclose(found.tangent, (x.grad * d).sum())
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda x: mv.efa(x, 1, method="principal_component", rotation=None).loadings[0, 0],
+        lambda x: mv.cca_loss(x[:, :2], x[:, 2:4]),
+    ],
+    ids=["efa", "cca_loss"],
+)
+def test_second_derivatives_survive_a_scan(job, x64):
+    d = direction_of(0)
+    found = jax.jit(jax.hessian(lambda t: jax.lax.map(lambda t: job(X + t * d), t[None])[0]))(0.0)
+    assert_allclose(found, finite_differences(lambda t: job(X + t * d))[1], atol=1e-6)
+
+
+def test_wide_weights_can_move_into_directions_that_the_rows_lack(torch):
+    x, y = np.hsplit(simulate(15, 50, 2), [30])
+    x[1], d, given = x[0], direction_of(0, x), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    blend(mv.cca(torch.tensor(x) + given * torch.tensor(d), y, 2, shrinkage=0.3).x_weights).backward()
+    assert_allclose(
+        given.grad, finite_differences(lambda t: blend(mv.cca(x + t * d, y, 2, shrinkage=0.3).x_weights))[0], rtol=1e-5
+    )
+
+
+def test_the_float32_loss_has_its_gradient_behind_a_bottleneck():
+    random = np.random.default_rng(0)
+    x, y = (a @ random.normal(size=(8, 32)) for a in np.hsplit(simulate(256, 16, 3), 2))
+    gradient = jax.grad(mv.cca_loss)
+    with jax.enable_x64(True):
+        expected = np.asarray(gradient(jnp.asarray(x), y))
+    assert np.linalg.norm(gradient(float32(x), float32(y)) - expected) < 0.01 * np.linalg.norm(expected)

@@ -22,6 +22,12 @@ CHUNK = 2**21
 """Numbers in one working array when a job is done in pieces: 16 MiB of float64."""
 
 
+def keeping_its_rule(function: F) -> F:
+    """Shield a ``custom_jvp`` function. Reverse mode through a scan would inline it, and later derivatives would
+    then miss its rule. A checkpoint is not inlined, and one that saves everything recomputes nothing."""
+    return cast(F, jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable))
+
+
 def first_array(tree: Any) -> Array:
     return next(leaf for leaf in jax.tree.leaves(tree) if is_array(leaf))
 

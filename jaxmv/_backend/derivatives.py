@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array, is_array, is_jax, is_torch, largest, namespace
-from .control import first_array
+from .control import first_array, keeping_its_rule
 
 T = TypeVar("T")
 Step = Callable[[Any, Any], Any]
@@ -72,7 +72,7 @@ def _implicit_jvp(make_step: Callable[[Any, Any], Step], primals: tuple[T, Any],
     solution, inputs = primals
     with jax.default_matmul_precision("highest"):
         step = make_step(*stop_gradient(primals))
-        solution = _implicit_jax(make_step, solution, inputs)
+        solution = keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
         pushed = jax.jvp(partial(step, solution), (inputs,), (tangents[1],))[1]
 
         def system(tangent: T) -> T:
@@ -92,7 +92,7 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     when a derivative is asked for, and may close over no array.
     """
     if is_jax(first_array(solution)):
-        return _implicit_jax(make_step, solution, inputs)
+        return keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
     if not any(map(carries_derivative, jax.tree.leaves(inputs))):
         return solution
     if not is_torch(first_array(solution)):
@@ -131,13 +131,15 @@ def _with_gradient_jax(gradient: Callable[[Array, Any], Array], value: Array, x:
 @_with_gradient_jax.defjvp
 def _with_gradient_jvp(gradient: Callable[[Array, Any], Array], primals: Any, tangents: Any) -> Any:
     with jax.default_matmul_precision("highest"):
-        return _with_gradient_jax(gradient, *primals), jnp.sum(gradient(*primals[1:]) * tangents[1], axis=(-2, -1))
+        return keeping_its_rule(partial(_with_gradient_jax, gradient))(*primals), jnp.sum(
+            gradient(*primals[1:]) * tangents[1], axis=(-2, -1)
+        )
 
 
 def with_gradient(value: Array, x: Array, gradient: Callable[[Array, Any], Array], known: Any) -> Array:
     """Give a stopped scalar function of the matrix ``x`` the differentiable ``gradient(x, known)``."""
     if is_jax(x):
-        return _with_gradient_jax(gradient, value, x, known)
+        return keeping_its_rule(partial(_with_gradient_jax, gradient))(value, x, known)
     if not carries_derivative(x):
         return value
     from . import torch_rules

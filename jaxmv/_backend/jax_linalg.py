@@ -16,6 +16,7 @@ import jax.scipy.linalg
 from jax.custom_batching import custom_vmap
 
 from .arrays import Array, symmetric
+from .control import keeping_its_rule
 
 _UNSPLIT = 100_000  # Operations; jaxlib splits a batch from twice this.
 
@@ -50,11 +51,12 @@ def _differentiable(function: Callable[..., Array], tangent: Callable[..., Array
 
     @wrapped.defjvp
     def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-        result = wrapped(*primals)
+        result = shielded(*primals)
         with jax.default_matmul_precision("highest"):
             return result, tangent(result, *primals, *tangents)
 
-    return wrapped
+    shielded = keeping_its_rule(wrapped)
+    return shielded
 
 
 def _identity(matrix: Array) -> Array:

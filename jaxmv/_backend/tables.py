@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import array_api_compat
 import narwhals.stable.v2 as nw
 import numpy as np
 
@@ -77,6 +78,10 @@ def find_columns(available: Sequence[str], wanted: Sequence[str], where: str) ->
 
 def as_array(x: Any, argument: str) -> Array:
     """Real numbers in any array library. A masked cell becomes NaN."""
+    if array_api_compat.is_dask_array(x):
+        raise TypeError(
+            f"`{argument}` is a Dask array. Compute it first, or apply this to each block with `map_blocks`."
+        )
     if isinstance(x, np.ma.MaskedArray):
         return np.ma.filled(x.astype(float), np.nan)
     if isinstance(x, np.ndarray) or not is_array(x):
@@ -118,10 +123,10 @@ def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | Non
         if wanted is not None:
             numbers = find_columns(list(map(str, given)), wanted, f"`{argument}`")
             frame = frame if numbers == list(range(len(given))) else frame[:, numbers]
-            given = frame.columns
-        values = frame_values(frame, argument)
-        check_header(given, values, index := nw.maybe_get_index(frame), argument)
-        return Table(values, tuple(map(str, given)), frame.implementation.value, index)
+        (values, names), index = frame_values(frame, argument, wanted), nw.maybe_get_index(frame)
+        if wanted is None:
+            check_header(given, values, index, argument)
+        return Table(values, names, frame.implementation.value, index)
     if isinstance(x, Table):
         return x if wanted is None or x.names is None else x.pick(find_columns(x.names, wanted, f"`{argument}`"))
     values = as_array(x, argument)
@@ -157,13 +162,8 @@ def check_paired(**tables: Table) -> None:
 
 def check_finite(table: Table, argument: str) -> None:
     """Name the columns that hold an infinity, where values can be seen and are not one member of a batch."""
-    xp = namespace(table.values)
-    if (
-        table.values.ndim == 2
-        and not is_traced(table.values)
-        and not xp.isdtype(table.values.dtype, ("bool", "integral"))
-    ):
-        infinite = to_numpy(xp.any(xp.isinf(table.values), axis=0))
+    if table.values.ndim == 2 and not is_traced(table.values):
+        infinite = np.isinf(to_numpy(table.values)).any(axis=0)
         if infinite.any():
             raise ValueError(
                 f"`{argument}` has an infinite value in {columns(table.names, infinite)}. "
@@ -205,3 +205,17 @@ def read_labels(x: Any, argument: str, rows: Table, name: str) -> np.ndarray:
     if empty := sum(cell is None or cell != cell for cell in cells):
         raise ValueError(f"`{argument}` has no label for {empty:,} rows. Label them, or drop them.")
     return np.array([seen.setdefault(cell, len(seen)) for cell in cells])
+
+
+def in_order_of(names: Names, values: Array, own: Names, argument: str) -> Array:
+    """``values`` (..., p, k), whose rows have their ``own`` names, in the order of ``names`` if both are known."""
+    if not names or not own or names == own:
+        return values
+    return read_table(Table(values.mT, own), argument, names).values.mT
+
+
+def read_vector(x: Any, argument: str, names: Names) -> Array:
+    """A value for each variable. A pandas series that is indexed by names is put in the order of ``names``."""
+    if names and nw.dependencies.is_pandas_series(x) and all(isinstance(name, str) for name in x.index):
+        return read_table(x, argument, tuple(map(str, names)), vector="row").values[0]
+    return as_array(x, argument)

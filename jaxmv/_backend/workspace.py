@@ -17,6 +17,11 @@ T = TypeVar("T")
 _NO_ARRAY: Array = np.empty(0)
 
 
+@jax.jit
+def _zero() -> Array:
+    return jnp.zeros((), jnp.int32)
+
+
 def _is_float(x: Array) -> bool:
     xp = namespace(x)
     return x.dtype.kind == "f" if xp is NUMPY else xp.isdtype(x.dtype, "real floating")
@@ -82,6 +87,8 @@ class Workspace:
             host = host or all(device.platform == "cpu" for device in self._like.devices())
         self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
         self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
+        self._zero = _zero() if self.xp is jnp else None
+        self._staged = isinstance(self._zero, jax.core.Tracer)
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
@@ -96,7 +103,8 @@ class Workspace:
         """``x`` in the working library, with its dtype, and without a copy where that can be."""
         xp = self.xp
         if namespace(x) is xp:
-            return x
+            # Under jit, whatever is computed from a closed-over array is traced, so it counts as traced itself.
+            return x + self._zero.astype(x.dtype) if self._staged and not isinstance(x, jax.core.Tracer) else x
         if xp in (NUMPY, jnp):
             return xp.asarray(to_numpy(x.float() if is_torch(x) and x.itemsize == 2 else x))
         return xp.asarray(np.array(x), device=device_of(self._like))

@@ -195,6 +195,8 @@ def _cca_of_dask(
     import dask.array
 
     blocks = [a[:, None] if a.ndim == 1 else a for a in map(dask.array.asarray, blocks)]
+    if np.isnan([a.shape[0] for a in blocks]).any():
+        raise ValueError("The Dask arrays have unknown numbers of rows. Call `compute_chunk_sizes()` on them.")
     if len(lengths := {a.shape[0] for a in blocks}) > 1:
         raise ValueError(f"`x`, `y` and `confounds` must have the same number of rows, not {sorted(lengths)}.")
     joint = moments(dask.array.concatenate(blocks, axis=1), weights=weights, counts=counts, missing=missing)
@@ -220,6 +222,8 @@ def manova(x: Any, groups: Any, *, weights: Any = None, counts: Any = None, miss
     table = read_table(x, "x", vector="column")
     labels = read_labels(groups, "groups", table, "x")
     size, (n, p) = labels.max(initial=0) + 1, table.shape[-2:]
+    if n - p < 2:
+        raise ValueError(f"`x` has {n:,} rows of {p:,} variables, and MANOVA needs more rows than variables.")
     if not 2 <= size <= n - p:
         raise ValueError(
             f"`groups` has {size} different labels, and {n} rows of {p} variables allow from 2 to {n - p}."

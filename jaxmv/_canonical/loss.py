@@ -1,14 +1,16 @@
 """``cca_loss``: the deep CCA objective (Andrew, Arora, Bilmes and Livescu, 2013)."""
 
+from functools import partial
 from typing import Any
 
 from .._backend import checks
 from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, namespace, outer
 from .._backend.control import kernel
 from .._backend.derivatives import stop_gradient, with_gradient
-from .._backend.linalg import cholesky, solve_lower, svd
+from .._backend.linalg import inverse_factor, svd
 from .._backend.tables import check_paired, read_table
 from .._backend.workspace import Workspace
+from .._moments.sample import on_any_sharding
 from .._numerics.matrix_functions import as_singular_vectors, reciprocal, root
 from .cca import n_pairs, read_shrinkage
 
@@ -21,21 +23,26 @@ def _polar_part(matrix: Array, known: tuple[Array, Array, Array]) -> Array:
 
 @kernel
 def _loss(x: Array, y: Array, shrinkage: tuple[Any, Any], *, k: int) -> Array:
+    return on_any_sharding(partial(_whitened_sum, k), x, y, shrinkage)
+
+
+def _whitened_sum(k: int, x: Array, y: Array, shrinkage: tuple[Any, Any]) -> Array:
     xp = namespace(x)
 
-    def prepared(block: Array, c: Any) -> tuple[Array, Array, Array]:
+    def white(block: Array, c: Any) -> Array:
+        """The rows themselves are whitened. In their cross-product, rounding would grow by 1 / c, not by its root."""
         block = block - stop_gradient(block[..., :1, :])  # Exactly zero for a dead unit.
         block = block - xp.mean(block, axis=-2, keepdims=True)
         gram = block.mT @ block
-        alive = ~(stop_gradient(diagonal(gram)) <= float(xp.finfo(xp.float32).smallest_normal) ** 0.5)
+        alive = ~(stop_gradient(diagonal(gram)) <= float(xp.finfo(block.dtype).smallest_normal) ** 0.5)
         inverse_sd, identity = reciprocal(root(diagonal(gram), alive), alive), eye(gram.shape[-1], gram)
-        return block, inverse_sd, cholesky(identity + (1 - c) * (1 - identity) * gram * outer(inverse_sd, inverse_sd))
+        factor = inverse_factor(identity + (1 - c) * (1 - identity) * gram * outer(inverse_sd, inverse_sd))
+        return block @ (factor.mT * inverse_sd[..., None])
 
-    (x, x_scale, x_factor), (y, y_scale, y_factor) = prepared(x, shrinkage[0]), prepared(y, shrinkage[1])
-    whitened = solve_lower(y_factor, solve_lower(x_factor, x.mT @ y * outer(x_scale, y_scale)).mT)
+    whitened = white(x, shrinkage[0]).mT @ white(y, shrinkage[1])
     left, values, right = svd(stop_gradient(whitened))
     values = values[..., :k]
-    present = as_float(values > 16 * epsilon(values), values)  # At zero the sum has a kink, and zero is a subgradient.
+    present = as_float(values > epsilon(values) ** 0.7, values)  # The sum has a kink at zero: take no slope.
     return -with_gradient(
         xp.sum(values, axis=-1), whitened, _polar_part, (left[..., :k], right[..., :k, :].mT, present)
     )

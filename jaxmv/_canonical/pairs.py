@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, nan_unless, outer
 from .._backend.control import kernel, when
-from .._backend.derivatives import stop_gradient
+from .._backend.derivatives import change, stop_gradient
 from .._backend.linalg import eigh
 from .._moments.sample import on_any_sharding
 from .._numerics.matrix_functions import reciprocal, root
@@ -33,6 +33,8 @@ class _Block(NamedTuple):
     slopes: Array | None
     weights: Callable[[Array], Array]  # From the block's coordinates to its standardised variables.
     variance: Callable[[Array], Array]  # Of the variates with these coordinates.
+    scores: Array = None  # From coordinates to variates, where there are rows.
+    beyond: Callable[[Array], Array] | None = None
 
 
 def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
@@ -47,14 +49,23 @@ def _pairs(
     whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
     left, right, converged = leading_singular_vectors(whitened, shape.k)
     a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
-    a, b = (v * _inverse_scale(block.variance(v), 64 * shape.eps**2)[0][..., None, :] for v, block in ((a, x), (b, y)))
+    values = xp.sum(a * (cross @ b), axis=-2, keepdims=True)
+
+    def unit_weights(block: _Block, own: Array, other: _Block, theirs: Array) -> tuple[Array, Array]:
+        """Coordinates and weights for variates of unit variance."""
+        weights, factor = block.weights(own), _inverse_scale(block.variance(own), 64 * shape.eps**2)[0][..., None, :]
+        if block.beyond is not None:
+            weights = weights + block.beyond(other.scores @ theirs * reciprocal(values, values > shape.eps))
+        return own * factor, weights * factor / block.scale[..., None]
+
+    (a, x_weights), (b, y_weights) = unit_weights(x, a, y, b), unit_weights(y, b, x, a)
     x_loadings, y_loadings, x_cross, y_cross = loadings(a, b)
     flips, correlations = signs(x_loadings)[..., None, :], xp.sum(a * (cross @ b), axis=-2)
     correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
     estimates = {
         "correlations": xp.where(stop_gradient(correlations) < 0, 0.0, correlations),
-        "x_weights": x.weights(a) * flips / x.scale[..., None],
-        "y_weights": y.weights(b) * flips / y.scale[..., None],
+        "x_weights": x_weights * flips,
+        "y_weights": y_weights * flips,
         "x_loadings": x_loadings * flips,
         "y_loadings": y_loadings * flips,
         "x_cross_loadings": x_cross * flips,
@@ -142,7 +153,7 @@ def from_moments(
     return fields, (rough | x.whitener.rough | y.whitener.rough) & finite
 
 
-def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Array], Array], Array, Whitener]:
+def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Array], Array], Any, Array, Whitener]:
     """A nearly white basis Q for standardised rows Z: the product with Q, Z Q, and the whitener that finishes the job.
 
     The first whitening comes from a Gram matrix, whose small eigenvalues are rounding. Repeating it on Z Q
@@ -151,6 +162,7 @@ def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Arra
     xp, (n, p), c = namespace(z), z.shape[-2:], shrinkage[..., None]
     least = eps ** (4 / 3)  # The squared singular value, relative to the largest, at which the rank ends.
     clip = max(16 * epsilon(z), 100 * least)
+    beyond = None
     if p >= n:
         gram = z @ z.mT
         values, vectors = eigh(stop_gradient(gram))
@@ -159,19 +171,29 @@ def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Arra
         dual = vectors * reciprocal(root(sizes, kept), kept)[..., None, :]
         scores = gram @ dual
         lengths, weights = dual.mT @ scores, lambda a: z.mT @ (dual @ a)
+        null, inverse_c = vectors * as_float(~kept, values)[..., None, :], reciprocal(c, c > 0)[..., None]
+
+        def into_new_rows(v: Array) -> Array:
+            """Zero, with the first derivative of the weights along directions that the rows only begin to span."""
+            moved, frozen = change(z.mT @ stop_gradient(null @ (null.mT @ v) * inverse_c)), stop_gradient(z)
+            return moved - frozen.mT @ (
+                vectors * reciprocal(values, kept)[..., None, :] @ (vectors.mT @ (frozen @ moved))
+            )
+
+        beyond = into_new_rows
     else:
         values, vectors = eigh(stop_gradient(_metric(z.mT @ z, shrinkage)))
         basis = vectors / xp.sqrt(xp.maximum(values, clip * at_least(values[..., -1:], 1.0)))[..., None, :]
         scores, lengths, weights = z @ basis, basis.mT @ basis, lambda a: basis @ a
     metric = (1 - c[..., None]) * (scores.mT @ scores) + c[..., None] * lengths
-    return weights, scores, whiten(metric, least / clip, epsilon(z))
+    return weights, beyond, scores, whiten(metric, least / clip, epsilon(z))
 
 
 def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Fields:
     xp, eps = namespace(weights), shape.eps
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
-    # A weight of zero has no root to differentiate, so it is given the least weight that squares to something.
-    roots = xp.sqrt((share + epsilon(share) ** 2 / share.shape[-1]) * (n_obs / (n_obs - 1))[..., None, None]).mT
+    # A weight of zero has no root to differentiate, so it is given one far below rounding.
+    roots = xp.sqrt((share + epsilon(share) ** 1.5 / share.shape[-1]) * (n_obs / (n_obs - 1))[..., None, None]).mT
     means, rows = [], []
     for block in blocks:
         block = xp.where(xp.all(xp.isfinite(block), axis=(-2, -1), keepdims=True), block, 0.0)
@@ -188,7 +210,7 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
     nuisance, rank = None, 0.0
     if len(rows) > 2:
         z, inverse_sd, _ = standardized(rows[2], rounding[2])
-        to_slopes, scores, whitener = _coordinates(z, xp.zeros_like(share[..., 0, 0]), eps)
+        to_slopes, _, scores, whitener = _coordinates(z, xp.zeros_like(share[..., 0, 0]), eps)
         nuisance, rank = scores @ whitener.matrix, whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
     known = _known(
@@ -201,10 +223,13 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
             explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
             z, slopes = z - nuisance @ explained, to_slopes(whitener.matrix @ explained) * inverse_sd[..., None]
         z, own_inverse, varies = standardized(z, least)
-        to_weights, scores, own = _coordinates(z, known["shrinkage"][..., side], eps)
+        to_weights, beyond, scores, own = _coordinates(z, known["shrinkage"][..., side], eps)
         varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
         scale = 1 / xp.where(varies, own_inverse, 1.0)
-        return _Block(own, scale, varies, slopes, to_weights, lambda a: xp.sum((scores @ a) ** 2, axis=-2)), z, scores
+        block = _Block(
+            own, scale, varies, slopes, to_weights, lambda a: xp.sum((scores @ a) ** 2, axis=-2), scores, beyond
+        )
+        return block, z, scores
 
     (x, zx, x_scores), (y, zy, y_scores) = block_of(0), block_of(1)
 

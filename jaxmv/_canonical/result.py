@@ -112,7 +112,12 @@ class CanonicalFit(Summarized):
         if not is_traced(self.shrinkage) and to_numpy(self.shrinkage).any():
             why = "they do not hold under shrinkage; use `permutation_test`"
         return updated(
-            compute(canonical_tests, updated(self._bare(), _moments=None), classical=kind == "sample"), _why=why
+            compute(
+                canonical_tests,
+                updated(self._bare(), _moments=None),
+                self.converged if self._moments is None else self._moments._classical(),
+            ),
+            _why=why,
         )
 
     def table(self, what: str = "loadings") -> Any:

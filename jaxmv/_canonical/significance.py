@@ -92,7 +92,7 @@ def _f_test(statistic: Array, ratio: Array, df1: Array, df2: Array, valid: Array
 
 
 @kernel
-def canonical_tests(cc: Any, *, classical: bool) -> CanonicalTests:
+def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
     xp, squares = namespace(cc.correlations), cc.correlations**2
     n, q, p = cc.n_obs - cc._confound_rank, cc.x_rank, cc.y_rank
     valid = xp.all(cc.shrinkage == 0, axis=-1) & cc.converged
@@ -109,11 +109,13 @@ def canonical_tests(cc: Any, *, classical: bool) -> CanonicalTests:
     rows, columns = at_least(p[..., None] - step, 0.0), at_least(q[..., None] - step, 0.0)
     df, multiplier = rows * columns, (n - 1 - (p + q + 1) / 2)[..., None]
     power = xp.sqrt(xp.where(df > 2, (df * df - 4) / xp.where(df > 2, rows**2 + columns**2 - 5, 1.0), 1.0))
-    usual = valid[..., None] & (df > 0) & classical
+    usual = valid[..., None] & (df > 0) & classical[..., None]
     rao = _f_test(xp.exp(logs), xp.expm1(-logs / power), df, multiplier * power - df / 2 + 1, usual)
     chi_square = xp.where(usual, -multiplier * logs, xp.nan)
     if cc._likelihood_ratio is not None:
-        chi_square = xp.where(valid[..., None] & (step == 0), cc._likelihood_ratio[..., None], xp.nan)
+        chi_square = xp.where(
+            (valid & ~classical)[..., None] & (step == 0), cc._likelihood_ratio[..., None], chi_square
+        )
     chi_square_p = chi_square_tail(chi_square, at_least(df, 1.0))
 
     s, most, valid = xp.minimum(p, q), xp.maximum(p, q), valid & classical
@@ -127,7 +129,7 @@ def canonical_tests(cc: Any, *, classical: bool) -> CanonicalTests:
             rao.f,
             rao.df1,
             rao.df2,
-            rao.p_value if classical else chi_square_p,
+            xp.where(classical[..., None], rao.p_value, chi_square_p),
         ),
         _f_test(pillai, pillai / (s - pillai), p * q, s * (spare + s + 1), valid),
         _f_test(hotelling, hotelling / s, p * q, s * spare + 2, valid),

@@ -19,6 +19,7 @@ from .woodbury import LowRank, positive_part, seen_cells
 Model = Any
 """A ``FactorModel`` in the working library, without names."""
 
+_BARTLETT_LIMIT = 20  # A score whose error variance is this many times a complete row's is noise, and unbounded.
 _FILL_FLOOR = 1e-3  # On the uniquenesses of an unbounded method, where they only weigh cells to predict an empty one.
 
 
@@ -35,6 +36,11 @@ def structure(model: Model) -> Array:
 @kernel
 def communalities(model: Model) -> Array:
     return namespace(model.loadings).sum(model.loadings @ model.factor_correlation * model.loadings, axis=-1)
+
+
+def implied_deviations(model: Model) -> Array:
+    """On the scale of the loadings."""
+    return namespace(model.loadings).sqrt(communalities(model) + model.uniquenesses)
 
 
 @kernel
@@ -91,7 +97,11 @@ def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
     sigma = model._low_rank()
     if not model._scores_need_inverse():
         sigma = positive_part(sigma, _FILL_FLOOR)[0]
-    found = sigma.filled(z, seen, model.n_factors * (method == "bartlett")) @ weights
+    m = model.n_factors * (method == "bartlett")
+    found = sigma.filled(z, seen, m) @ weights
+    if m:
+        errors, usual = (sigma.unbiased_errors(a, m) for a in (seen, xp.ones_like(seen[..., :1, :])))
+        found = xp.where(errors > _BARTLETT_LIMIT * usual, xp.nan, found)
     return nan_unless(xp.broadcast_to(xp.any(seen > 0, axis=-1), found.shape[:-1]), found)
 
 

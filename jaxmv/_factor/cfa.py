@@ -12,11 +12,12 @@ from .._backend.checks import Names, label, listing
 from .._backend.frames import as_frame
 from .._backend.linalg import cholesky
 from .._backend.records import updated
-from .._backend.tables import Table, read_table
+from .._backend.tables import Table, in_order_of, read_table
 from .._moments.moments import Moments
 from .._moments.observations import MISSING
 from .._moments.reading import column_numbers, summarized
 from .._moments.sample import standardized
+from .._rotation.loadings import read_loadings
 from .._rotation.rotate import factor_labels
 from .confirmatory import Confirmatory
 from .efa import read_limits
@@ -86,12 +87,18 @@ def _read_pattern(pattern: Any, names: Names, width: int) -> tuple[np.ndarray, l
         return mask[chosen], chosen, tuple(map(str, pattern))
     if is_traced(pattern):
         raise TypeError("`pattern` sets the shape of the problem, so it must be concrete under jit.")
-    mask = to_numpy(pattern)
+    frame, table = None if is_array(pattern) else as_frame(pattern, "pattern"), read_loadings(pattern, "pattern")
+    mask = to_numpy(in_order_of(names, table.values, table.names, "pattern"))
     if mask.ndim != 2 or len(mask) != width or not mask.size or not np.isin(mask, (0, 1)).all():
         raise ValueError(
             f"`pattern` must be a dict of factors' columns, or a Boolean array of shape ({width}, factors)."
         )
-    return mask.astype(bool), list(range(width)), factor_labels(mask.shape[1])
+    own = () if frame is None else tuple(str(name) for name in frame.columns if name != "variable")
+    return (
+        mask.astype(bool),
+        list(range(width)),
+        factor_labels(mask.shape[1]) if frame is None else own[: mask.shape[1]],
+    )
 
 
 def cfa(
@@ -125,7 +132,7 @@ def cfa(
     names, width = _columns_of(data)
     mask, chosen, factors = _read_pattern(pattern, names, width)
     pairs: list[tuple[int, int]] = []
-    for pair in residual_covariances:
+    for pair in () if residual_covariances is None else residual_covariances:
         both = (
             []
             if isinstance(pair, str) or not hasattr(pair, "__iter__")

@@ -14,6 +14,7 @@ from .._backend.workspace import Workspace
 from .._numerics.bounded import Minimum, Point, Problem, improves, minimize
 from .._numerics.directions import capped, newton, pseudo_inverse, restricted
 from .._rotation.arrangement import signs
+from .algebra import implied_deviations
 from .estimator import Estimator, Sample, Solution, Warm
 from .extraction import Limits
 from .model import FactorModel, bare_model
@@ -35,11 +36,6 @@ def rescaled(model: FactorModel, factors: Array, flips: Array | None = None) -> 
         changes["loadings"] = changes["loadings"] * flips[..., None, :] + 0.0  # No negative zeros.
         changes["factor_correlation"] = model.factor_correlation * outer(flips, flips) + 0.0
     return updated(model, **changes)
-
-
-def _implied_deviations(model: FactorModel) -> Array:
-    xp = namespace(model.loadings)
-    return xp.sqrt(xp.sum(model.loadings @ model.factor_correlation * model.loadings, axis=-1) + model.uniquenesses)
 
 
 def _first_guess(pattern: Pattern, correlation: Array) -> Array:
@@ -164,7 +160,7 @@ class Confirmatory(Estimator):
             guess = _first_guess(pattern, frozen)
         else:
             earlier = stop_gradient(warm.model)
-            guess = pack(pattern, rescaled(earlier, 1 / _implied_deviations(earlier))) * ones[..., :1]
+            guess = pack(pattern, rescaled(earlier, 1 / implied_deviations(earlier))) * ones[..., :1]
             floor = warm.start(ones).floors(floor, least)
         unbounded = xp.full_like(guess, -xp.inf)
         lower, least = (
@@ -175,7 +171,7 @@ class Confirmatory(Estimator):
         found = over_members(search, ones.shape[:-1], (frozen, guess, lower, least), limits.stopping(frozen), size)
 
         model = unpack(pattern, implicit(found.x, (correlation, ~found.at_bound), partial(_newton_step, pattern)))
-        implied = _implied_deviations(model)
+        implied = implied_deviations(model)
         model = rescaled(model, 1 / implied if self.standardize else deviations, signs(model.loadings))
         scale = deviations * implied if self.standardize else xp.ones_like(deviations)
         heywood = found.at_bound[..., first : first + p]

@@ -12,6 +12,9 @@ from .._report.summary import Report, figure, whole
 from .._rotation.rotate import rotation_problems
 from .confirmatory import Confirmatory
 from .exploratory import Exploratory
+from .extraction import METHODS
+
+NOT_CONVERGED = "the fit did not converge"
 
 
 def no_theory(fit: Any) -> str:
@@ -28,8 +31,10 @@ def no_test(fit: Any) -> str:
         return why
     if fit._recipe.estimator.n_parameters(p) >= p * (p + 1) // 2:
         return "the model has no degrees of freedom"
-    if fit.n_obs.ndim or is_traced(fit.n_obs, fit.discrepancy):
+    if fit.n_obs.ndim or is_traced(fit):
         return ""
+    if not fit._extracted:
+        return NOT_CONVERGED
     if np.isnan(n := to_numpy(fit.n_obs)):
         return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
     if n > p and fit._full_information and np.isnan(to_numpy(fit.discrepancy)):
@@ -61,6 +66,8 @@ def problems(fit: Any) -> list[str]:
     if (heywood := to_numpy(fit.heywood)).any():
         what = "is on its floor" if estimator.method in ("ml", "minres") else "is not positive"
         found.append(f"Heywood case in {columns(fit.names, heywood)}: the uniqueness {what}.")
+    if isinstance(estimator, Confirmatory) and (idle := ~np.any(estimator.pattern.loadings, axis=1)).any():
+        found.append(f"The pattern gives {columns(fit.names, idle)} no factor, and so no correlation with any other.")
     if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(fit.factor_correlation))).any():
         found.append("The factor correlations are not positive definite: two factors may be one.")
     return found
@@ -76,6 +83,8 @@ def report(fit: Any) -> Report:
     if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
         starts = f"; {fit.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
         described = described + starts if fit.n_best else "maximum likelihood with a penalty, which fixes the rotation"
+    if fit._target.any():
+        described = f"{METHODS[estimator.method].title}, aligned to a target by an orthogonal rotation"
     scale = "correlation scale" if estimator.standardize else "the data's units"
     test = [indices._test_line()]
     if np.isfinite(indices.rmsea):

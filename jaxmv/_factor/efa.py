@@ -9,6 +9,7 @@ import numpy as np
 from .._backend import checks
 from .._backend.arrays import Array, at_least, is_traced
 from .._backend.control import kernel
+from .._backend.derivatives import carries_derivative
 from .._backend.tables import find_columns
 from .._backend.workspace import Workspace
 from .._moments.moments import Moments
@@ -26,6 +27,8 @@ from .pipeline import deviance_of, log_det_or_nan
 
 
 def read_limits(min_uniqueness: Any, tol: Any, max_iter: Any) -> Limits:
+    if carries_derivative(min_uniqueness) or carries_derivative(tol):
+        raise TypeError("A fit has no derivative in `min_uniqueness` or `tol`: detach the tensor.")
     return Limits(
         0.0 if min_uniqueness is None else checks.number("min_uniqueness", min_uniqueness, 0, 1),
         0.0 if tol is None else checks.number("tol", tol, 0, np.inf),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 
 from .._backend.arrays import Array, eye, is_array, is_traced, namespace, to_numpy, total
+from .._backend.checks import Names
 from .._backend.control import perhaps
 from .._backend.derivatives import stop_gradient
 from .._backend.workspace import Workspace
@@ -93,6 +94,9 @@ class Estimator:
     def n_parameters(self, p: int) -> int:
         """In the covariance structure."""
         raise NotImplementedError
+
+    def for_variables(self, names: Names) -> Self:
+        return self
 
     def arrays(self, p: int) -> Any:
         """Those among the options that have a say in which library does the work."""

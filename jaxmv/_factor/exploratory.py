@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from .._backend.arrays import Array, eye, namespace
+from .._backend.checks import Names
 from .._backend.control import select
 from .._backend.derivatives import stop_gradient
 from .._backend.functions import UserFunction
@@ -69,6 +70,9 @@ class Exploratory(Estimator):
         vector, matrix, square = (jax.ShapeDtypeStruct(s, dtype) for s in ((p,), (p, self.m), (self.m, self.m)))
         example = bare_model(matrix, vector, factor_correlation=square, mean=vector, scale=vector)
         return UserFunction.trace(self.penalty, example, "penalty")
+
+    def for_variables(self, names: Names) -> "Exploratory":
+        return self if self.criterion is None else updated(self, criterion=self.criterion.for_variables(names))
 
     def arrays(self, p: int) -> Any:
         penalty = (

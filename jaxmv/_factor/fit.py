@@ -16,12 +16,14 @@ from .._backend.workspace import Workspace
 from .._moments.coding import Coding
 from .._moments.moments import Moments, data_problems
 from .._moments.observations import Observations
+from .._moments.operators import is_wide
 from .._moments.reading import check_moments, polychoric, read_rows, summarized
 from .._report.summary import Report
+from .._rotation.loadings import read_target
 from .._rotation.options import read_rotation
-from .._rotation.rotate import aligning, read_target, rotation_problems
+from .._rotation.rotate import aligning, rotation_problems
 from . import diagnosis
-from .algebra import orthogonal_loadings
+from .algebra import implied_deviations, orthogonal_loadings
 from .confirmatory import Confirmatory
 from .estimator import Estimator, Recipe, Solution, Warm
 from .exploratory import Exploratory
@@ -100,7 +102,9 @@ class FactorFit(FactorModel):
         chosen = (
             (None, None) if criterion is None else read_rotation(criterion, "criterion", oblique, normalize, n_starts)
         )
-        estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False)
+        estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False).for_variables(
+            self.names
+        )
         rotator = updated(estimator, penalty=None)
         with Workspace(
             self.loadings, also=rotator.arrays(self.loadings.shape[-2]), jax_function=rotator.needs_jax
@@ -136,7 +140,7 @@ class FactorFit(FactorModel):
     def pattern(self, threshold: float = 0.3) -> np.ndarray:
         """A pattern for ``cfa``: the Boolean (p, m) mask of standardised loadings of at least ``threshold`` in size."""
         fit = self._concrete("pattern")
-        deviations = np.sqrt(fit.communalities + fit.uniquenesses)[:, None]
+        deviations = implied_deviations(fit)[:, None]
         return np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, 1, closed=True) * deviations
 
     def table(
@@ -152,7 +156,7 @@ class FactorFit(FactorModel):
 
         Args:
             sort: Group the variables by their strongest factor, strongest first.
-            threshold: Leave loadings that are smaller than this empty.
+            threshold: Leave loadings empty whose standardised size is smaller than this.
             intervals: The result of ``standard_errors`` or ``bootstrap``, to add each loading's interval.
             level: The intervals' coverage.
             digits: Give text cells for a paper, such as "0.62 [0.51, 0.73]", in place of numbers.
@@ -192,6 +196,9 @@ class FactorFit(FactorModel):
 
     def _ordinal_coding(self) -> Coding | None:
         return None if self._moments is None else self._moments._coding
+
+    def _mean_unknown(self) -> bool:
+        return self._kind() == "sample" and not is_traced(self.mean) and not to_numpy(self.mean).any()
 
     def _chosen_columns(self) -> tuple[int, ...] | None:
         return self._recipe.columns
@@ -301,8 +308,11 @@ def quiet_fit(
     if given is None:
         table = read_rows(data, "data", names)
         table = table if names and table.names else table.chosen(chosen)
-        rows = Observations.read({"data": table}, weights, counts, **options(table.shape[-1]))
+        # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
+        wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
+        rows = Observations.read({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
         names, library = table.names or names, table.library
+        estimator = estimator.for_variables(names)
         with rows.work as work:
             ready = estimator.prepared(table.shape[-1], work)
             warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
@@ -314,6 +324,7 @@ def quiet_fit(
             given = given._pick(chosen)
         check_moments(given, "data")
         names, library = given.names or names, given._library
+        estimator = estimator.for_variables(names)
         with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
             moments = work.take(given._bare())
             warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)

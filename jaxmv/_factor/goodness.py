@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, at_least, at_most, constant, diagonal, full, namespace, outer, total
+from .._backend.arrays import Array, as_float, at_least, at_most, constant, diagonal, full, namespace, outer, total
 from .._backend.control import kernel
 from .._backend.records import record, static
 from .._numerics.distributions import chi_square_tail, noncentrality
@@ -74,7 +74,7 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
     df, baseline_df = p * (p + 1) // 2 - n_parameters, p * (p - 1) // 2
     nan = xp.full_like(n, xp.nan)
     multiplier, baseline_multiplier = (bartlett_multiplier(n, p, k) if bartlett else n for k in (m, 0))
-    testable = (n > p) & (multiplier > 0) & (valid and df > 0)
+    testable = (n > p) & (multiplier > 0) & fit._extracted & (valid and df > 0)
     chi_square = xp.where(testable, multiplier * fit.discrepancy, nan)
     baseline = xp.where(testable, baseline_multiplier * fit._baseline, nan)
     degrees, divisor = xp.full_like(n, float(df)), max(df, 1) * multiplier
@@ -85,7 +85,7 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
         return xp.where(noncentral > 0, root(noncentral / divisor, noncentral > 0), noncentral)
 
     worst = xp.maximum(baseline - baseline_df, excess)
-    count = n_parameters + p * means
+    count = full(n.shape, float(n_parameters), n) + (p * as_float(fit._moments.n_missing > 0, n) if means else 0.0)
     log_likelihood = n * fit._log_likelihood if valid else nan
     srmr = nan
     if fit._moments is not None:
@@ -103,7 +103,7 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
         log_likelihood=log_likelihood,
         aic=2 * count - 2 * log_likelihood,
         bic=count * xp.log(n) - 2 * log_likelihood,
-        n_parameters=full(n.shape, float(count), n),
+        n_parameters=count,
         rmsea=rmsea(excess, divisor),
         rmsea_interval=rmsea(xp.where(xp.isnan(chi_square)[..., None], math.nan, limits), divisor[..., None]),
         cfi=at_most(1 - excess / xp.where(worst == 0, 1.0, worst), 1.0),

@@ -18,13 +18,15 @@ from .._backend.arrays import (
     to_numpy,
 )
 from .._backend.checks import Names, columns
+from .._backend.control import slices
 from .._backend.linalg import cholesky
 from .._backend.records import assemble, record, static, updated
-from .._backend.tables import Table, as_array, check_finite, read_new_rows
+from .._backend.tables import Table, as_array, check_finite, read_new_rows, read_vector
 from .._backend.workspace import Workspace, compute
 from .._moments.coding import Coding
 from .._report.summary import Grid, Report, Summarized, row_labels
-from .._rotation.rotate import by_factor, factor_labels, read_loadings
+from .._rotation.loadings import read_loadings
+from .._rotation.rotate import by_factor, factor_labels
 from . import algebra
 from .scores import SCORE_METHODS, Ingredients
 from .woodbury import LowRank, Pairs
@@ -103,7 +105,11 @@ class FactorModel(Summarized):
             "scale": (scale, (p,)),
             "residual_covariances": (residual_covariances, (len(residual_pairs),)),
         }
-        arrays = {name: as_array(a, name) for name, (a, _) in given.items() if a is not None or name == "uniquenesses"}
+        arrays = {
+            name: read_vector(a, name, table.names)
+            for name, (a, _) in given.items()
+            if a is not None or name == "uniquenesses"
+        }
         for name, a in arrays.items():
             if tuple(a.shape[a.ndim - len(shape := given[name][1]) :]) != shape:
                 raise ValueError(f"`{name}` must end in shape {shape} to match `loadings`, not {tuple(a.shape)}.")
@@ -180,10 +186,13 @@ class FactorModel(Summarized):
     def scores(self, x: Any, *, method: str = "regression", missing: str = "auto") -> Any:
         """Factor scores (..., n, m), as the kind of table that ``x`` is.
 
-        A row with empty cells is scored from the cells that it has, and one with none gets NaN.
+        A row with empty cells is scored from the cells that it has, and one with none gets NaN. So does a
+        Bartlett score whose factor the row barely measures, since nothing would bound it.
         ``method`` is "regression", "bartlett", "anderson_rubin" or "ten_berge".
         """
         table, scores = self._on_rows(algebra.scores, x, missing, method=self._score_method(method))
+        if self._mean_unknown() and table.values.ndim == 2 and not is_traced(table.values):
+            _warn_if_off_centre(to_numpy(table.values).astype(float))
         return table.beside(scores, self._factor_labels())
 
     def score_weights(self, method: str = "regression") -> Array:
@@ -222,6 +231,9 @@ class FactorModel(Summarized):
     def _ordinal_coding(self) -> Coding | None:
         return None
 
+    def _mean_unknown(self) -> bool:
+        return False
+
     def _chosen_columns(self) -> tuple[int, ...] | None:
         return None
 
@@ -233,14 +245,21 @@ class FactorModel(Summarized):
         table = read_new_rows(x, "x", self.names, self.loadings.shape[-2], self._chosen_columns())
         checks.batch_shape(x=table.shape[:-2], loadings=self.loadings.shape[:-2])
         with Workspace(self.loadings, table.values, also=self) as work:
-            model, rows = work.take(self._bare()), work.array(table.values)
-            if (coding := model._ordinal_coding()) is not None:
-                rows = coding.latent(rows, self.names, "x")
-            gaps = missing == "fiml"
+            model, rows, gaps = work.take(self._bare()), work.rows(table.values), missing == "fiml"
             if not is_traced(table.values) and not np.isfinite(_concrete_sum(table.values)):
                 check_finite(table, "x")
                 gaps = True
-            result = work.give(function(model, rows, gaps=gaps, **options))
+
+            def of(rows: Array) -> Array:
+                coding, rows = model._ordinal_coding(), work.array(rows)
+                return function(
+                    model, rows if coding is None else coding.latent(rows, self.names, "x"), gaps=gaps, **options
+                )
+
+            # A few rows at a time, so that wide data are not copied. XLA has its own plan, and may have them sharded.
+            pieces = [] if is_jax(rows) else slices(rows.shape[-2], 8 * rows.shape[-1], least=8)
+            parts = [of(rows[..., s, :]) for s in pieces] if len(pieces) > 1 else [of(rows)]
+            result = work.give(parts[0] if len(parts) == 1 else work.xp.concat(parts, axis=-2 if options else -1))
         if is_array(x) and x.ndim == 1 and x.shape[0] > 1 == table.shape[-2]:
             result = result[..., 0, :] if options else result[..., 0]
         return table, result
@@ -319,6 +338,11 @@ def bare_model(loadings: Array, uniquenesses: Array, **fields: Any) -> FactorMod
     return assemble(
         FactorModel, loadings=loadings, uniquenesses=uniquenesses, **blank | {"residual_pairs": ()} | fields
     )
+
+
+def _warn_if_off_centre(z: np.ndarray) -> None:
+    if len(z) >= 10 and np.median(np.abs(np.nan_to_num(z).mean(axis=0) / (np.nan_to_num(z).std(axis=0) + 1e-300))) > 1:
+        checks.warn(["The fit has no means, and these rows are not centred. Standardise them, or fit their moments."])
 
 
 def _concrete_sum(x: Array) -> np.ndarray:

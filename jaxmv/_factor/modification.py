@@ -71,7 +71,9 @@ class ModificationIndices(Summarized):
         lhs, op, rhs, index, change = (column[:10] for column in self._sorted().values())
         rows = [" ".join(parts) for parts in zip(lhs, op, rhs, strict=True)]
         if not rows:
-            return Report("Modification indices", ["None: no parameter can be freed, or the fit has no valid test."])
+            return Report(
+                "Modification indices", ["None: they need complete rows and a parameter that could be freed."]
+            )
         return Report("Largest modification indices", [Grid(rows, {"index": index, "expected change": change})])
 
 

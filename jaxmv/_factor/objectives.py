@@ -8,6 +8,7 @@ is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, at_least, namespace
+from .._moments.operators import Wide
 
 
 class Spectrum(NamedTuple):
@@ -156,7 +157,8 @@ def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) ->
 def product_of(objective: Objective, operator: Any, x: Array) -> Any:
     """The map from rows v to v B."""
     scale, shift = (a[..., None, :] for a in objective.scale_and_shift(x))
-    return lambda rows: operator.times(rows * scale) * scale - rows * shift
+    scaled = operator.scaled(scale[..., 0, :]) if isinstance(operator, Wide) else None  # Free, and spares two passes.
+    return lambda rows: (scaled.times(rows) if scaled else operator.times(rows * scale) * scale) - rows * shift
 
 
 def hessian(objective: Objective, values: Array, vectors: Array, kept: Array, m: int, gap: Array) -> Array:

@@ -125,10 +125,10 @@ def _unexplained(kept: Array, squares: Array) -> Array:
 def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array, *, tol: Any) -> Point:
     xp, operator, accuracy = namespace(x), given.operator, at_least(0.1 * slope, tol)
     scale, shift = plan.objective.scale_and_shift(x)
-    basis = warm.vectors * (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
+    stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times = product_of(plan.objective, operator, x)
     values, vectors, error, value_error = refine(
-        times, basis, plan.m, -xp.max(shift, axis=-1), given.rounding[:, 0], accuracy
+        times, warm.vectors * stretch, plan.m, -xp.max(shift, axis=-1), given.rounding[:, 0], accuracy
     )
     noise = 16 * given.rounding[:, 0] * at_least(values[:, -1], 1.0)
     first = values.shape[-1] - plan.m

@@ -8,6 +8,7 @@ from .._backend import checks
 from .._backend.arrays import to_numpy
 from .._backend.frames import make_frame
 from .._report.summary import figure, row_labels
+from .algebra import implied_deviations
 
 
 def by_strongest_factor(loadings: np.ndarray) -> np.ndarray:
@@ -19,14 +20,20 @@ def by_strongest_factor(loadings: np.ndarray) -> np.ndarray:
 def loadings_table(
     fit: Any, library: str | None, sort: bool, threshold: float, intervals: Any, level: float, digits: int | None
 ) -> Any:
-    shown = np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, np.inf, closed=True)
+    shown = (
+        np.abs(fit.loadings)
+        >= checks.number("threshold", threshold, 0, np.inf, closed=True) * implied_deviations(fit)[:, None]
+    )
+    if digits is not None:  # For a paper, a loading that a pattern fixes is left empty.
+        shown &= np.array(getattr(getattr(fit._recipe.estimator, "pattern", None), "loadings", True))
     parts = {"": fit.loadings}
     if intervals is not None:
         if not hasattr(intervals, "interval"):
             raise TypeError("`intervals` must be the result of `standard_errors` or of `bootstrap`.")
         parts["_low"], parts["_high"] = to_numpy(intervals.interval(level).loadings)
-        if parts["_low"].shape != fit.loadings.shape:
-            raise ValueError(f"`intervals` are for loadings of shape {parts['_low'].shape}, not {fit.loadings.shape}.")
+        own = to_numpy(getattr(intervals, "standard_errors", intervals)._estimates["loadings"])
+        if own.shape != fit.loadings.shape or not np.allclose(own, fit.loadings, rtol=1e-4, atol=0, equal_nan=True):
+            raise ValueError("`intervals` belong to other loadings. Compute them after any `rotate` or `align`.")
     table: dict[str, Any] = {"variable": np.array(row_labels(fit.names, len(shown)), dtype=object)}
     totals = {"communality": fit.communalities, "uniqueness": fit.uniquenesses}
     if clash := set(fit._factor_labels()) & {*table, *totals}:

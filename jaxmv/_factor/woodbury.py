@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, as_float, constant, eye, namespace, outer, total
-from .._backend.linalg import general_log_det, solve
+from .._backend.arrays import Array, as_float, constant, diagonal, eye, namespace, outer, total
+from .._backend.linalg import general_log_det, inverse, solve
 from .._moments.operators import Operator
 
 Pairs = tuple[tuple[int, int], ...]
@@ -100,11 +100,17 @@ class LowRank(NamedTuple):
         squares = ((residual * residual) @ (1 / self.diagonal)[..., None])[..., 0] + xp.sum(a * factors, axis=-1)
         return -(constants + general_log_det(small) + squares) / 2
 
+    def _flat_prior(self, unbiased: int, like: Array) -> Array | None:
+        return constant(np.where(np.arange(self.core.shape[-1]) < unbiased, 1e-9, 1.0), like) if unbiased else None
+
     def filled(self, z: Array, seen: Array, unbiased: int = 0) -> Array:
         """Rows with each empty cell predicted from the rest; the first ``unbiased`` factors get a flat prior."""
-        r = self.core.shape[-1]
-        unshrunk = constant(np.where(np.arange(r) < unbiased, 1e-9, 1.0), z) if unbiased else None
-        return z + (1 - seen) * (self._posterior(z, seen, unshrunk)[1] @ self.columns.mT)
+        return z + (1 - seen) * (self._posterior(z, seen, self._flat_prior(unbiased, z))[1] @ self.columns.mT)
+
+    def unbiased_errors(self, seen: Array, unbiased: int) -> Array:
+        """The error variances of those factors' estimates, for each row."""
+        small = self._posterior(seen, seen, self._flat_prior(unbiased, seen))[2]
+        return namespace(seen).abs(diagonal(self.core[..., None, :, :] @ inverse(small))[..., :unbiased])
 
 
 def positive_part(structure: LowRank, least: float) -> tuple[LowRank, Array]:

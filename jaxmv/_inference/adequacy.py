@@ -48,11 +48,11 @@ class Adequacy(Summarized):
 
 
 @kernel
-def _adequacy(covariance: Array, n_obs: Array, *, valid: bool) -> tuple[Adequacy, Array]:
+def _adequacy(covariance: Array, n_obs: Array, valid: Array) -> tuple[Adequacy, Array]:
     xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
     log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
     whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
-    chi_square = -bartlett_multiplier(n_obs, p, 0) * log_det if valid else xp.full_like(n_obs, xp.nan)
+    chi_square = nan_unless(valid, -bartlett_multiplier(n_obs, p, 0) * log_det)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
     kmo = nan_unless(regular, (xp.sum(whole, axis=-1) / xp.sum(whole + partial, axis=-1), whole / (whole + partial)))
     return Adequacy(kmo[0], kmo[1], xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
@@ -63,7 +63,7 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
     moments = usable_moments(data, weights, counts, missing)
     if (p := moments.mean.shape[-1]) < 2:
         raise ValueError("`data` has one column, so it has no correlations.")
-    result, regular = compute(_adequacy, moments.covariance, moments.n_obs, valid=moments.kind == "sample")
+    result, regular = compute(_adequacy, moments.covariance, moments.n_obs, moments._classical())
     if regular.ndim == 0 and not is_traced(moments) and not regular:
         if to_numpy(moments.n_obs) <= p:
             raise ValueError(f"`data` has no more rows than its {p} columns, so it has no partial correlations.")

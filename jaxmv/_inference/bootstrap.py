@@ -20,6 +20,7 @@ from .subjects import Replicate, Subject, check_fit, check_own_rows, layout_of, 
 
 MAX_STORED = 500_000_000
 _MANY_FAILED = 0.05
+_BIASED = 0.95
 
 
 @record
@@ -56,12 +57,19 @@ class Bootstrap(Summarized):
         return Interval({name: limits(a) for name, a in self.replicates._fields.items()}, self.replicates._layout)
 
     def _problems(self) -> list[str]:
-        if self.n_failed <= _MANY_FAILED * self.n_resamples:
-            return []
-        return [
-            f"{int(self.n_failed):,} of {self.n_resamples:,} resamples failed and were left out, "
-            "so the errors may be too small."
-        ]
+        problems, failed, estimates = [], int(self.n_failed), self.standard_errors._estimates
+        if failed > _MANY_FAILED * self.n_resamples:
+            problems.append(
+                f"{failed:,} of {self.n_resamples:,} resamples failed and were left out, so errors may be too small."
+            )
+        if "correlations" in estimates and self.n_resamples >= 100:
+            above = np.mean(to_numpy(self.replicates.correlations)[:, 0] > to_numpy(estimates["correlations"])[0])
+            if above > _BIASED:
+                problems.append(
+                    f"{above:.0%} of the resamples have a first correlation above the fit's: it is overfitted, and "
+                    "its interval is too high. Use `permutation_test` or `cca_cv`."
+                )
+        return problems
 
     def _is_single(self) -> bool:
         return self.n_failed.ndim == 0
@@ -164,6 +172,6 @@ def bootstrap(
                 errors, Estimates(nan_unless(good, draws), errors._layout), xp.count_nonzero(~good, axis=0), n_resamples
             )
         )
-    if not is_traced(result.n_failed):
+    if not is_traced(result):
         checks.warn(result._problems())
     return result

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, at_least, full, is_traced, namespace, to_numpy
+from .._backend.arrays import Array, at_least, full, is_traced, nan_unless, to_numpy
 from .._backend.control import kernel
 from .._backend.records import record, static, updated
 from .._backend.workspace import compute
-from .._factor.diagnosis import no_test, no_theory
+from .._factor.diagnosis import NOT_CONVERGED, no_test, no_theory
 from .._factor.fit import FactorFit
 from .._numerics.distributions import chi_square_tail
 from .._report.summary import Report, Summarized, chi_square_line
@@ -33,8 +33,9 @@ class LikelihoodRatio(Summarized):
 
 
 @kernel
-def _test(restricted: Array, unrestricted: Array, n_obs: Array, *, df: int, valid: bool) -> LikelihoodRatio:
-    chi_square = n_obs * at_least(restricted - unrestricted, 0.0) * (1.0 if valid else namespace(n_obs).nan)
+def _test(restricted: FactorFit, unrestricted: FactorFit, *, df: int, valid: bool) -> LikelihoodRatio:
+    chi_square = unrestricted.n_obs * at_least(restricted.discrepancy - unrestricted.discrepancy, 0.0)
+    chi_square = nan_unless(restricted._extracted & unrestricted._extracted & valid, chi_square)
     degrees = full(chi_square.shape, float(df), chi_square)
     return LikelihoodRatio(chi_square, degrees, chi_square_tail(chi_square, degrees))
 
@@ -73,5 +74,5 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
     ):
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
     why = no_theory(restricted) or no_theory(full)
-    result = compute(_test, restricted.discrepancy, full.discrepancy, full.n_obs, df=more - fewer, valid=not why)
-    return updated(result, _why=why or no_test(restricted))
+    result = compute(_test, restricted._bare(), full._bare(), df=more - fewer, valid=not why)
+    return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

@@ -13,7 +13,7 @@ import numpy as np
 from .._backend.arrays import Array, is_traced, namespace, to_numpy
 from .._backend.control import kernel, slices
 from .._backend.derivatives import directional_derivatives
-from .._backend.tables import Table
+from .._backend.tables import Table, as_array
 from .._backend.workspace import Workspace
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
@@ -85,9 +85,9 @@ def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any
             variances = (
                 _through_weights(subject, rows) if rows is not None and by_autodiff else _through_moments(subject, rows)
             )
-        unsure = subject.invalid()
+        unsure, inflation = subject.invalid(), subject.inflation()
         errors = {
-            name: xp.where(subject.fit.converged & ~unsure.get(name, np.False_), xp.sqrt(a), xp.nan)
+            name: xp.where(subject.fit.converged & ~unsure.get(name, np.False_), xp.sqrt(a * inflation), xp.nan)
             for name, a in variances.items()
         }
         if not why and not is_traced(fit.converged) and not fit.converged:
@@ -123,7 +123,7 @@ def standard_errors(
         return _of_one(fit, tables, weights, counts)
 
     def member(a: Any, index: tuple[int, ...], own_axes: int) -> Any:
-        return a if a is None or a.ndim == own_axes else a[(*index, ...)]
+        return a if a is None or np.ndim(a) == own_axes else as_array(a, "weights")[(*index, ...)]
 
     results = [
         _of_one(

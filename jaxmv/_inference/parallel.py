@@ -175,12 +175,13 @@ def parallel_analysis(
         sizes = np.array(float(size))  # type: ignore[arg-type]
     else:  # With empty cells, a correlation rests on the rows that show both of its columns.
         sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
-        if not (sizes >= 3).all():
+        if not (sizes >= 3).any():
             raise ValueError(
                 "Parallel analysis needs the sample size, and at least 3 rows. "
                 "Give `n_obs` to `Moments.from_covariance`."
             )
-        sizes = sizes * (1 - holes / (sizes * p)) ** 2
+        with np.errstate(all="ignore"):  # A member of a batch without rows has NaN eigenvalues, whatever its null.
+            sizes = np.where(sizes >= 3, sizes * (1 - holes / (sizes * p)) ** 2, np.nanmax(sizes))
     distinct, index = np.unique(sizes, return_inverse=True)
     kept = max(min(p, round(distinct[0]) - 1), 1)
     nulls = (_normal_null(n, p) if moments._coding is None else _ordinal_null(n, moments._coding) for n in distinct)

@@ -9,6 +9,7 @@ from .._backend.arrays import Array, arange, as_float, constant, diagonal, is_tr
 from .._backend.checks import Names, listing
 from .._backend.control import kernel
 from .._backend.derivatives import stop_gradient
+from .._backend.linalg import eigh
 from .._backend.records import record, static, updated
 from .._factor.confirmatory import Confirmatory
 from .._factor.fit import FactorFit
@@ -74,9 +75,13 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
     strongest = as_float(xp.argmax(xp.abs(loadings), axis=-1)[..., None] == arange(m, loadings), loadings)
     sign = 1 - 2 * reverse * as_float(loadings < 0, loadings)
     keys = sign * (strongest if members is None else constant(np.array(members, dtype=float), loadings))
-    scales = xp.concat([keys, xp.sum(sign * strongest, axis=-1, keepdims=True)], axis=-1)
-    items = xp.sum(scales * scales, axis=-2)
     assert fit._moments is not None
+    covariance, correlation = fit._moments.covariance, standardized(fit._moments.covariance)[0]
+    component = eigh(stop_gradient(correlation))[1][
+        ..., -1:
+    ]  # Unlike the factors' signs, it does not depend on the rotation.
+    scales = xp.concat([keys, 1 - 2 * reverse * as_float(component < 0, loadings)], axis=-1)
+    items = xp.sum(scales * scales, axis=-2)
 
     def of_sums(product: Array, weights: Array = scales) -> Array:
         return xp.sum(weights * product, axis=-2)
@@ -85,8 +90,7 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
         ratio = of_sums(diagonal(matrix)[..., None] * scales) / xp.where(items > 1, of_sums(matrix @ scales), 1.0)
         return xp.where(items > 1, items / xp.where(items > 1, items - 1, 1.0) * (1 - ratio), xp.nan)
 
-    covariance = fit._moments.covariance
-    raw, unit = alpha(covariance), alpha(standardized(covariance)[0])
+    raw, unit = alpha(covariance), alpha(correlation)
     implied, along = of_sums(fit._low_rank().times(scales)), fit.loadings.mT @ scales
     common, weights = of_sums(fit.factor_correlation @ along, along), scales / fit.scale[..., None]
     omega = xp.where(items > 1, common / xp.where(items > 1, implied, 1.0), xp.nan)
@@ -97,7 +101,10 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
 def reliability(fit: FactorFit, *, reverse: bool = True) -> Reliability:
     """Alpha and omega for each factor's items: those of its pattern, or those that load most on it.
 
-    With ``reverse``, an item whose loading is negative is reverse-keyed first. From polychoric correlations these
+    With ``reverse``, an item whose loading is negative is reverse-keyed first; for the total, one whose first
+    principal component is, as by psych's ``check.keys``.
+
+    From polychoric correlations these
     are the reliabilities of the latent variables' sum ("ordinal alpha"), which exceed those of the codes' sum.
     """
     if not isinstance(fit, FactorFit):

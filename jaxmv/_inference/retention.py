@@ -162,7 +162,10 @@ def suggest_n_factors(
         tests[m], bic[m] = indices.p_value, indices.bic
         if m == 1:  # No factors is the baseline model of any fit.
             tests[0] = chi_square_tail(indices.baseline_chi_square, indices.baseline_df)
-            bic[0] = bic[1] + n * (fit._baseline - fit.discrepancy) - p * math.log(n)
+            independent = -np.sum(np.log(2 * math.pi * (1 - 1 / n) * moments.covariance.diagonal()) + 1) / 2
+            if rows is not None and fit._full_information:
+                independent = rows.resolve(missing)[0].incomplete.independent
+            bic[0] = bic[1] + 2 * n * (fit._log_likelihood - independent) - p * math.log(n)
         if rows is not None:
             held_out[m] = _held_out(rows, estimator, missing, folds)
 

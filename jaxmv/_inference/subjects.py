@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, as_float, diagonal, is_traced, namespace, to_numpy
+from .._backend.arrays import Array, as_float, is_traced, namespace, to_numpy
 from .._backend.control import kernel, select
 from .._backend.derivatives import stop_gradient
 from .._backend.records import record, static, updated
@@ -14,7 +14,7 @@ from .._canonical.cca import PER_PAIR, fit_pairs
 from .._canonical.pairs import Shape, from_moments
 from .._canonical.result import CanonicalFit, pair_labels
 from .._factor.algebra import communalities, residual_correlations
-from .._factor.confirmatory import Confirmatory
+from .._factor.confirmatory import Confirmatory, rescaled
 from .._factor.estimator import Estimator, Warm
 from .._factor.fit import FactorFit, aligned
 from .._factor.model import FactorModel, bare_model
@@ -49,9 +49,8 @@ def _factor_estimates(model: FactorModel) -> dict[str, Array]:
 def _aligned_estimates(model: FactorModel, own: Array, target: Array, *, confirmatory: bool) -> dict[str, Array]:
     xp = namespace(own)
     if confirmatory:
-        flips = _matching_signs(model.loadings, own)
-        correlation = model.factor_correlation * flips * flips.mT
-        return _factor_estimates(updated(model, loadings=model.loadings * flips, factor_correlation=correlation))
+        flips = _matching_signs(model.loadings, own)[..., 0, :]
+        return _factor_estimates(rescaled(model, xp.ones_like(own[..., 0]), flips))
     permuted, turned = aligned(model, own, "permute")[0], xp.any(target != 0)
     if not is_traced(turned) and not turned:
         return _factor_estimates(permuted)
@@ -104,6 +103,9 @@ class FactorSubject:
             if self.fit._full_information
             else (None, None, None)
         )
+
+    def inflation(self) -> float:
+        return 1.0
 
     def invalid(self) -> dict[str, Array]:
         """Masks of the estimates that are on a bound, where the delta method says nothing."""
@@ -159,6 +161,10 @@ class CanonicalSubject:
     def m_step(self) -> tuple[None, None, None]:
         return None, None, None
 
+    def inflation(self) -> Array:
+        """Of variances, for the degrees of freedom that the confounders take."""
+        return self.fit.n_obs / (self.fit.n_obs - self.fit._confound_rank)
+
     def invalid(self) -> dict[str, Array]:
         return {}
 
@@ -197,7 +203,10 @@ def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
     )
     options = estimator.pattern if isinstance(estimator, Confirmatory) else getattr(estimator, "settings", None)
     correlated = (("factor_correlation", factors, factors),) if options is not None and options.oblique else ()
-    return Layout((("loadings", variables, factors), *correlated))
+    pairs = tuple(f"{variables[i]}, {variables[j]}" for i, j in fit.residual_pairs)
+    return Layout(
+        (("loadings", variables, factors), *correlated, *[("residual_covariances", pairs, ("",))] * bool(pairs))
+    )
 
 
 def read_own_rows(fit: FactorFit | CanonicalFit, rows: tuple[Any, ...], confounds: Any) -> dict[str, Table]:
@@ -224,8 +233,8 @@ def check_own_rows(subject: Subject, rows: Observations) -> Observations:
     n_obs, own = float(to_numpy(used.totals[3])), float(to_numpy(subject.fit.n_obs))
     same = abs(n_obs - own) <= 1e-4 * own
     if same and how == "complete" and moments is not None and moments.kind == "sample":
-        seen, known = (to_numpy(diagonal(m.covariance)) for m in (used.complete_moments(), moments))
-        same = np.allclose(seen, known, rtol=1e-3, atol=0)
+        seen, known = (to_numpy(m.covariance) for m in (used.complete_moments(), moments))
+        same = bool((np.abs(seen - known) <= 1e-3 * np.sqrt(np.outer(known.diagonal(), known.diagonal()))).all())
     if not same:
         raise ValueError(
             f"These are not the rows that the fit was made from (n = {n_obs:g} here, {own:g} there). "

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._backend import checks
 from .._backend.arrays import is_array, is_traced, to_numpy
-from .._backend.frames import as_frame
+from .._backend.frames import as_frame, levels
 from .._backend.records import updated
 from .._backend.tables import Table, read_table
 from .._backend.workspace import Workspace
@@ -69,8 +69,12 @@ def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str)
         table = read_table(chunk, "x")
         if result is not None and table.shape[-1] != result.mean.shape[-1]:
             raise ValueError(f"Chunk {number} of `x` has {table.shape[-1]} columns, not {result.mean.shape[-1]}.")
-        if result is not None and table.names != result.names:
-            table = read_table(table, "x", result.names)
+        if (
+            result is not None
+            and result.names
+            and (table.names != result.names or levels(table.names) != levels(result.names))
+        ):
+            table = read_table(chunk, "x", result.names)
         stop = start + table.shape[-2]
         if any(len(a) < stop for a in extras.values()):
             raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each row of all the chunks.")
@@ -115,4 +119,4 @@ def chunked_moments(x: Any, weights: Any, counts: Any, missing: str) -> Moments:
     result, example = (_of_dask if is_dask(x) else _of_iterable)(x, weights, counts, missing)
     if result is None or (not is_traced(result) and not to_numpy(result._weight).any()):
         raise ValueError("`x` has no complete rows with weight. An iterator can be read only once.")
-    return Workspace(example).give(result)
+    return Workspace(example, also=() if is_dask(x) else (weights, counts)).give(result)

@@ -53,6 +53,7 @@ class Incomplete(NamedTuple):
     centre: Array
     scale: Array
     coverage: Array  # The share of rows that show each column.
+    paired: Array  # Whether every pair of columns is seen together, without which Σ is not identified.
     independent: Array  # The greatest log-likelihood of uncorrelated columns, for each observation.
 
 
@@ -110,9 +111,10 @@ def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
     )
     whole = (xp.sum(full, axis=-2), (full.mT @ kept)[..., 0, :], (kept * full).mT @ kept)
     coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
+    paired = xp.all((seen * stop_gradient(share)[..., None]).mT @ seen > 0, axis=(-2, -1))
     variance = (second / coverage - (first / coverage) ** 2) * scale**2
     independent = -xp.sum(coverage * (xp.log(2 * math.pi * variance) + 1), axis=-1) / 2
-    return Incomplete(parts, whole, centre, scale, coverage, independent)
+    return Incomplete(parts, whole, centre, scale, coverage, paired, independent)
 
 
 def _gather(values: Array, index: Array) -> Array:
@@ -243,7 +245,12 @@ def maximize(
     mean, scatter = unpack(state, p)
     log_likelihood = em_step(restrict, state, live)[1]
     return Completed(
-        rows.centre + mean * rows.scale, scatter * units, log_likelihood, found.converged, found.n_iter, found.warm
+        rows.centre + mean * rows.scale,
+        scatter * units,
+        log_likelihood,
+        found.converged & rows.paired,
+        found.n_iter,
+        found.warm,
     )
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, constant, diagonal, is_array, is_traced, namespace, outer, symmetric, to_numpy
+from .._backend.arrays import Array, constant, diagonal, is_traced, namespace, outer, symmetric, to_numpy
 from .._backend.checks import Names, columns, label
 from .._backend.control import kernel, select
-from .._backend.frames import as_frame
+from .._backend.frames import levels
 from .._backend.linalg import cholesky
 from .._backend.records import record, static, updated
-from .._backend.tables import Table, as_array, check_finite, find_columns, read_table
+from .._backend.tables import Table, check_finite, find_columns, read_table, read_vector
 from .._backend.workspace import Workspace, compute
 from .._report.summary import Grid, Report, Summarized, row_labels, whole
 from .coding import Coding, Thresholds
@@ -73,7 +73,7 @@ class Moments(Summarized):
             if isinstance(names, str) or len(names := tuple(map(str, names))) != p or len(set(names)) != p:
                 raise ValueError(f"`names` must be {p} different names, one for each variable.")
             table = Table(table.values, tuple(names), table.library)
-        mean = np.zeros(p) if mean is None else _read_mean(mean, table.names)
+        mean = np.zeros(p) if mean is None else read_vector(mean, "mean", table.names)
         if mean.shape[-1:] != (p,):
             raise ValueError(f"`mean` must have {p} entries, one for each variable, but its shape is {mean.shape}.")
         if n_obs is not None and np.ndim(n_obs) == 0:
@@ -109,7 +109,13 @@ class Moments(Summarized):
                 raise ValueError("Moments cannot be merged without `n_obs`.")
         if self.names and other.names and self.names != other.names:
             other = other._pick(find_columns(other.names, self.names, "`other`"))
+        if self.names and other.names and levels(self.names) != levels(other.names):
+            raise ValueError("`other` has different categories in an ordered column, so its codes mean something else.")
         return merged(self, other)
+
+    def _classical(self) -> Array:
+        """Whether complete-data theory holds. A complete member of a batch with empty cells has it too."""
+        return (self.n_missing == 0) & (self.kind != "polychoric") | (self.kind == "sample")
 
     def _bare(self) -> "Moments":
         """Without names, so that one compiled kernel serves every set of them."""
@@ -142,6 +148,10 @@ class Moments(Summarized):
 def data_notes(moments: Moments, method: str = "EM") -> list[str]:
     """What a summary says of how single, concrete moments were estimated."""
     notes = ["Polychoric correlations."] if moments.kind == "polychoric" else []
+    if abs(moments._weight - moments.n_obs) > 1e-5 * moments.n_obs:
+        notes.append(
+            "Weighted: n is the effective size. Normal theory assumes that the weights are unrelated to the data."
+        )
     if moments.n_missing > 0:
         how = {"sample": "their rows were left out", "em": f"all rows used, by {method}"}
         notes.append(f"{whole(moments.n_missing)} empty cells: {how.get(moments.kind, 'each pair uses its own rows')}.")
@@ -216,14 +226,6 @@ def _read_square(cov: Any) -> Table:
     if order and table.names and order != table.names and set(order) == set(table.names):
         return Table(table.values[find_columns(order, table.names, "`cov`")], table.names, table.library)
     return table
-
-
-def _read_mean(mean: Any, names: Names) -> Array:
-    if not is_array(mean) and as_frame(mean, "mean") is not None and names:
-        labelled = set(map(str, getattr(mean, "index", ()))) == set(names)
-        if labelled:
-            return read_table(mean, "mean", names, vector="row").values[0]
-    return as_array(mean, "mean")
 
 
 def _slack(p: int, eps: float) -> float:

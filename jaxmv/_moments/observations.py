@@ -7,7 +7,19 @@ from typing import Any
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, as_float, diagonal, full, is_array, is_traced, namespace, to_numpy
+from .._backend.arrays import (
+    Array,
+    as_float,
+    constant,
+    diagonal,
+    full,
+    is_array,
+    is_jax,
+    is_traced,
+    namespace,
+    nan_unless,
+    to_numpy,
+)
 from .._backend.checks import Names, columns, label
 from .._backend.control import kernel
 from .._backend.frames import as_frame
@@ -16,8 +28,8 @@ from .._backend.tables import Table, as_array, check_finite, check_paired, read_
 from .._backend.workspace import Workspace
 from .incomplete import Incomplete, arrange, first_step, maximize, plan_for
 from .moments import Moments, plain_moments
-from .pairwise import pairwise_moments
-from .sample import mean_and_scatter, side_by_side, unbiased
+from .pairwise import observed_margins, pairwise_moments
+from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
 
@@ -45,6 +57,10 @@ def read_weights(given: Any, argument: str, tables: dict[str, Table]) -> Array |
         raise ValueError(f"`{argument}` must have one entry for each of {n:,} rows, not shape {tuple(values.shape)}.")
     if values.ndim == 1 and not is_traced(values):
         seen = to_numpy(values)
+        if np.isnan(seen).any() and all(t.values.ndim == 2 and not is_traced(t.values) for t in tables.values()):
+            blank = np.all([np.isnan(to_numpy(t.values)).all(axis=1) for t in tables.values()], axis=0)
+            values = namespace(values).where(constant(blank, values), 0.0, values)  # An empty row has no weight either.
+            seen = to_numpy(values)
         if (bad := ~(np.isfinite(seen) & (seen >= 0))).any():
             row = np.argmax(bad)
             raise ValueError(f"`{argument}` must be finite and not negative, but row {row} has {seen[row]}.")
@@ -74,7 +90,7 @@ def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
 @kernel
 def saturated(rows: Incomplete, n_obs: Array, weight: Array) -> Moments:
     found = maximize(rows)
-    moments = _finish(found.scatter, found.mean, n_obs, weight)
+    moments = _finish(nan_unless(rows.paired, found.scatter), found.mean, n_obs, weight)
     return updated(moments, _converged=found.converged, _log_likelihood=found.log_likelihood, kind="em")
 
 
@@ -107,8 +123,8 @@ class Observations:
 
     @cached_property
     def values(self) -> Array:
-        """All columns as one floating array, which may be a copy."""
-        return side_by_side([self.work.array(block) for block in self.blocks])
+        """All columns as one floating array, which may be a copy. Sharded rows are gathered."""
+        return on_any_sharding(side_by_side, [self.work.array(block) for block in self.blocks])
 
     @cached_property
     def totals(self) -> tuple[Array | None, Array | None, Any, Any]:
@@ -204,6 +220,8 @@ class Observations:
         assert self.empty is not None
         checks.square_limit(self.empty.shape[-1], "Empty cells need it; complete wide data do not.")
         used = to_numpy(self.totals[0]) > 0
+        if used.sum() < 2:
+            self.check_variances(np.zeros(0), 0)
         x, seen = to_numpy(self.values)[used], (~self.empty[used]).astype(np.float32)
         self.refuse(~(np.fmax.reduce(x, initial=-np.inf) > np.fmin.reduce(x, initial=np.inf)), _CONSTANT)
         needed = 3 if missing == "pairwise" else 1
@@ -212,6 +230,20 @@ class Observations:
             raise ValueError(
                 f"Columns {self._label(apart[0, 0])} and {self._label(apart[0, 1])} are {how}, "
                 "so their correlation is unknown. Drop one of them."
+            )
+        if missing == "pairwise":
+            self.check_shared_variance(used)
+
+    def check_shared_variance(self, used: np.ndarray) -> None:
+        """A pair's own rows say nothing of its correlation if one column is constant in them, as after a skip."""
+        with np.errstate(all="ignore"):
+            seen, _, _, z = observed_margins(to_numpy(self.values)[used].astype(float), np.ones(used.sum()))
+            sizes = seen.T @ seen
+            flat = (z * z).T @ seen / sizes - (z.T @ seen / sizes) ** 2 < 1e-12
+        if len(found := np.argwhere(flat)):
+            raise ValueError(
+                f"Column {self._label(found[0, 0])} is constant in the rows that show column "
+                f"{self._label(found[0, 1])}, so their correlation is unknown. Drop one of them."
             )
 
     @cached_property
@@ -260,11 +292,9 @@ _CONSTANT = "{argument} is constant in {columns}, and a constant has no correlat
 
 
 def variances(moments: Moments) -> np.ndarray:
-    return (
-        diagonal(to_numpy(moments.covariance))
-        if moments.mean.shape[-1] < 512
-        else to_numpy(diagonal(moments.covariance))
-    )
+    """On the host. A small matrix, or one that is there already, is cheaper to fetch than to run a kernel on."""
+    fetch = moments.mean.shape[-1] < 512 or is_jax(moments.covariance)
+    return diagonal(to_numpy(moments.covariance)) if fetch else to_numpy(diagonal(moments.covariance))
 
 
 def has_nan(blocks: list[Array]) -> bool:

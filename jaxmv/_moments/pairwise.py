@@ -1,6 +1,6 @@
 """Moments from each pair's own rows, and the repair of a matrix that is put together that way."""
 
-from .._backend.arrays import Array, as_float, diagonal, eye, largest, namespace, outer
+from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
 from .._backend.control import kernel, when
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import cholesky, eigh
@@ -51,7 +51,8 @@ def pairwise_moments(x: Array, weights: Array, squares: Array) -> tuple[Array, A
     weighted = seen * weights[..., None]
     sizes = weighted.mT @ seen
     means = z.mT @ weighted / sizes
-    spreads = xp.sqrt((z * z).mT @ weighted / sizes - means * means)
+    variances = (z * z).mT @ weighted / sizes - means * means
+    spreads = xp.sqrt(xp.where(variances > 64 * epsilon(z), variances, xp.nan))
     products = (z * weights[..., None]).mT @ z / sizes
     correlation, change = repaired((products - means * means.mT) / (spreads * spreads.mT))
     scale = scale / xp.sqrt(1 - (squares[..., None, :] @ seen)[..., 0, :] / diagonal(sizes) ** 2)

@@ -98,7 +98,14 @@ def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argume
     for item in items:
         if isinstance(item, str):
             found += find_columns(names or (), [item], "the data")
-        elif (number := checks.count(argument, item, 0)) >= width:
+        elif (
+            str(number := checks.count(argument, item, 0)) in (names or ())
+            and (names or ()).index(str(number)) != number
+        ):
+            raise ValueError(
+                f'In `{argument}`, {number} could be a position or a name. Write names as text: "{number}".'
+            )
+        elif number >= width:
             raise ValueError(f"`{argument}` names column {number}, but columns run from 0 to {width - 1}.")
         else:
             found.append(number)
@@ -113,6 +120,8 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
     relative, _, weight, n_obs = Observations(rows.work, rows.tables, rows.weights, times).totals
     if not n_obs >= 2:
         raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
+    if holes[used].any():
+        rows.check_shared_variance(relative > 0)
     labels = [label(table.names, j) for j in range(len(mask))]
     latent = latent_correlations(
         rows.values, mask, None if rows.weights is None and rows.counts is None else relative, labels

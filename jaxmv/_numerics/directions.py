@@ -20,6 +20,7 @@ from .._backend.control import for_members
 from .._backend.linalg import eigh, solve_definite, solve_lower
 
 _PAIRS = 8
+_MANY = 10_000  # Variables, from which half as many pairs are kept, to save memory.
 
 
 def restricted(hessian: Array, free: Array) -> Array:
@@ -65,13 +66,14 @@ class Secants(NamedTuple):
 
     @classmethod
     def empty(cls, x: Array) -> "Secants":
-        blank = full((x.shape[0], _PAIRS, x.shape[1]), 0.0, x)
-        return cls(x, full(x.shape, 0.0, x), blank, blank)
+        zero, pairs = full(x.shape, 0.0, x), _PAIRS if x.shape[1] < _MANY else _PAIRS // 2
+        blank = namespace(x).broadcast_to(zero[:, None, :], (x.shape[0], pairs, x.shape[1]))
+        return cls(x, zero, blank, blank)
 
 
 def quasi_newton(x: Array, gradient: Array, curvature: Array, free: Array, memory: Secants) -> tuple[Array, Secants]:
     """The L-BFGS step from the diagonal Hessian ``curvature``, its two loops written as one triangular system."""
-    xp = namespace(x)
+    xp, pairs = namespace(x), memory.steps.shape[1]
     steps = xp.concat([memory.steps[:, 1:, :], (x - memory.x)[:, None, :]], axis=1)
     changes = xp.concat([memory.changes[:, 1:, :], (gradient - memory.gradient)[:, None, :]], axis=1)
     memory = Secants(x, gradient, steps, changes)
@@ -81,8 +83,8 @@ def quasi_newton(x: Array, gradient: Array, curvature: Array, free: Array, memor
     bends = diagonal(products)
     useful = as_float(bends > 0, x)
     useful = useful[..., None]
-    lower = xp.where((useful * useful.mT * constant(np.tri(_PAIRS), x)) > 0, products, eye(_PAIRS, x))
-    back = solve_lower(lower, eye(_PAIRS, x)) * useful
+    lower = xp.where((useful * useful.mT * constant(np.tri(pairs), x)) > 0, products, eye(pairs, x))
+    back = solve_lower(lower, eye(pairs, x)) * useful
     first = back.mT @ (steps @ gradient)
     step = (gradient - changes.mT @ first) * (mask / curvature)[..., None]
     step = step + steps.mT @ (back @ (bends[..., None] * first - changes @ step))

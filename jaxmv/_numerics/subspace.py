@@ -60,7 +60,9 @@ def refine(
     values, rotation = eigh(whiten @ (basis @ product.mT) @ whiten.mT)
     rotation = rotation.mT @ whiten
     vectors = rotation @ basis
-    residual = rotation @ product - values[..., None] * vectors
+    residual = rotation @ product
+    del basis, product  # Each is k×p, and for wide data such arrays are most of the memory.
+    residual = residual - values[..., None] * vectors
 
     noise = (8 * rounding * (values[..., -1] - bottom))[..., None]
     radius = (values[..., :1] - bottom[..., None]) / 2
@@ -85,10 +87,17 @@ def refine(
         following = weight[..., None] * ((residual + moved) / reach[..., None] - previous) + previous
         return degree + 1, following, correction, weight, damping * ratio * weight / 2
 
-    start = (full((), 1, basis), residual / reach[..., None], xp.zeros_like(basis), xp.full_like(ratio, 2.0), ratio)
+    start = (
+        full((), 1, values),
+        residual / reach[..., None],
+        xp.broadcast_to(0 * reach[..., None], residual.shape),
+        xp.full_like(ratio, 2.0),
+        ratio,
+    )
     _, correction, _, _, damping = while_any(unfinished, raise_degree, start)
 
     lengths, gain = norms(correction), xp.vecdot(residual, correction)
     error = xp.max(before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:], axis=-1)
-    vectors = (vectors + correction) / xp.sqrt(1 + lengths)[..., None]
-    return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths))
+    corrected = vectors + correction
+    corrected /= xp.sqrt(1 + lengths)[..., None]
+    return Refined(values + gain, corrected, error, xp.abs(gain) * (damping + lengths))

@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._backend.arrays import Array, arange, as_float, constant, diagonal, epsilon, eye, is_array, namespace, total
+from .._backend.checks import Names
 from .._backend.derivatives import stop_gradient
 from .._backend.functions import UserFunction
 from .._backend.linalg import inverse, log_det
-from .._backend.records import record
+from .._backend.records import record, static
+from .._backend.tables import in_order_of
+from .loadings import read_loadings
 
 
 class Criterion:
@@ -27,6 +29,10 @@ class Criterion:
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 
+    def for_variables(self, names: Names) -> "Criterion":
+        """With anything that it holds for each variable put in their order."""
+        return self
+
     def __call__(self, loadings: Array) -> Array:
         return self.value_and_gradient(loadings)[0]
 
@@ -34,7 +40,7 @@ class Criterion:
         return self.value_and_gradient(loadings)[1]
 
     def __repr__(self) -> str:
-        shown = [f"{name}={value}" for name, value in vars(self).items() if not getattr(value, "ndim", 0)]
+        shown = [f"{name}={value}" for name, value in vars(self).items() if name not in ("target", "names")]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
@@ -200,14 +206,22 @@ class Bifactor(Criterion):
 
 @record
 class Target(Criterion):
-    """The sum of squared differences from ``target``, a (p, m) array in which NaN leaves a loading free."""
+    """The sum of squared differences from ``target``, in which NaN leaves a loading free.
+
+    It is a (p, m) array, or a frame or a fit whose variables are matched by name.
+    """
 
     oblique, n_starts = False, 16
     target: Array
+    names: Names = static(default=None)
 
     def __post_init__(self) -> None:
         if not is_array(self.target):
-            object.__setattr__(self, "target", np.asarray(self.target, dtype=float))
+            given = read_loadings(self.target, "target", free_cells=True)
+            vars(self).update(target=given.values, names=given.names)
+
+    def for_variables(self, names: Names) -> "Target":
+        return Target(in_order_of(names, self.target, self.names, "target"), names) if self.names and names else self
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         xp = namespace(loadings)

@@ -6,16 +6,17 @@ import numpy as np
 
 from .._backend import checks
 from .._backend.arrays import Array, is_traced, namespace, to_numpy, total
-from .._backend.checks import Names, label
+from .._backend.checks import Names
 from .._backend.control import kernel, select
 from .._backend.derivatives import stop_gradient
 from .._backend.records import record, static, updated
-from .._backend.tables import Table, as_array, read_table
+from .._backend.tables import in_order_of
 from .._backend.workspace import Workspace
 from .._numerics.matrix_functions import polar, reciprocal, root
 from .._report.summary import Grid, Report, Summarized, figure, row_labels
 from .arrangement import toward
 from .criteria import Criterion, Custom
+from .loadings import read_loadings, read_target
 from .options import arrays_in, describe, prepared, read_rotation
 from .transform import Rotated, Settings, find_rotation
 
@@ -95,30 +96,6 @@ class Alignment(Summarized):
         return Report("Aligned loadings", [Grid(row_labels(None, p), by_factor(self.loadings, factor_labels(m)))])
 
 
-def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Table:
-    """Loadings (..., p, m) from an array, a frame whose index names the variables, or a result that has some."""
-    table = read_table(getattr(given, "loadings", given), argument, vector="column")
-    named = table.index is not None and all(isinstance(name, str) for name in table.index)
-    names = tuple(table.index) if named else getattr(given, "names", None) if hasattr(given, "loadings") else None
-    if table.values.ndim == 2 and not is_traced(table.values):
-        seen = to_numpy(table.values).astype(float)
-        if (bad := np.isinf(seen) if free_cells else ~np.isfinite(seen)).any():
-            row = label(names, int(np.argmax(bad.any(axis=1))))
-            raise ValueError(f"`{argument}` has a value that is not finite in row {row}.")
-    return Table(table.values, names)
-
-
-def read_target(given: Any, like: Table, how: str) -> Array:
-    """Loadings to align to, with named variables put in the order of ``like``."""
-    target = read_loadings(given, "target", free_cells=how == "permute")
-    if target.shape[-2:] != like.shape[-2:]:
-        raise ValueError(f"`target` must have the loadings' shape {like.shape[-2:]}, not {target.shape[-2:]}.")
-    checks.batch_shape(loadings=like.shape[:-2], target=target.shape[:-2])
-    if like.names and target.names and like.names != target.names:
-        return read_table(Table(target.values.mT, target.names), "target", like.names).values.mT
-    return target.values
-
-
 def rotate_finite(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
     """``find_rotation``, with members of a batch that are not finite kept out of the search."""
     xp = namespace(loadings)
@@ -156,7 +133,7 @@ def rotate(
     if hasattr(loadings, "factor_correlation"):
         raise TypeError("`loadings` must be a matrix. To rotate a fit, use `fit.rotate(criterion)`.")
     table = read_loadings(loadings, "loadings")
-    p, m = table.shape[-2:]
+    chosen, (p, m) = chosen.for_variables(table.names), table.shape[-2:]
     if m > p:
         raise ValueError(f"`loadings` has {p} rows and {m} columns. Variables go in rows: transpose it.")
     with Workspace(table.values, also=arrays_in(chosen, (p, m)), jax_function=isinstance(chosen, Custom)) as work:
@@ -203,7 +180,8 @@ def _congruence(a: Array, b: Array) -> Array:
 
 def congruence(a: Any, b: Any) -> Array:
     """Tucker's coefficient, the cosine, of each column of ``a`` (rows of the result) with each column of ``b``."""
-    first, second = (as_array(read_loadings(x, name).values, name) for x, name in ((a, "a"), (b, "b")))
+    one, other = read_loadings(a, "a"), read_loadings(b, "b")
+    first, second = one.values, in_order_of(one.names, other.values, other.names, "b")
     if first.shape[-2] != second.shape[-2]:
         raise ValueError(f"`a` has {first.shape[-2]} variables, but `b` has {second.shape[-2]}.")
     checks.batch_shape(a=first.shape[:-2], b=second.shape[:-2])

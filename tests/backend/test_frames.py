@@ -135,3 +135,41 @@ def test_a_table_sorts_hides_and_adds_intervals():
     text = fit.table(threshold=0.3, intervals=errors, digits=2)
     assert text.loc["x5", "F1"] == "{:.2f} [{:.2f}, {:.2f}]".format(*numbers.loc["x5", ["F1", "F1_low", "F1_high"]])
     assert text.loc["x5", "F2"] == ""
+
+
+def test_loadings_targets_and_patterns_are_matched_by_name():
+    fit = mv.efa(HS, 3, rotation="oblimin")
+    shuffled = fit.table(sort=True)
+    assert_allclose(mv.congruence(fit, shuffled).diagonal(), 1)
+    assert_allclose(fit.rotate(mv.criteria.Target(shuffled), oblique=True).loadings, fit.loadings, atol=1e-7)
+    assert_allclose(
+        mv.efa(pl.from_pandas(HS), 3).align(mv.efa(pl.from_pandas(HS), 3).table(sort=True)).loadings,
+        mv.efa(HS, 3).loadings,
+    )
+    model = mv.FactorModel(shuffled, fit.table()["uniqueness"], fit.factor_correlation)
+    assert_allclose(model.covariance.diagonal(), 1)
+    assert_allclose(mv.cfa(HS, shuffled.iloc[:, :3].abs() > 0.3).discrepancy, mv.cfa(HS, fit.pattern()).discrepancy)
+    with pytest.raises(ValueError, match="could be a position or a name"):
+        mv.cfa(HS.set_axis(range(1, 10), axis=1), {"visual": [1, 2, 3]})
+
+
+def test_new_rows_keep_the_fits_coding_of_ordered_labels():
+    words = pd.CategoricalDtype(list("abcdef"), ordered=True)
+    frame = BFI.iloc[:, :5].dropna().map(lambda code: "abcdef"[int(code) - 1]).astype(words)
+    new = frame[frame["A1"] != "a"]
+    for fit in (mv.efa(frame, 1), mv.efa(mv.polychoric(frame), 1)):
+        assert_allclose(fit.scores(new.assign(A1=new["A1"].cat.remove_unused_categories())), fit.scores(new))
+        with pytest.raises(ValueError, match=r'"A1".*not among its labels'):
+            fit.scores(BFI)
+
+
+def test_numbered_items_are_no_row_of_data():
+    assert (
+        mv.moments(HS.set_axis(["1.8", "1.9", "1.10", "2.1", "2.2", "2.3", "3.1", "3.2", "4.1"], axis=1)).n_obs == 301
+    )
+
+
+def test_a_table_refuses_the_intervals_of_other_loadings():
+    fit = mv.efa(HS, 3)
+    with pytest.raises(ValueError, match="other loadings"):
+        fit.rotate("oblimin").table(intervals=mv.standard_errors(fit))

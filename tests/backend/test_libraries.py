@@ -236,3 +236,14 @@ def test_calls_from_several_threads_are_safe():
         found = list(pool.map(job, range(16)))
     for seed, loadings in enumerate(found):
         assert (loadings == job(seed)).all()
+
+
+def test_concrete_arrays_can_be_closed_over_under_jit():
+    x, left, right = float32(HS), float32(HS[:, :3]), float32(HS[:, 3:])
+    fit, moments = mv.efa(x, 3), mv.moments(x)
+
+    def calls(c):
+        results = mv.cca(left, right, shrinkage=c), mv.efa(x, 3), mv.efa(moments, 3), mv.cfa(x, THREE), mv.adequacy(x)
+        return results, mv.discrepancy(fit, x), fit.scores(x), fit.goodness_of_fit(), mv.standard_errors(fit, x)
+
+    assert jax.eval_shape(calls, 0.3)[0][0].correlations.shape == (3,)

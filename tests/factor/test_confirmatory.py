@@ -172,3 +172,14 @@ def test_the_noncentrality_on_jax_is_scipys(x64):
     central = scipy.stats.chi2.cdf(statistic, df)
     assert ((found == 0) == (central <= probability)).all()
     assert_allclose(scipy.stats.ncx2.cdf(statistic, df, found), np.minimum(probability, central), atol=1e-8)
+
+
+def test_a_fit_that_did_not_converge_has_no_tests_and_an_idle_variable_is_named():
+    x = rows("holzinger")
+    with pytest.warns(mv.FitWarning, match="did not converge"):
+        short = mv.cfa(x, THREE, max_iter=2)
+    assert np.isnan(
+        [short.goodness_of_fit().chi_square, mv.likelihood_ratio_test(short, mv.efa(x, 3)).chi_square]
+    ).all()
+    with pytest.warns(mv.FitWarning, match="columns 1 and 8 no factor"):
+        mv.cfa(x, mv.efa(x, 3).pattern(0.6))

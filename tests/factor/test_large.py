@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import FactorAnalysis
 
 import jaxmv as mv
-from tests.support import METHODS, float32, peak_memory, quietly, simulate, with_holes
+from tests.support import METHODS, float32, peak_memory, quietly, simple_model, simulate, with_holes
 
 WIDE = simulate(60, 1100, 3)
 
@@ -78,9 +78,9 @@ def test_a_wide_fit_copies_no_data(convert):
 
 
 def test_wide_jax_float32_agrees_with_float64():
-    fit = mv.efa(float32(WIDE + 20), 3)
-    assert fit.converged
-    assert_allclose(fit.loadings, mv.efa(WIDE, 3).loadings, atol=2e-3)
+    for fit in (mv.efa(float32(WIDE + 20), 3), jax.jit(mv.efa, static_argnums=1)(float32(WIDE + 20), 3)):
+        assert fit.converged and fit.loadings.dtype == np.float32 and isinstance(fit.loadings, jax.Array)
+        assert_allclose(fit.loadings, mv.efa(WIDE, 3).loadings, atol=2e-3)
 
 
 def test_a_wide_gradient_forms_no_square_matrix():
@@ -109,3 +109,10 @@ def test_size_limits_refuse_before_memory_is_taken():
                 call()
 
     assert peak_memory(refuse_all) < 3e7
+
+
+def test_wide_scores_and_densities_copy_no_data():
+    x = simulate(700, 10_000, 3)
+    model = simple_model(10_000, 3)
+    assert peak_memory(lambda: (model.scores(x), model.log_prob(x))) < x.nbytes / 4
+    assert_allclose(model.log_prob(x)[-5:], model.log_prob(x[-5:]))

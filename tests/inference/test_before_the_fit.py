@@ -84,3 +84,12 @@ def test_every_rule_finds_a_clear_number_of_factors(share):
     variances, counts = np.nanvar(x, axis=0), (~np.isnan(x)).sum(axis=0)
     assert_allclose(result.bic[0], counts @ (np.log(2 * np.pi * variances) + 1) + (28 if share else 14) * np.log(600))
     assert len(result.table()) == 4
+
+
+def test_the_total_alpha_is_keyed_as_psych_keys_it_whatever_the_rotation():
+    for rotation in ("varimax", "oblimin"):
+        assert_allclose(mv.reliability(mv.efa(rows("bfi"), 5, rotation=rotation)).total_alpha, 0.82, atol=0.005)
+
+
+def test_bic_finds_no_factor_in_wide_noise():
+    assert mv.suggest_n_factors(np.random.default_rng(0).normal(size=(20, 25)), max_factors=2).n_factors["bic"] == 0

@@ -52,7 +52,7 @@ def test_robust_errors_of_a_weighted_shrunken_cca_with_confounders():
     expected = by_influence(
         lambda w: mv.cca(x, y, 2, shrinkage=0.2, confounds=confounds, weights=w * weights).x_loadings, 100
     )
-    assert_allclose(errors.x_loadings, expected, rtol=1e-3)
+    assert_allclose(errors.x_loadings, expected * np.sqrt(fit.n_obs / (fit.n_obs - 2)), rtol=1e-3)
 
 
 def test_a_canonical_correlation_has_hotellings_standard_error():
@@ -183,3 +183,14 @@ def test_robust_errors_of_estimated_moments_are_the_influence_of_the_rows(method
     fit = mv.efa(x, 1, method=method, missing=missing)
     expected = by_influence(lambda w: fit.refit(x, weights=w).loadings, 80)
     assert_allclose(mv.standard_errors(fit, x).loadings, expected, rtol=1e-3)
+
+
+def test_confounders_widen_the_errors_and_overfitting_is_reported():
+    x, y, confounds = np.hsplit(np.random.default_rng(0).normal(size=(100, 24)), [2, 4])
+    fit = mv.cca(x, y, confounds=confounds)
+    assert_allclose(mv.standard_errors(fit).correlations, (1 - fit.correlations**2) / np.sqrt(100 - 20))
+    x, y = np.hsplit(confounds, 2)
+    with pytest.warns(mv.FitWarning, match="overfitted"):
+        mv.bootstrap(mv.cca(x, y), x, y, n_resamples=200)
+    with pytest.raises(ValueError, match="not the rows"):
+        mv.bootstrap(mv.cca(x, y), x, y[::-1])

@@ -57,6 +57,10 @@ def test_row_sharded_arrays_give_the_plain_results_and_gather_no_rows():
             assert found.covariance.sharding.is_fully_replicated
             np.testing.assert_allclose(found.covariance, np.cov(x.T), atol=1e-5)
             assert "all-gather" not in jax.jit(mv.moments).lower(sharded).compile().as_text()
+            loss = mv.cca_loss(sharded[:, :3], sharded[:, 3:])
+            np.testing.assert_allclose(loss, mv.cca_loss(x[:, :3], x[:, 3:]), 1e-4)
+            gaps = mv.moments(jax.numpy.where(sharded > 8, np.nan, sharded), missing="listwise")
+            np.testing.assert_allclose(gaps.covariance, np.cov(x[(x <= 8).all(axis=1)].T), atol=1e-5)
             fit = mv.efa(sharded, 3)
             np.testing.assert_allclose(fit.scores(sharded), mv.efa(x, 3).scores(x), atol=2e-3)
             found = mv.cca(sharded[:, :3], sharded[:, 3:])

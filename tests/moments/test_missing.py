@@ -150,3 +150,37 @@ def test_the_printed_tests_of_incomplete_rows_keep_their_level():
     assert 0.03 <= np.mean(mv.efa(x, 1, rotation=None).goodness_of_fit().p_value < 0.05) <= 0.07
     unrelated = np.roll(x[..., 3:], 1, axis=0)
     assert 0.03 <= np.mean(mv.cca(x[..., :3], unrelated).tests().p_value[:, 0] < 0.05) <= 0.07
+
+
+def test_a_pair_without_information_is_flagged_in_a_batch_and_named_alone():
+    apart, skipped = SMALL.copy(), np.round(simulate(200, 4, 1))
+    apart[:100, 1] = apart[100:, 4] = np.nan
+    assert mv.efa(np.stack([SMALL, apart]), 1).converged.tolist() == [True, False]
+    skipped[skipped[:, 0] != 0, 2] = np.nan
+    for call in (lambda: mv.moments(skipped, missing="pairwise"), lambda: mv.polychoric(skipped)):
+        with pytest.raises(ValueError, match="Column 0 is constant in the rows that show column 2"):
+            call()
+
+
+def test_a_complete_member_keeps_its_statistics_beside_an_incomplete_one():
+    x = np.stack([simulate(200, 6, 1), SMALL])
+    for statistic in (
+        lambda x: mv.efa(x, 1).goodness_of_fit().aic,
+        lambda x: mv.adequacy(x).p_value,
+        lambda x: mv.cca(x[..., :3], x[..., 3:]).tests().f,
+    ):
+        assert_allclose(statistic(x)[0], statistic(x[0]), rtol=1e-6)
+
+
+def test_an_empty_row_needs_no_weight():
+    weights = np.linspace(1, 2, 200)
+    padded = mv.moments(np.vstack([SMALL, [np.nan] * 6]), weights=np.append(weights, np.nan))
+    assert_allclose(padded.covariance, mv.moments(SMALL, weights=weights).covariance, atol=1e-8)
+
+
+def test_a_bartlett_score_of_a_skipped_scale_is_nan():
+    x = rows("holzinger").copy()
+    fit = mv.efa(x, 3, rotation="oblimin")
+    x[:, 6:] = np.nan
+    scores = fit.scores(x, method="bartlett")
+    assert np.isnan(scores).all(axis=0).tolist() == np.isnan(scores).any(axis=0).tolist() == [False, False, True]
