@@ -280,7 +280,7 @@ def test_wide_weights_can_move_into_directions_that_the_rows_lack(torch):
 def test_the_float32_loss_has_its_gradient_behind_a_bottleneck():
     random = np.random.default_rng(0)
     x, y = (a @ random.normal(size=(8, 32)) for a in np.hsplit(simulate(256, 16, 3), 2))
-    gradient = jax.grad(mv.cca_loss)
+    gradient = jax.grad(lambda x, y: mv.cca_loss(x, y, shrinkage=1e-3))  # The error grows as one over this.
     with jax.enable_x64(True):
         expected = np.asarray(gradient(jnp.asarray(x), y))
     assert np.linalg.norm(gradient(float32(x), float32(y)) - expected) < 0.01 * np.linalg.norm(expected)

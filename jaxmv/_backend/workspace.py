@@ -87,7 +87,7 @@ class Workspace:
             host = host or all(device.platform == "cpu" for device in self._like.devices())
         self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
         self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
-        self._zero = _zero() if self.xp is jnp else None
+        self._zero: Array = _zero() if self.xp is jnp else None
         self._staged = isinstance(self._zero, jax.core.Tracer)
         self._stack = ExitStack()
 

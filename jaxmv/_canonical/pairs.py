@@ -176,9 +176,8 @@ def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Arra
         def into_new_rows(v: Array) -> Array:
             """Zero, with the first derivative of the weights along directions that the rows only begin to span."""
             moved, frozen = change(z.mT @ stop_gradient(null @ (null.mT @ v) * inverse_c)), stop_gradient(z)
-            return moved - frozen.mT @ (
-                vectors * reciprocal(values, kept)[..., None, :] @ (vectors.mT @ (frozen @ moved))
-            )
+            spanned = vectors.mT @ (frozen @ moved) * reciprocal(values, kept)[..., None]
+            return moved - frozen.mT @ (vectors @ spanned)
 
         beyond = into_new_rows
     else:

@@ -121,7 +121,7 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
     if not n_obs >= 2:
         raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
     if holes[used].any():
-        rows.check_shared_variance(relative > 0)
+        rows.check_shared_variance(to_numpy(relative) > 0)
     labels = [label(table.names, j) for j in range(len(mask))]
     latent = latent_correlations(
         rows.values, mask, None if rows.weights is None and rows.counts is None else relative, labels
