@@ -147,6 +147,29 @@ def with_gradient(value: Array, x: Array, gradient: Callable[[Array, Any], Array
     return torch_rules.WithGradient.apply(value, x, lambda x: gradient(x, known))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gram_jax(product: Linear, z: Array) -> Array:
+    return product(z)
+
+
+@_gram_jax.defjvp
+def _gram_jvp(product: Linear, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    with jax.default_matmul_precision("highest"):
+        half = primals[0].mT @ tangents[0]
+        return product(primals[0]), half + half.mT
+
+
+def gram(z: Array, product: Linear = lambda z: z.mT @ z) -> Array:
+    """z'z, with a derivative that uses its symmetry to take one product in place of two."""
+    if is_jax(z):
+        return _gram_jax(product, z)
+    if not (is_torch(z) and carries_derivative(z)):
+        return product(z)
+    from . import torch_rules
+
+    return torch_rules.Gram.apply(z)
+
+
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
     """The derivative of an analytic ``function`` of matrices of order one, as a linear map."""
     if is_jax(x):

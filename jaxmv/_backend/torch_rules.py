@@ -49,6 +49,26 @@ class WithGradient(torch.autograd.Function):
         return (ctx.gradient(*ctx.saved_tensors) * tangent).sum((-2, -1))
 
 
+class Gram(torch.autograd.Function):
+    @staticmethod
+    def forward(z: Array) -> Array:
+        return z.mT @ z
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Array:
+        return ctx.saved_tensors[0] @ (cotangent + cotangent.mT)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Array) -> Array:
+        half = ctx.saved_tensors[0].mT @ tangent
+        return half + half.mT
+
+
 class _Lazy(torch.autograd.Function):
     """Known values, whose Newton steps wait for ``backward``: one, or two if that is to be differentiated again."""
 

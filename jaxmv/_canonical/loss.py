@@ -6,7 +6,7 @@ from typing import Any
 from .._backend import checks
 from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, namespace, outer
 from .._backend.control import kernel
-from .._backend.derivatives import stop_gradient, with_gradient
+from .._backend.derivatives import gram, stop_gradient, with_gradient
 from .._backend.linalg import inverse_factor, svd
 from .._backend.tables import check_paired, read_table
 from .._backend.workspace import Workspace
@@ -33,10 +33,10 @@ def _whitened_sum(k: int, x: Array, y: Array, shrinkage: tuple[Any, Any]) -> Arr
         """The rows themselves are whitened. In their cross-product, rounding would grow by 1 / c, not by its root."""
         block = block - stop_gradient(block[..., :1, :])  # Exactly zero for a dead unit.
         block = block - xp.mean(block, axis=-2, keepdims=True)
-        gram = block.mT @ block
-        alive = ~(stop_gradient(diagonal(gram)) <= float(xp.finfo(block.dtype).smallest_normal) ** 0.5)
-        inverse_sd, identity = reciprocal(root(diagonal(gram), alive), alive), eye(gram.shape[-1], gram)
-        factor = inverse_factor(identity + (1 - c) * (1 - identity) * gram * outer(inverse_sd, inverse_sd))
+        products = gram(block)
+        alive = ~(stop_gradient(diagonal(products)) <= float(xp.finfo(block.dtype).smallest_normal) ** 0.5)
+        inverse_sd, identity = reciprocal(root(diagonal(products), alive), alive), eye(products.shape[-1], products)
+        factor = inverse_factor(identity + (1 - c) * (1 - identity) * products * outer(inverse_sd, inverse_sd))
         return block @ (factor.mT * inverse_sd[..., None])
 
     whitened = white(x, shrinkage[0]).mT @ white(y, shrinkage[1])

@@ -81,7 +81,7 @@ class LowRank(NamedTuple):
         """For each row: a = U'Σ⁻¹z, the expected factors M a, and I + G M."""
         weighted, small = self._parts()
         if seen is None:
-            a = z @ solve(small, weighted.mT).mT
+            a = solve(small, (z @ weighted).mT).mT
             return a, a @ self.core, small[..., None, :, :]
         prior = eye(self.core.shape[-1], z) * (1.0 if unshrunk is None else unshrunk)
         small = prior + self._row_grams(seen) @ self.core[..., None, :, :]

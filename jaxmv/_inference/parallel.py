@@ -17,7 +17,6 @@ from .._moments.coding import Coding
 from .._moments.moments import Moments
 from .._moments.observations import MISSING, Observations
 from .._moments.operators import is_wide
-from .._moments.ordinal import latent_correlations
 from .._moments.pairwise import observed_margins, pairwise_moments
 from .._moments.reading import read_rows, usable_moments
 from .._moments.sample import standardized
@@ -80,6 +79,8 @@ def _normal_null(n: float, p: int) -> tuple[Draw, int]:
 
 def _ordinal_null(n: float, coding: Coding) -> tuple[Draw, int]:
     """Independent normal variables cut at the data's thresholds, whose polychorics vary more than Pearson's."""
+    from .._moments.ordinal import latent_correlations
+
     ordinal, cuts = np.array(coding.sizes) > 0, to_numpy(coding.cuts)
 
     def one(random: np.random.Generator) -> np.ndarray:

@@ -14,7 +14,6 @@ from .chunks import TOO_WIDE, chunked_moments, is_chunked
 from .coding import Coding
 from .moments import Moments, data_problems, plain_moments
 from .observations import MISSING, Observations, variances
-from .ordinal import latent_correlations
 from .pairwise import repaired
 
 MAX_ORDINAL = 5_000
@@ -114,6 +113,8 @@ def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argume
 
 def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, list[str]]:
     """Of one table on the host, with what a user should be warned of."""
+    from .ordinal import latent_correlations  # It brings scipy.special, a tenth of the package's import time.
+
     (table,), empty = rows.tables.values(), np.isnan(rows.values)
     holes, used = empty.sum(axis=-1), ~empty.all(axis=-1)
     times = used * (1.0 if rows.counts is None else rows.work.array(rows.counts))

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._backend.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
 from .._backend.control import kernel, slices
-from .._backend.derivatives import stop_gradient
+from .._backend.derivatives import gram, stop_gradient
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
@@ -46,7 +46,7 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
     for where in slices(n, 16 * p * members, least=max(512, 2 * p)):
         centred = rows(where) - shift
         share = xp.ones_like(centred[..., :, 0]) if weights is None else weights[..., where]
-        part = (centred if weights is None else centred * share[..., None]).mT @ centred
+        part = gram(centred) if weights is None else (centred * share[..., None]).mT @ centred
         part, row = (xp.astype(a, xp.float64, copy=False) for a in (part, share[..., None, :] @ centred))
         sums, products = (row, part) if sums is None else (sums + row, products + part)
     assert sums is not None and products is not None
@@ -55,16 +55,21 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
     return (shift + offset)[..., 0, :], products / size - offset.mT * offset
 
 
-def _gram(z: Array, share: Array | None) -> Array:
-    """z' diag(share) z. XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
-    weighted = z if share is None else z * share[..., None]
-    if z.shape[-1] < _NARROW:
-        return jnp.sum(outer(weighted, z), axis=-3)
-    if share is not None or z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
-        return weighted.mT @ z
+def _by_upper_blocks(z: Array) -> Array:
+    """XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
+    if z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
+        return z.mT @ z
     parts = jnp.array_split(z, 4, axis=-1)
     upper = {(i, j): parts[i].mT @ parts[j] for i in range(4) for j in range(i, 4)}
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
+
+
+def _products(z: Array, share: Array | None) -> Array:
+    """z' diag(share) z."""
+    weighted = z if share is None else z * share[..., None]
+    if z.shape[-1] < _NARROW:
+        return jnp.sum(outer(weighted, z), axis=-3)
+    return gram(z, _by_upper_blocks) if share is None else weighted.mT @ z
 
 
 def on_any_sharding(function: Any, *args: Any) -> Any:
@@ -92,7 +97,7 @@ def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Ar
     shift = stop_gradient(average(x))
     centred = x - shift
     offset = average(centred)
-    products = _gram(centred, None) / x.shape[-2] if share is None else _gram(centred, share)
+    products = _products(centred, None) / x.shape[-2] if share is None else _products(centred, share)
     covariance = products - offset.mT * offset
     varies = ~(diagonal(covariance) <= 256 * epsilon(x) * offset[..., 0, :] ** 2)
     return (shift + offset)[..., 0, :], covariance * outer(varies, varies)
