@@ -32,6 +32,7 @@ from .pairwise import observed_margins, pairwise_moments
 from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
+MAX_INCOMPLETE = 3_000  # Variables. EM keeps some thirty p×p matrices.
 
 
 def read_weights(given: Any, argument: str, tables: dict[str, Table]) -> Array | None:
@@ -211,6 +212,12 @@ class Observations:
             stand_in = xp.take_along_axis(x, xp.broadcast_to(first, (*x.shape[:-2], 1, x.shape[-1])), axis=-2)
             filled = xp.where(used[..., None], x, stand_in)  # With no weight; any finite row would do.
             return self._with_values(filled, counts=self._counting(used), n_missing=n_missing), "complete"
+        checks.square_limit(x.shape[-1], "Empty cells need it; complete wide data do not.")
+        if missing != "pairwise" and x.shape[-1] > MAX_INCOMPLETE:
+            raise ValueError(
+                f"With empty cells the limit for EM is {MAX_INCOMPLETE:,} variables, and there are {x.shape[-1]:,}. "
+                'Use `missing="pairwise"` or "listwise".'
+            )
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
             rows._check_overlap(missing)
@@ -218,7 +225,6 @@ class Observations:
 
     def _check_overlap(self, missing: str) -> None:
         assert self.empty is not None
-        checks.square_limit(self.empty.shape[-1], "Empty cells need it; complete wide data do not.")
         used = to_numpy(self.totals[0]) > 0
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)

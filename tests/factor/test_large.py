@@ -98,6 +98,7 @@ def test_size_limits_refuse_before_memory_is_taken():
         lambda: mv.adequacy(x),
         lambda: mv.polychoric(x),
         lambda: mv.efa(holes, 1),
+        lambda: mv.efa(holes[:, :5000], 1),
         lambda: mv.cca_loss(x, x),
         lambda: model.covariance,
         lambda: mv.Moments.from_covariance(np.broadcast_to(1.0, (40_000, 40_000))),
