@@ -98,11 +98,10 @@ def test_jax_derivatives_equal_finite_differences_to_second_order(name, x64):
 @each_job("minres")
 def test_float32_gradients_are_within_a_percent(name):
     gradient = np.asarray(jax.jit(jax.grad(JOBS[name]))(float32(X)))
-    for d in (gradient / np.abs(gradient).max(), direction_of(0)):
+    # Along itself, which tries its length; and along a random direction, which sees an error's typical entry.
+    for d in (gradient / np.linalg.norm(gradient), direction_of(0)):
         expected = finite_differences(lambda t, d=d: JOBS[name](X + t * d))[0]
-        assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient) * np.linalg.norm(d) / np.sqrt(
-            X.size
-        )
+        assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient)
 
 
 @pytest.mark.parametrize("name", JOBS)

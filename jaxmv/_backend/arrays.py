@@ -102,6 +102,8 @@ def constant(values: Any, like: Array) -> Array:
         return values
     dtype = like.dtype if values.dtype.kind == "f" else None
     xp = namespace(like)
+    if xp is jnp:  # A fresh copy of a fixed type: JAX remembers an array's type from when x64 was set otherwise.
+        values = values.astype(np.int32 if values.dtype.kind == "i" else dtype or values.dtype)
     return xp.asarray(values, dtype=dtype, device=device_of(like), copy=True if is_torch(like) else None)
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
 from .._backend.control import over_members, select, when
-from .._backend.derivatives import implicit, stop_gradient
+from .._backend.derivatives import change, implicit, stop_gradient
 from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
@@ -129,7 +129,7 @@ def _solve(method: Method, plan: Plan, given: Given, limits: tuple[Any, Any]) ->
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
     converged = found.converged & resolved(plan, found, given.variances, limits[0])
-    return factors, found.x, found.at_bound, converged, found.n_iter
+    return factors, found.x, found.at_bound, converged, found.n_iter, found.value
 
 
 def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
@@ -151,7 +151,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         lower = least = -RUNAWAY * variances
     restarts = method.bounded and (start is None or start.heywood is None)
     plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else ())
-    k, x, at_bound, converged, n_iter = over_members(
+    k, x, at_bound, converged, n_iter, value = over_members(
         partial(_solve, method, plan),
         variances.shape[:-1],
         Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
@@ -176,4 +176,5 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     if objective is Likelihood and stop_gradient(x).dtype == x.dtype:
         gram = k @ k.mT
         deviance = xp.sum(x + xp.exp(-x), axis=-1) + log_det(gram + eye(m, gram)) - xp.sum(diagonal(gram), axis=-1)
+        deviance = value + p + change(deviance)  # The optimiser's own value has less cancellation in float32.
     return Extracted(loadings, objective.uniquenesses(x), at_bound, converged, n_iter, deviance)

@@ -257,7 +257,7 @@ class FactorModel(Summarized):
                 )
 
             # A few rows at a time, so that wide data are not copied. XLA has its own plan, and may have them sharded.
-            pieces = [] if is_jax(rows) else slices(rows.shape[-2], 4 * rows.shape[-1], least=8)
+            pieces = [] if is_jax(rows) else slices(rows.shape[-2], 8 * rows.shape[-1], least=8)
             parts = [of(rows[..., s, :]) for s in pieces] if len(pieces) > 1 else [of(rows)]
             result = work.give(parts[0] if len(parts) == 1 else work.xp.concat(parts, axis=-2 if options else -1))
         if is_array(x) and x.ndim == 1 and x.shape[0] > 1 == table.shape[-2]:

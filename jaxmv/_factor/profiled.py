@@ -36,6 +36,7 @@ RUNAWAY = 20.0
 
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _DENSE_UP_TO = 60
+_VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 _CLOSE_GAPS = (0.5, 0.3)  # Without a Heywood case, one start missed 4% of hard optima between these, and 33% below.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
 
@@ -170,7 +171,8 @@ def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum
         vectors = full((members, min(plan.m + 1, p), p), 0.0, x)
         evaluate, direction, memory = _evaluate_dense, _newton, None
     else:
-        vectors = xp.broadcast_to(generic_basis(min(plan.m + GUARDS, p), p, x), (members, min(plan.m + GUARDS, p), p))
+        count = min(plan.m + (GUARDS if p < _VERY_WIDE else GUARDS // 2), p)
+        vectors = xp.broadcast_to(generic_basis(count, p, x), (members, count, p))
         if given.loadings is not None:
             first = vectors.shape[1] - plan.m
             known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.6 * vectors[:, first:, :]

@@ -91,13 +91,14 @@ class LowRank(NamedTuple):
     def log_prob(self, z: Array, seen: Array | None) -> Array:
         """Of centred rows that hold zero where they are not ``seen``. The sum of squares has no cancellation."""
         xp, (a, factors, small) = namespace(z), self._posterior(z, seen)
-        residual = z - factors @ self.columns.mT
+        residual = factors @ self.columns.mT
+        residual -= z
         logs = xp.log(2 * math.pi * self.diagonal)[..., None]
         if seen is None:
             constants = xp.sum(logs, axis=-2)
         else:
             residual, constants = residual * seen, (seen @ logs)[..., 0]
-        squares = ((residual * residual) @ (1 / self.diagonal)[..., None])[..., 0] + xp.sum(a * factors, axis=-1)
+        squares = xp.vecdot(residual, residual * (1 / self.diagonal)[..., None, :]) + xp.sum(a * factors, axis=-1)
         return -(constants + general_log_det(small) + squares) / 2
 
     def _flat_prior(self, unbiased: int, like: Array) -> Array | None:

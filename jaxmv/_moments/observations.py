@@ -114,6 +114,8 @@ class Observations:
         if not (first := next(iter(tables.items())))[1].shape[-2]:
             raise ValueError(f"`{first[0]}` has no rows.")
         also = (weights, counts, options.pop("also", ()))
+        # The pattern of empty cells sets a kernel's shapes, so JAX would compile again for every data set.
+        options["uncompiled"] = options.get("uncompiled") or any(_shows_nan(t.values) for t in tables.values())
         rows = cls(Workspace([t.values for t in tables.values()], also=also, **options), tables, weights, counts)
         rows.batch  # noqa: B018  (It checks that the batch axes agree.)
         return rows
@@ -301,6 +303,13 @@ def variances(moments: Moments) -> np.ndarray:
     """On the host. A small matrix, or one that is there already, is cheaper to fetch than to run a kernel on."""
     fetch = moments.mean.shape[-1] < 512 or is_jax(moments.covariance)
     return diagonal(to_numpy(moments.covariance)) if fetch else to_numpy(diagonal(moments.covariance))
+
+
+def _shows_nan(x: Array) -> bool:
+    """For a concrete JAX array on one CPU, where looking costs no transfer."""
+    if not is_jax(x) or is_traced(x) or [device.platform for device in x.devices()] != ["cpu"]:
+        return False
+    return bool(np.isnan(np.min(np.asarray(x))))
 
 
 def has_nan(blocks: list[Array]) -> bool:

@@ -111,6 +111,12 @@ def _compiled(blocks: list[Array], weights: Array | None, *, dtype: Any) -> tupl
 def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[Array, Array]:
     """The moments of tables that stand side by side. Rows keep their own dtype until a block of them is used."""
     if not is_jax(blocks[0]):
+        first, xp = blocks[0], namespace(blocks[0])
+        if weights is None and first.ndim > 2 and all(block.shape[:-1] == first.shape[:-1] for block in blocks):
+            pieces = slices(first.shape[0], 16 * math.prod(first.shape[1:]))  # Members go a few at a time too.
+            if len(pieces) > 1:
+                parts = [mean_and_scatter([block[s, ...] for block in blocks], None, dtype) for s in pieces]
+                return xp.concat([part[0] for part in parts]), xp.concat([part[1] for part in parts])
         with np.errstate(all="ignore"):
             return _in_blocks(blocks, weights, dtype)
     work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2

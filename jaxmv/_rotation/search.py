@@ -18,11 +18,11 @@ from .._numerics.matrix_functions import orthonormalized
 from .criteria import Criterion, Custom, Target
 
 _MAX_ITER = 3000
-_TOLERANCE = 1e-9  # On the gradient, relative to the criterion's own scale.
+_TOLERANCE = 1e-10  # On the gradient, relative to the criterion's own scale.
 _SURVEY_TOLERANCE = 5e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
-_APART_FROM = 1000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
+_APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
 _WIDENING = 1.002  # Of the tolerance, at each step.
 _FEW_STARTS = 4  # So few are all run to the end, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
