@@ -148,10 +148,10 @@ def float32(values):
 
 
 def finite_differences(function, step=1e-3):
-    """The first and second derivatives at zero, from five points."""
-    v = [np.asarray(function(k * step), dtype=float) for k in range(-2, 3)]
-    return (v[0] - 8 * v[1] + 8 * v[3] - v[4]) / (12 * step), (16 * (v[1] + v[3]) - 30 * v[2] - v[0] - v[4]) / (
-        12 * step**2
+    """The first and second derivatives at zero, from seven points: the error is of sixth order in the step."""
+    values = np.stack([np.asarray(function(k * step), dtype=float) for k in range(-3, 4)], axis=-1)
+    return values @ [-1, 9, -45, 0, 45, -9, 1] / (60 * step), values @ [2, -27, 270, -490, 270, -27, 2] / (
+        180 * step**2
     )
 
 

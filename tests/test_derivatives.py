@@ -87,9 +87,9 @@ def test_jax_derivatives_equal_finite_differences_to_second_order(name, x64):
     @settings(max_examples=5)
     @given(seeds)
     def check(seed):
-        d, x = direction_of(seed), X + 0.05 * direction_of(seed + 1)
+        d, x = direction_of(seed), X + 0.01 * direction_of(seed + 1)
         (_, gradient), (forward, curvature) = derivatives(x, d)
-        first, second = finite_differences(lambda t: job(x + t * d), 2e-3)
+        first, second = finite_differences(lambda t: job(x + t * d), 4e-3)
         assert_close([forward, np.sum(gradient * d), np.sum(curvature * d)], [first, first, second], 1e-5)
 
     check()
