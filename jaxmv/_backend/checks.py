@@ -18,6 +18,8 @@ Names = tuple[str, ...] | None
 MAX_VARIABLES = 30_000
 """The most variables for which a p×p matrix is formed: 7 GB in float64."""
 
+CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
+
 _PACKAGE = str(Path(__file__).parents[1])
 _LISTED = 8
 

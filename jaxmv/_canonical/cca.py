@@ -98,8 +98,9 @@ def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> Ca
             if flat.any():
                 after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
                 raise ValueError(
-                    f"`{side}` is constant in {columns(statics[f'{side}_names'], flat)}{after}, "
-                    "and a constant has no correlations. Drop it."
+                    checks.CONSTANT.format(
+                        argument=f"`{side}`", columns=columns(statics[f"{side}_names"], flat) + after
+                    )
                 )
         if crowded:
             raise ValueError(

@@ -7,7 +7,7 @@ import numpy as np
 from .._backend.arrays import Array, as_float, is_traced, namespace, to_numpy
 from .._backend.control import kernel, select
 from .._backend.derivatives import stop_gradient
-from .._backend.records import record, static, updated
+from .._backend.records import record, static
 from .._backend.tables import Table
 from .._backend.workspace import Workspace
 from .._canonical.cca import PER_PAIR, fit_pairs
@@ -82,11 +82,9 @@ class FactorSubject:
     def _replicate(self, fields: Fields) -> Replicate:
         rest = {name: fields[name] for name in ("factor_correlation", "residual_covariances")}
         model = bare_model(fields["loadings"], fields["uniquenesses"], **rest, residual_pairs=self.fit.residual_pairs)
-        model = updated(model, factor_correlation=model.factor_correlation)
         confirmatory = isinstance(self.estimator, Confirmatory)
-        return _aligned_estimates(model, self.fit.loadings, self.fit._target, confirmatory=confirmatory), fields[
-            "converged"
-        ]
+        estimates = _aligned_estimates(model, self.fit.loadings, self.fit._target, confirmatory=confirmatory)
+        return estimates, fields["converged"]
 
     def of_covariance(self, covariance: Array) -> Replicate:
         xp, shape = namespace(covariance), stop_gradient(covariance).shape

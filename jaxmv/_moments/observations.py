@@ -231,7 +231,7 @@ class Observations:
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
         x, seen = to_numpy(self.values)[used], (~self.empty[used]).astype(np.float32)
-        self.refuse(~(np.fmax.reduce(x, initial=-np.inf) > np.fmin.reduce(x, initial=np.inf)), _CONSTANT)
+        self.refuse(~(np.fmax.reduce(x, initial=-np.inf) > np.fmin.reduce(x, initial=np.inf)), checks.CONSTANT)
         needed = 3 if missing == "pairwise" else 1
         if len(apart := np.argwhere(np.triu(seen.T @ seen < needed, 1))):
             how = "never observed together" if needed == 1 else "observed together in fewer than 3 rows"
@@ -293,10 +293,7 @@ class Observations:
             ~np.isfinite(variance), "{argument} has no finite variance in {columns}. Check its values and weights."
         )
         if not constant:
-            self.refuse(variance <= 0, _CONSTANT)
-
-
-_CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
+            self.refuse(variance <= 0, checks.CONSTANT)
 
 
 def variances(moments: Moments) -> np.ndarray:

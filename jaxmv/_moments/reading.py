@@ -63,10 +63,7 @@ def check_moments(given: Moments, argument: str) -> None:
         if to_numpy(given.n_obs) < 2 - 1e-6:
             raise ValueError(f"`{argument}` has fewer than 2 rows, so it has no correlations.")
         if (flat := ~(variances(given) > 0)).any():
-            raise ValueError(
-                f"`{argument}` is constant in {columns(given.names, flat)}, and a constant has no correlations. "
-                "Drop it."
-            )
+            raise ValueError(checks.CONSTANT.format(argument=f"`{argument}`", columns=columns(given.names, flat)))
 
 
 def usable_moments(
