@@ -4,20 +4,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._backend.control import over_members, select, when
+from .._backend.control import for_members, over_members, select, when
 from .._backend.derivatives import change, implicit, stop_gradient
 from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Given, Plan, is_dense, n_starts, resolved, solve_profiled
+from .profiled import RUNAWAY, Given, Plan, is_dense, resolved, solve_profiled
 from .sensitivity import Conditions, newton_step
 from .shortcut import shortcut
+from .survey import SURVEYED_UP_TO, survey
 
 FLOOR = 0.005
-_SHORTCUT_SIZES = range(
-    33, 400
-)  # With fewer variables Newton's steps are as cheap, and with more the products dominate.
+_SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
 
 
 class Method(NamedTuple):
@@ -57,7 +56,9 @@ class Start(NamedTuple):
 
     loadings: Array
     uniquenesses: Array
-    heywood: Array | None = None  # Given when the solution is trusted: no restarts, and its floors carry over.
+    heywood: Array | None = (
+        None  # Given when the solution is trusted: no other start is tried, and its floors carry over.
+    )
 
     def floors(self, floor: Array, least: Array) -> Array:
         if self.heywood is None:
@@ -105,25 +106,33 @@ def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Arr
     return xp.where(shares > 16 * p * ridge, shares, 0.5)
 
 
-def _starting_point(method: Method, plan: Plan, given: Given, tol: Any) -> Given:
-    """The shortcut's answer where it has one; else the caller's start; else a first guess."""
+def _starting_point(method: Method, plan: Plan, surveyed: bool, given: Given, tol: Any) -> Given:
+    """From the caller's start or a first guess: the shortcut's answer where it has one, and else the survey's."""
     xp, operator, loadings = namespace(given.x), given.operator, given.loadings
+    objective, m, p = plan.objective, plan.m, given.x.shape[-1]
 
     def guess() -> Array:
-        return plan.objective.variables(_first_guess(method, operator, plan.m, plan.dense) * operator.diagonal)
+        return objective.variables(_first_guess(method, operator, m, plan.dense) * operator.diagonal)
 
     x = guess() if loadings is None else when(~xp.all(xp.isfinite(given.x), axis=-1), guess, given.x)
     x = xp.maximum(x, given.lower)
-    if not isinstance(operator, Dense) or x.shape[-1] not in _SHORTCUT_SIZES:
+    if not isinstance(operator, Dense):
         return given._replace(x=x)
-    *found, useful = shortcut(plan.objective, plan.m, operator.matrix, x, given.lower, loadings, tol)
-    loadings, x = select(useful, found, [xp.zeros_like(found[0]) if loadings is None else loadings, x])
+    problem = (operator.matrix, x, given.lower)
+    if p in _SHORTCUT_SIZES:
+        found, useful = shortcut(objective, m, *problem, loadings, tol)
+        if surveyed:
+            x, loadings = for_members(~useful, lambda part: survey(objective, m, *part), problem, found)
+        else:
+            x, loadings = select(useful, found, (x, xp.zeros_like(found[1]) if loadings is None else loadings))
+    elif surveyed:
+        x, loadings = survey(objective, m, *problem)
     return given._replace(x=x, loadings=loadings)
 
 
-def _solve(method: Method, plan: Plan, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
+def _solve(method: Method, plan: Plan, surveyed: bool, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
     if plan.iterated:
-        given = _starting_point(method, plan, given, limits[0])
+        given = _starting_point(method, plan, surveyed, given, limits[0])
     found = solve_profiled(plan, given, limits)
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
@@ -149,10 +158,10 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         guess, lower, least = (objective.variables(a) for a in (guess, floor, least))
     else:
         lower = least = -RUNAWAY * variances
-    restarts = method.bounded and (start is None or start.heywood is None)
-    plan = Plan(objective, m, dense, method.iterated, n_starts(p) if restarts else ())
+    surveyed = method.bounded and p <= SURVEYED_UP_TO and (start is None or start.heywood is None)
+    plan = Plan(objective, m, dense, method.iterated)
     k, x, at_bound, converged, n_iter, value = over_members(
-        partial(_solve, method, plan),
+        partial(_solve, method, plan, surveyed),
         variances.shape[:-1],
         Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
         stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),

@@ -22,11 +22,10 @@ from .._backend.arrays import (
     largest,
     namespace,
 )
-from .._backend.control import best_of_starts
 from .._backend.derivatives import value_and_gradient
 from .._backend.linalg import eigh
 from .._moments.operators import Dense, Operator
-from .._numerics.bounded import Minimum, Point, Problem, improves, minimize
+from .._numerics.bounded import Minimum, Point, Problem, minimize
 from .._numerics.directions import Secants, capped, newton, quasi_newton
 from .._numerics.subspace import GUARDS, generic_basis, refine
 from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
@@ -37,7 +36,6 @@ RUNAWAY = 20.0
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _DENSE_UP_TO = 60
 _VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
-_CLOSE_GAPS = (0.5, 0.3)  # Without a Heywood case, one start missed 4% of hard optima between these, and 33% below.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
 
 
@@ -46,7 +44,6 @@ class Plan(NamedTuple):
     m: int
     dense: bool
     iterated: bool  # Otherwise x stays as given, and only its eigenpairs are wanted.
-    n_starts: tuple[int, ...]  # For a solution in some doubt, and for one in much; empty for a single start.
 
 
 class Given(NamedTuple):
@@ -73,11 +70,6 @@ def is_dense(operator: Operator, m: int) -> bool:
     p = operator.diagonal.shape[-1]
     crowded = p <= m + GUARDS or (4 * m > p and m * p**3 < _DENSE_BUDGET)
     return isinstance(operator, Dense) and (p <= _DENSE_UP_TO or crowded)
-
-
-def n_starts(p: int) -> tuple[int, ...]:
-    """Local optima grow rarer with p, and starts dearer."""
-    return (3, 17) if p <= 30 else (2, 7) if p <= _DENSE_UP_TO else (2, 3) if p <= 150 else ()
 
 
 def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading, curvature: Any) -> Point:
@@ -163,9 +155,10 @@ def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) ->
     return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower, room), given.least), lower), lower)
 
 
-def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum:
-    xp, (members, p) = namespace(x), x.shape
-    x = xp.maximum(x, given.lower)
+def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum:
+    """Minimise from ``given.x``. ``limits`` is (tol, max_iter)."""
+    xp, (members, p) = namespace(given.x), given.x.shape
+    x = xp.maximum(given.x, given.lower)
     scale = plan.objective.scale_and_shift(x)[0]
     if plan.dense:
         vectors = full((members, min(plan.m + 1, p), p), 0.0, x)
@@ -183,39 +176,6 @@ def _run(plan: Plan, limits: tuple[Any, Any], given: Given, x: Array) -> Minimum
         return minimize(Problem(partial(evaluate, plan), _stay), given, x, given.lower, warm, None, *limits)
     problem = Problem(partial(evaluate, plan), partial(direction, plan), partial(_relax, plan))
     return minimize(problem, given, x, given.lower, warm, memory, *limits)
-
-
-@cache
-def _start_table(count: int, p: int, m: int) -> np.ndarray:
-    """Multipliers of the first start's uniquenesses. Local optima differ mostly in their Heywood cases, so every
-    second start puts up to m variables next to the floor, taking all of them in turn."""
-    random = np.random.default_rng(p)
-    table = random.uniform(0.3, 1.2, (count, p))
-    turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
-    for number in range(1, count, 2):
-        table[number, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
-    table[0] = 1
-    return table
-
-
-def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum:
-    """Minimise from ``given.x``, and from more starts where that solution is suspect. ``limits`` is (tol, max_iter)."""
-    xp, objective, m = namespace(given.x), plan.objective, plan.m
-
-    def starts(given: Given, numbers: Array) -> Array:
-        if not plan.n_starts:
-            return given.x
-        table = constant(_start_table(plan.n_starts[-1], given.x.shape[-1], m), given.x)
-        return objective.variables(objective.uniquenesses(given.x) * xp.take(table, numbers, axis=0))
-
-    def suspect(found: Minimum) -> list[Array]:
-        """Local optima come with a Heywood case, or with a last factor that barely beats the next."""
-        last, following = found.warm.values[:, -m], found.warm.values[:, -m - 1]
-        exact = found.converged & (xp.abs(following) <= epsilon(last) ** 0.5)
-        troubled, size = xp.any(found.at_bound, axis=-1) | ~found.converged, following + objective.slope
-        return [(troubled | (last - following < gap * size)) & ~exact for gap in _CLOSE_GAPS]
-
-    return best_of_starts(partial(_run, plan, limits), given, starts, plan.n_starts, suspect, improves)
 
 
 def resolved(plan: Plan, found: Minimum, variances: Array, tol: Any) -> Array:

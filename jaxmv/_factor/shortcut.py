@@ -33,8 +33,8 @@ def _improved(k: Array, product: Array) -> Array:
 
 def shortcut(
     objective: Objective, m: int, matrix: Array, x: Array, lower: Array, loadings: Array | None, tol: Any
-) -> tuple[Array, Array, Array]:
-    """For a flat batch: the loadings as rows, x, and whether they are worth starting from."""
+) -> tuple[tuple[Array, Array], Array]:
+    """For a flat batch: x and the loadings as rows, and whether they are worth starting from."""
     xp, variances, scale = namespace(matrix), diagonal(matrix), objective.scale_and_shift(x[:, None, :])[0]
     if loadings is None:  # B is indefinite on a generic subspace, so the first steps leave out its shift.
         k = generic_basis(m, matrix.shape[-1], matrix) @ matrix * scale
@@ -58,4 +58,4 @@ def shortcut(
 
     bound = full(x.shape[:1], _FIRST_BOUND, x)
     found = iterate(advance, _State(bound < 0, k / scale, x, bound, bound), (matrix, variances, rate, lower))
-    return found.loadings, found.x, found.error < _USEFUL
+    return (found.x, found.loadings), found.error < _USEFUL

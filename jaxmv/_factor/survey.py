@@ -1,0 +1,123 @@
+"""The choice among local optima: many starts descend a little way, side by side, and only the lowest goes on.
+
+With B as in ``objectives``, each start holds an x and a basis U of m rows. A step moves U toward the leading
+subspace of B, and x against the gradient, both with momentum. That takes one product with R and one m×m inverse,
+about a twentieth of a Newton step. Nothing is safeguarded: a start that diverges just loses.
+"""
+
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from .._backend.arrays import Array, arange, at_least, at_most, constant, diagonal, epsilon, eye, full, namespace
+from .._backend.control import for_members, while_any
+from .._backend.linalg import eigh, inverse, inverse_factor, solve_definite
+from .._numerics.directions import capped
+from .objectives import Objective, Spectrum, matrix_of
+
+SURVEYED_UP_TO = 150
+"""Variables. With more, local optima are rare."""
+
+_STEPS = 36
+_STILL = 4  # Steps before x moves, in which each basis finds the variables that its start has made strong.
+_MOMENTUM = 0.6
+_RATE = 1.8  # Stable with that momentum, since 1 − h bounds the sum of a row of the expected Hessian.
+_SHIFT = 0.45  # Of the bound below the spectrum of B. It centres the eigenvalues that a step should damp.
+_RIDGE = 1e-3  # On the expected Hessian, which is singular where a model is not identified.
+_HANDICAP = 3e-5  # By which another start must beat the first, which so settles a fit that is exact in many ways.
+
+# On 1,250 hard problems, one start missed the best optimum in a third of those whose gap at the first guess was
+# under 0.1, and in none where it was over 0.7. From 0.3 up, every miss had a leverage of over a half.
+_GAPS = (0.3, 0.75)
+
+
+class _State(NamedTuple):
+    count: Array
+    x: Array
+    basis: Array
+    x_step: Array
+    basis_step: Array
+
+
+def n_starts(p: int) -> int:
+    return 32 if p <= 30 else 16 if p <= 60 else 8
+
+
+@cache
+def _starts(p: int, m: int) -> tuple[np.ndarray, np.ndarray]:
+    """Multipliers of the first guess's uniquenesses, and bases. Local optima differ mostly in their Heywood cases,
+    so three starts in four put up to m variables next to the floor, taking all of them in turn."""
+    random, count = np.random.default_rng(p), n_starts(p)
+    multipliers = random.uniform(0.1, 1.5, (count, p))
+    turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
+    for number in range(count):
+        if number % 4:
+            multipliers[number, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
+    bases = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
+    multipliers[0] = 1
+    return multipliers, bases
+
+
+def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Array]:
+    """x, and the loadings as rows. Arrays are (members, starts, m or 1, p)."""
+    matrix, x, lower, leading = given
+    xp, (members, m, p) = namespace(x), leading.shape
+    multipliers, bases = (constant(table, x) for table in _starts(p, m))
+    variances, lower = diagonal(matrix)[:, None, None, :], lower[:, None, None, :]
+    unit = objective.unit(variances)
+    margin = _SHIFT * xp.max(objective.scale_and_shift(x)[1], axis=-1)[:, None, None, None]
+
+    def times(basis: Array, x: Array) -> Array:
+        scale, shift = objective.scale_and_shift(x)
+        return xp.reshape(xp.reshape(basis * scale, (members, -1, p)) @ matrix, basis.shape) * scale - basis * shift
+
+    def advance(state: _State) -> _State:
+        count, x, basis, x_step, basis_step = state
+        product = times(basis, x)
+        shifted = product + margin * basis
+        dual = inverse(shifted @ basis.mT) @ shifted
+        leverage, explained = (xp.einsum("...ij,...ij->...j", dual, a)[..., None, :] for a in (basis, product))
+        step = _MOMENTUM * x_step + _RATE * (objective.diagonal(x, variances) - explained) / at_least(
+            1 - leverage, 1e-4
+        )
+        moved = xp.maximum(x + (count >= _STILL) * xp.maximum(xp.minimum(step, unit), -unit), lower)
+        basis_step = (basis @ basis.mT) @ dual - basis + _MOMENTUM * basis_step
+        return _State(count + 1, moved, basis + basis_step, moved - x, basis_step)
+
+    x = objective.variables(objective.uniquenesses(x[:, None, None, :]) * multipliers[:, None, :])
+    basis = xp.concat(
+        [leading[:, None, ...], xp.broadcast_to(bases[1:, ...], (members, *bases[1:, ...].shape))], axis=1
+    )
+    start = _State(full((), 0, x), xp.maximum(x, lower), basis, xp.zeros_like(x), xp.zeros_like(basis))
+    _, x, basis, _, _ = while_any(lambda state: state.count < _STEPS, advance, start)
+
+    basis = inverse_factor(basis @ basis.mT) @ basis
+    values, rotation = eigh(times(basis, x) @ basis.mT)
+    diagonals = objective.diagonal(x, variances)[..., 0, :]
+    value = objective.value(x[..., 0, :], diagonals, Spectrum(values, basis, values > 0))
+    handicap = (_HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)) * (arange(n_starts(p), x) > 0)
+    best = xp.argmin(xp.where(xp.isfinite(value), value + handicap, xp.inf), axis=-1)[:, None, None, None]
+    loadings = (rotation * xp.sqrt(at_least(values, 0.0))[..., None, :]).mT @ basis / objective.scale_and_shift(x)[0]
+    return xp.take_along_axis(x, best, axis=1)[:, 0, 0, :], xp.take_along_axis(loadings, best, axis=1)[:, 0, ...]
+
+
+def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) -> tuple[Array, Array]:
+    """For a flat batch: a better x than the first guess, and loadings as rows.
+
+    Where the last factor stands well clear of the next, there is one optimum, and this is just a scoring step.
+    """
+    xp, p = namespace(x), x.shape[-1]
+    (scale, shift), variances, identity = objective.scale_and_shift(x), diagonal(matrix), eye(p, x)
+    values, vectors = eigh(matrix_of(objective, matrix, x, identity))
+    leading = vectors.mT[:, p - m :, :]
+    loadings, projector = leading * xp.sqrt(at_least(values[:, p - m :, None], 0.0)), leading.mT @ leading
+    gradient = xp.sum(loadings * loadings, axis=-2) - objective.diagonal(x, variances)
+    step = solve_definite((identity - projector) ** 2 + _RIDGE * identity, gradient[..., None])[..., 0]
+    step = objective.straightened(capped(step, objective.unit(variances) * (objective.longest_step / 3)))
+    scored = xp.maximum(x - step, lower), loadings / scale[:, None, :]
+
+    last, following = values[:, p - m], values[:, p - m - 1]
+    gap = at_most(at_least(2.5 * xp.max(diagonal(projector), axis=-1) ** 2, _GAPS[0]), _GAPS[1])
+    in_doubt = last - following < gap * (following + xp.sum(shift, axis=-1) / p)
+    return for_members(in_doubt, partial(_lowest, objective), (matrix, x, lower, leading), scored)
