@@ -207,11 +207,11 @@ def test_too_few_iterations_are_reported():
 
 
 def test_a_warm_start_reaches_the_same_fit_sooner():
-    x = rows("holzinger")
-    earlier, cold = mv.efa(x, 3, rotation="oblimin", standardize=False), mv.efa(x[1:], 3)
-    warm = mv.efa(x[1:], 3, init=earlier)
+    x = rows("bfi_complete")
+    earlier, cold = mv.efa(x, 5, rotation="oblimin", standardize=False), mv.efa(x[5:], 5)
+    warm = mv.efa(x[5:], 5, init=earlier)
     assert_allclose(warm.loadings, cold.loadings, atol=1e-7)
-    assert mv.efa(x, 3, init=earlier).n_iter == 1 < warm.n_iter < cold.n_iter
+    assert mv.efa(x, 5, init=earlier).n_iter == 1 < warm.n_iter < cold.n_iter
 
 
 @given(identified_models())
