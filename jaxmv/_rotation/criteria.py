@@ -29,6 +29,10 @@ class Criterion:
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 
+    def with_curvature(self, loadings: Array) -> tuple[Array, Array, Array | None]:
+        """Also a bound on the second derivative in each loading, where that differs enough to guide the search."""
+        return *self.value_and_gradient(loadings), None
+
     def for_variables(self, names: Names) -> "Criterion":
         """With anything that it holds for each variable put in their order."""
         return self
@@ -154,10 +158,14 @@ class Geomin(Criterion):
     epsilon: float = 0.01
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
+        return self.with_curvature(loadings)[:2]
+
+    def with_curvature(self, loadings: Array) -> tuple[Array, Array, Array]:
         xp, m = namespace(loadings), loadings.shape[-1]
         shifted = loadings * loadings + self.epsilon
         means = xp.exp(_row_sums(xp.log(shifted)) / m)  # The product itself underflows in float32.
-        return total(means), loadings / shifted * (2 / m * means)
+        weights = 2 / m * means / shifted
+        return total(means), loadings * weights, weights
 
 
 @record

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace, skew, total
-from .._backend.control import iterate, over_members, select, take_members
+from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace, skew
+from .._backend.control import iterate, over_members, perhaps, select, take_members
 from .._backend.derivatives import Step, implicit, linear_map, linearize, stop_gradient
 from .._backend.linalg import inverse
 from .._numerics.conjugate_gradients import conjugate_gradients
-from .._numerics.matrix_functions import orthonormalized
+from .._numerics.matrix_functions import orthonormalized, root
 from .criteria import Criterion, Custom, Target
 
 _MAX_ITER = 3000
@@ -26,6 +26,7 @@ _APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay
 _WIDENING = 1.002  # Of the tolerance, at each step.
 _FEW_STARTS = 4  # So few are all run to the end, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
+_TIE = 1e-9
 _COLLAPSE = 1e3  # The trace of Φ⁻¹ at which two factors correlate 0.999.
 
 
@@ -42,13 +43,15 @@ class _Place(NamedTuple):
     slope: Array
     value: Array
     ceiling: Array
-    length: Array  # Of the next step.
+    rate: Array  # The next step, for each unit of gradient.
     collapsed: Array
 
 
 class _State(NamedTuple):
     done: Array
-    count: Array
+    arrived: Array
+    bound: Array  # On the slope of a start that has arrived.
+    odd: Array
     place: _Place
 
 
@@ -62,62 +65,109 @@ def _across(axes: Array, direction: Array) -> Array:
     return direction - axes * namespace(axes).sum(axes * direction, axis=-1, keepdims=True)
 
 
-def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> tuple[Array, ...]:
-    """The value; its gradient among allowed moves, and among all linear maps; X⁻ᵀ; the rotated loadings."""
+class _Measured(NamedTuple):
+    value: Array
+    gradient: Array  # In C, for the allowed moves X + C X.
+    moment: Array  # The gradient among all linear maps of the loadings.
+    transform: Array  # X⁻ᵀ.
+    rotated: Array
+    curvature: Array | None  # In each loading.
+
+
+def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> _Measured:
     transform = inverse(axes.mT) if oblique else axes
     rotated = transform @ factors
-    value, gradient = criterion.value_and_gradient(rotated.mT)
+    value, gradient, curvature = criterion.with_curvature(rotated.mT)
     moment = rotated @ gradient
-    return value, -(_across(axes, moment @ transform) if oblique else skew(moment)), moment, transform, rotated
+    relative = diagonal(moment)[..., None] * (axes @ axes.mT) - moment if oblique else skew(moment.mT)
+    return _Measured(value, relative, moment, transform, rotated, curvature)
 
 
-def _norms(matrices: Array) -> Array:
-    xp = namespace(matrices)
-    flat = xp.reshape(matrices, (matrices.shape[0], -1))
-    return xp.sqrt(xp.vecdot(flat, flat))
+def _stiffness(criterion: Criterion, oblique: bool, at: _Measured, scale: Array) -> Array:
+    """Roughly the curvature in each entry of C. Dividing by it lets weak factors turn as readily as strong ones."""
+    xp = namespace(scale)
+    if not oblique:
+        if not criterion.stiff_diagonal:
+            return scale
+        own = 16 * epsilon(scale) * scale + xp.abs(diagonal(at.moment))[..., None]
+        return own + own.mT
+    if at.curvature is not None:
+        return (at.rotated * at.rotated) @ at.curvature + 1e-6 * scale
+    sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
+    return scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4)
 
 
-def _descend(oblique: bool, criterion: Criterion, axes: Array, given: Any, tol: float, max_iter: int) -> _Place:
+def _dots(a: Array, b: Array) -> Array:
+    xp, shape = namespace(a), (a.shape[0], -1)
+    return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
+
+
+def _leaders(values: Array, scale: Array) -> Array:
+    """For (members, starts), the first of the starts that tie, so that rounding does not choose among equals."""
+    xp = namespace(values)
+    level = xp.min(values, axis=-1, keepdims=True) + (_TIE + 64 * epsilon(values)) * scale
+    return xp.argmax(xp.astype(values <= level, xp.int32), axis=-1)
+
+
+def _ranked(place: _Place, count: int) -> Array:
+    """The values as (members, starts). A start that failed is last, and so is one that collapsed unless all did."""
+    xp = namespace(place.value)
+    values, collapsed = (xp.reshape(a, (-1, count)) for a in (place.value, place.collapsed))
+    return xp.where(xp.isnan(values) | collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
+
+
+def _descend(
+    oblique: bool, criterion: Criterion, axes: Array, given: Any, tol: float, max_iter: int, together: int = 1
+) -> _Place:
     """Descend from each start. Gradients are in units of the criterion's scale.
 
-    Steps alternate the two lengths of Barzilai and Borwein, and are at most one. Each is accepted against a
-    running average of past values, and otherwise quartered.
+    A step has one of the two lengths of Barzilai and Borwein, and at most one. It is accepted against a running
+    average of past values, and otherwise quartered. Starts that go ``together`` stop once the best has arrived.
     """
-    xp, eps = namespace(axes), epsilon(axes)
+    xp, eps, last = namespace(axes), epsilon(axes), tol * _WIDENING**max_iter
 
     def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
-        value, gradient, moment, transform, rotated = _measure(criterion, oblique, axes, factors)
-        stiffness = scale[:, None, None]  # Each factor's own is divided out, so weak ones turn as readily as strong.
-        if criterion.stiff_diagonal and not oblique:
-            own = 16 * eps * stiffness + xp.abs(diagonal(moment))[..., None]
-            stiffness = own + own.mT
-        elif oblique:
-            sizes = xp.vecdot(rotated, rotated)[..., None]
-            stiffness = stiffness * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4)
-        gradient = gradient / stiffness
-        return gradient, _norms(gradient), value, total(transform * transform) > _COLLAPSE if oblique else collapsed
+        at = _measure(criterion, oblique, axes, factors)
+        gradient = at.gradient / _stiffness(criterion, oblique, at, scale)
+        if oblique:
+            collapsed = _dots(at.transform, at.transform) > _COLLAPSE
+        return gradient, xp.sqrt(_dots(gradient, gradient)), at.value, collapsed
+
+    def finished(arrived: Array, place: _Place, scale: Array) -> Array:
+        if together == 1 or not perhaps(arrived):
+            return arrived
+        leaders = _leaders(_ranked(place, together), scale[::together, 0, :])[:, None] == arange(together, scale)
+        beaten = ~leaders & xp.reshape(place.slope <= _SURVEY_TOLERANCE, leaders.shape)
+        done = xp.all(beaten | xp.reshape(arrived, leaders.shape), axis=-1, keepdims=True)
+        return xp.reshape(xp.broadcast_to(done, leaders.shape), (-1,))
 
     def advance(state: _State, given: tuple[Array, Array, Array]) -> _State:
-        (factors, scale, noise), old, count = given, state.place, state.count + 1
-        move = (old.length / old.slope)[:, None, None] * old.gradient
+        (factors, scale, noise), old = given, state.place
+        move = old.rate[:, None, None] * old.gradient
         if oblique:
-            axes = unit_rows(old.axes - move)
+            axes = unit_rows(old.axes - move @ old.axes)
         else:  # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
             axes = orthonormalized(old.axes - move @ (old.axes - 0.5 * (move @ old.axes)))
         gradient, slope, value, collapsed = look(axes, factors, scale, old.collapsed)
-        turn = xp.reshape(old.gradient - gradient, (axes.shape[0], -1))
-        bend = xp.abs(xp.vecdot(turn, xp.reshape(move, turn.shape)))
-        length = at_most(slope * xp.where(count % 2 == 0, old.length**2 / bend, bend / xp.vecdot(turn, turn)), 1.0)
-        new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, length, collapsed)
-        place = select(value <= old.ceiling + noise, new, old._replace(length=0.25 * old.length))
-        # The tolerance widens slowly, for searches that rounding keeps from reaching it.
-        return _State((place.slope <= tol * _WIDENING**count) | place.collapsed | (count >= max_iter), count, place)
+        turn = old.gradient - gradient
+        bend = xp.abs(_dots(turn, old.gradient))
+        long, short = old.slope * old.slope / bend, bend / _dots(turn, turn)
+        rate = xp.minimum(old.rate * xp.where(state.odd, short, long), 1 / slope)
+        new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, rate, collapsed)
+        kept = old._replace(rate=0.25 * old.rate)
+        place = select((value <= old.ceiling + noise) & ~state.arrived, new, kept)
+        bound = _WIDENING * state.bound
+        arrived = (place.slope <= bound) | place.collapsed | (bound >= last)
+        return _State(finished(arrived, place, scale), arrived, bound, ~state.odd, place)
 
-    no = full(axes.shape[:1], False, axes)
-    gradient, slope, value, _ = look(axes, given[0], given[1], no)
-    start = _Place(axes, gradient, slope, value, value, at_most(2 * slope, 0.5), no)
-    noise = 16 * eps * (given[1] + xp.abs(value))
-    return iterate(advance, _State(~(slope > tol), xp.zeros_like(value), start), (*given, noise)).place
+    factors, scale = given[0], given[1][:, None, None]
+    gradient, slope, value, collapsed = look(axes, factors, scale, full(axes.shape[:1], False, axes))
+    start = _Place(axes, gradient, slope, value, value, at_most(0.5 / slope, 2.0), collapsed)
+    arrived, noise = ~(slope > tol), 16 * eps * (given[1] + xp.abs(value))
+    state = _State(
+        arrived & (together == 1), arrived, full(slope.shape, tol, slope), full(slope.shape, True, slope), start
+    )
+    return iterate(advance, state, (factors, scale, noise)).place
 
 
 def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterion) -> Found:
@@ -126,8 +176,9 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, oblique)
 
     def with_scale(factors: Array) -> tuple[Array, Array]:
-        scale = _norms(_measure(criterion, False, generic, factors)[2])
-        return factors, xp.where(scale > 0, scale, 1.0)
+        moment = _measure(criterion, False, generic, factors).moment
+        size = _dots(moment, moment)
+        return factors, root(size, size > 0)
 
     whole = given = with_scale(factors)
     if sampled := p > 2 * _SURVEY_ROWS and count > 1 and not isinstance(criterion, Target | Custom):
@@ -138,7 +189,7 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     repeated = take_members(given, arange(members * count, factors) // count)
     starts = xp.reshape(starts, (-1, m, m))
     if (size := m * given[0].shape[-1]) < _APART_FROM:
-        places = descend(criterion, starts, repeated, *limits)
+        places = descend(criterion, starts, repeated, *limits, 1 if surveyed else count)
     else:
         repeated = tuple(xp.broadcast_to(a, (starts.shape[0], *a.shape[1:])) for a in repeated)
         places = over_members(
@@ -148,15 +199,10 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
             criterion,
             64 * size,
         )
-    values, collapsed = (xp.reshape(a, (members, count)) for a in (places.value, places.collapsed))
-    if oblique:
-        values = xp.where(collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
-    values = xp.where(xp.isnan(values), xp.inf, values)
-    excess = (values - xp.min(values, axis=-1, keepdims=True)) / scale
-    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
-    # The first of the starts that tie, so that rounding does not choose among equivalent solutions.
-    winner = xp.argmax(xp.astype(excess <= 64 * epsilon(factors), xp.int32), axis=-1)
-    best = take_members(places, arange(members, factors) * count + winner)
+    values = _ranked(places, count)
+    level = xp.min(values, axis=-1, keepdims=True) + _SAME_VALUE * scale
+    n_best = xp.sum(xp.astype(values <= level, xp.int32), axis=-1, dtype=xp.int32)
+    best = take_members(places, arange(members, factors) * count + _leaders(values, scale))
     if surveyed:
         best = descend(criterion, best.axes, whole, tol, _MAX_ITER)
     converged = (best.slope <= tol * _WIDENING**_MAX_ITER) & xp.isfinite(best.value) & ~best.collapsed
@@ -164,6 +210,8 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
 
 
 def _newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:
+    dual = inverse(start.mT) if oblique else start
+
     def retract(axes: Array) -> Array:
         return unit_rows(axes) if oblique else orthonormalized(axes)
 
@@ -171,8 +219,7 @@ def _newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -
         return _across(start, direction) if oblique else skew(direction @ start.mT) @ start
 
     def gradient(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
-        slope = _measure(inputs[1], oblique, axes, inputs[0])[1]
-        return tangent(slope if oblique else slope @ start)
+        return tangent(_measure(inputs[1], oblique, axes, inputs[0]).gradient @ dual)
 
     hessian = linearize(lambda axes: gradient(retract(axes), inputs), start)
 
