@@ -17,6 +17,12 @@ def _reduction(ufunc: Any) -> Any:
     return lambda x, axis=None, dtype=None, keepdims=False: ufunc.reduce(x, axis, dtype, None, keepdims)
 
 
+def _filled(shape: tuple[int, ...], value: Any, dtype: Any = float, device: Any = None) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    array.fill(value)
+    return array
+
+
 # On small arrays NumPy's wrappers around these functions cost more than the work.
 NUMPY: Any = SimpleNamespace(
     **vars(np)
@@ -27,6 +33,9 @@ NUMPY: Any = SimpleNamespace(
         "any": _reduction(np.logical_or),
         "all": _reduction(np.logical_and),
         "zeros_like": lambda x: np.zeros(x.shape, x.dtype),
+        "ones_like": lambda x: _filled(x.shape, 1, x.dtype),
+        "full": _filled,
+        "flip": lambda x, axis: x[(*[slice(None)] * (axis % x.ndim), slice(None, None, -1))],
         "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
         "reshape": lambda x, shape: x.reshape(shape),
         "take": lambda x, index, axis: x.take(index, axis),
@@ -35,6 +44,7 @@ NUMPY: Any = SimpleNamespace(
 )
 
 _NAMESPACES: dict[type, Any] = {np.ndarray: NUMPY}
+_NUMBERS = (float, int)
 
 
 def namespace(x: Array) -> Any:
@@ -50,7 +60,9 @@ def namespace(x: Array) -> Any:
 
 
 def is_array(x: object) -> bool:
-    return type(x) in _NAMESPACES or isinstance(x, jax.core.Tracer) or array_api_compat.is_array_api_obj(x)
+    if type(x) in _NAMESPACES:
+        return True
+    return type(x) not in _NUMBERS and (isinstance(x, jax.core.Tracer) or array_api_compat.is_array_api_obj(x))
 
 
 def is_jax(x: Array) -> bool:
@@ -58,7 +70,7 @@ def is_jax(x: Array) -> bool:
 
 
 def is_torch(x: object) -> bool:
-    return type(x) is not np.ndarray and array_api_compat.is_torch_array(x)
+    return type(x) is not np.ndarray and type(x) not in _NUMBERS and array_api_compat.is_torch_array(x)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -179,7 +191,7 @@ def skew(matrix: Array) -> Array:
 
 def expand(mask: Array, like: Array) -> Array:
     """``mask`` with trailing axes added, so that it broadcasts over the leading axes of ``like``."""
-    return mask[(..., *[None] * (like.ndim - mask.ndim))]
+    return mask[(...,) + (None,) * (like.ndim - mask.ndim)]
 
 
 def nan_unless(valid: Array, tree: Any) -> Any:

@@ -29,7 +29,7 @@ def keeping_its_rule(function: F) -> F:
 
 
 def first_array(tree: Any) -> Array:
-    return next(leaf for leaf in jax.tree.leaves(tree) if is_array(leaf))
+    return tree if type(tree) is np.ndarray else next(filter(is_array, jax.tree.leaves(tree)))
 
 
 def kernel(function: F) -> F:

@@ -121,12 +121,14 @@ class Workspace:
         return jax.tree.map(lambda a: a if not is_array(a) else self.array(a) if _is_float(a) else self.rows(a), tree)
 
     def _give(self, x: Any) -> Any:
+        if type(x) is np.ndarray and self._caller is NUMPY:
+            x = x.astype(self._result, copy=False) if x.dtype.kind == "f" else x
+            return x if x.ndim else x[()]
         if not is_array(x) or (self._caller is not jnp and isinstance(x, jax.core.Tracer)):
             return x
         xp, dtype = self._caller, self._result if _is_float(x) else None
         if xp is NUMPY:
-            x = np.asarray(x, dtype=dtype) if namespace(x) is NUMPY else np.array(x, dtype=dtype)
-            return x if x.ndim else x[()]
+            return self._give(np.array(x))
         if namespace(x) is not xp:
             return xp.asarray(np.array(x), dtype=dtype, device=self._device())
         return x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)

@@ -49,7 +49,6 @@ class _Place(NamedTuple):
 
 class _State(NamedTuple):
     done: Array
-    arrived: Array
     bound: Array  # On the slope of a start that has arrived.
     odd: Array
     place: _Place
@@ -83,18 +82,21 @@ def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -
     return _Measured(value, relative, moment, transform, rotated, curvature)
 
 
-def _stiffness(criterion: Criterion, oblique: bool, at: _Measured, scale: Array) -> Array:
-    """Roughly the curvature in each entry of C. Dividing by it lets weak factors turn as readily as strong ones."""
+def _uphill(criterion: Criterion, oblique: bool, axes: Array, at: _Measured, scale: Array) -> Array:
+    """The gradient over a rough curvature, which lets weak factors turn as readily as strong ones.
+
+    It is a change in X if that is oblique, and else in C.
+    """
     xp = namespace(scale)
     if not oblique:
         if not criterion.stiff_diagonal:
-            return scale
+            return at.gradient / scale
         own = 16 * epsilon(scale) * scale + xp.abs(diagonal(at.moment))[..., None]
-        return own + own.mT
+        return at.gradient / (own + own.mT)
     if at.curvature is not None:
-        return (at.rotated * at.rotated) @ at.curvature + 1e-6 * scale
+        return at.gradient / ((at.rotated * at.rotated) @ at.curvature + 1e-6 * scale) @ axes
     sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
-    return scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4)
+    return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
 
 
 def _dots(a: Array, b: Array) -> Array:
@@ -128,7 +130,7 @@ def _descend(
 
     def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
         at = _measure(criterion, oblique, axes, factors)
-        gradient = at.gradient / _stiffness(criterion, oblique, at, scale)
+        gradient = _uphill(criterion, oblique, axes, at, scale)
         if oblique:
             collapsed = _dots(at.transform, at.transform) > _COLLAPSE
         return gradient, xp.sqrt(_dots(gradient, gradient)), at.value, collapsed
@@ -145,7 +147,7 @@ def _descend(
         (factors, scale, noise), old = given, state.place
         move = old.rate[:, None, None] * old.gradient
         if oblique:
-            axes = unit_rows(old.axes - move @ old.axes)
+            axes = unit_rows(old.axes - move)
         else:  # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
             axes = orthonormalized(old.axes - move @ (old.axes - 0.5 * (move @ old.axes)))
         gradient, slope, value, collapsed = look(axes, factors, scale, old.collapsed)
@@ -155,17 +157,17 @@ def _descend(
         rate = xp.minimum(old.rate * xp.where(state.odd, short, long), 1 / slope)
         new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, rate, collapsed)
         kept = old._replace(rate=0.25 * old.rate)
-        place = select((value <= old.ceiling + noise) & ~state.arrived, new, kept)
+        place = select((value <= old.ceiling + noise) & (old.slope > 8 * eps), new, kept)
         bound = _WIDENING * state.bound
-        arrived = (place.slope <= bound) | place.collapsed | (bound >= last)
-        return _State(finished(arrived, place, scale), arrived, bound, ~state.odd, place)
+        arrived = ~(place.slope > bound) | place.collapsed | (bound >= last)
+        return _State(finished(arrived, place, scale), bound, ~state.odd, place)
 
     factors, scale = given[0], given[1][:, None, None]
     gradient, slope, value, collapsed = look(axes, factors, scale, full(axes.shape[:1], False, axes))
     start = _Place(axes, gradient, slope, value, value, at_most(0.5 / slope, 2.0), collapsed)
-    arrived, noise = ~(slope > tol), 16 * eps * (given[1] + xp.abs(value))
+    done, noise = ~(slope > tol) & (together == 1), 16 * eps * (given[1] + xp.abs(value))
     state = _State(
-        arrived & (together == 1), arrived, full(slope.shape, tol, slope), full(slope.shape, True, slope), start
+        done, full(slope.shape, tol, slope), full(slope.shape, True, slope), start
     )
     return iterate(advance, state, (factors, scale, noise)).place
 

@@ -103,16 +103,16 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         seen = stop_gradient(squares)
         lengths = root(squares, seen > (8 * epsilon(seen)) ** 2 * xp.max(seen, axis=-2, keepdims=True))
         normalized = loadings / lengths
-    result = unrotated(loadings)
     if m > 1:
         if anchor is not None and lengths is not None:
             anchor = anchor / stop_gradient(lengths)
         start_settings = settings._replace(oblique=oblique)
         starts, generic = _starts(stop_gradient(normalized), stop_gradient(searched), start_settings, anchor)
         axes, *flags = search(eye(m, generic) @ normalized.mT, starts, generic, searched, oblique)
-        correlation = axes @ axes.mT if oblique else result.factor_correlation
-        result = Rotated(inverse(axes) if oblique else axes.mT, correlation, result.value, *flags)
+        correlation = axes @ axes.mT if oblique else eye(m, generic) + xp.zeros_like(generic)
+        result = Rotated(inverse(axes) if oblique else axes.mT, correlation, None, *flags)
     else:
+        result = unrotated(loadings)
         result = result._replace(n_best=result.n_best + settings.n_starts)
     transform, correlation = result.transform, result.factor_correlation
     if m == 1 and isinstance(criterion, Target | Custom):  # One factor can still be reflected.
@@ -127,6 +127,6 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
     if settings.oblique:
         identity = eye(m, order)
         correlation = order.mT @ correlation @ order * (1 - identity) + identity
-    value = result.value if promax else criterion(rotated)
+    value = full(order.shape[:-2], float("nan"), order) if promax else criterion(rotated)
     finite = xp.isfinite(total(stop_gradient(transform)))
     return Rotated(transform @ order, correlation, value, result.converged & finite, result.collapsed, result.n_best)
