@@ -73,6 +73,16 @@ def is_torch(x: object) -> bool:
     return type(x) is not np.ndarray and type(x) not in _NUMBERS and array_api_compat.is_torch_array(x)
 
 
+def is_cupy(x: object) -> bool:
+    return type(x) is not np.ndarray and array_api_compat.is_cupy_array(x)
+
+
+def is_on_accelerator(x: Array) -> bool:
+    if is_jax(x):
+        return jax.default_backend() != "cpu"
+    return x.device.type != "cpu" if is_torch(x) else is_cupy(x)
+
+
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a JAX tracer, whose values cannot be inspected."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
@@ -87,7 +97,7 @@ def to_numpy(x: Array) -> np.ndarray:
             return x.numpy(force=True)
         except RuntimeError:  # Inside torch.func a tensor has no storage of its own.
             return np.asarray(x.tolist())
-    return np.from_dlpack(x, device="cpu")
+    return x.get() if is_cupy(x) else np.from_dlpack(x, device="cpu")
 
 
 def device_of(x: Array) -> Any:

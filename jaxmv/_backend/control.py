@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
-from .arrays import Array, arange, expand, is_array, is_jax, is_torch, namespace, to_numpy
+from .arrays import Array, arange, expand, is_array, is_jax, is_on_accelerator, is_torch, namespace, to_numpy
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,8 +18,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 TENSORS_ON_HOST = True
 """Whether solvers take CPU tensors to NumPy. Tests turn it off, to run the code that a GPU would."""
 
+SOLVES_SIDE_BY_SIDE = False
+"""Whether JAX solves a batch at once on a CPU too. Tests turn it on, to run the code that a GPU would."""
+
 CHUNK = 2**21
 """Numbers in one working array when a job is done in pieces: 16 MiB of float64."""
+
+_DEVICE_CHUNK = 2**27  # On a GPU, small pieces would cost more to launch than to compute.
 
 
 def keeping_its_rule(function: F) -> F:
@@ -131,43 +136,69 @@ def iterate(step: Callable[[T, Any], T], state: T, given: Any = None) -> T:
     return _join([*parts, current], [*places, active]) if parts else current
 
 
+def each_member(function: Callable[[Any, Any], T], depth: int) -> Callable[[Any, Any], T]:
+    """A JAX ``function(member, shared)`` over ``depth`` leading axes. A CPU takes members one at a time, under a
+    caller's ``vmap`` too, so that none waits for the slowest or pays for another's branches."""
+    mapped = sequential_vmap(function) if jax.default_backend() == "cpu" else function
+    for _ in range(depth):
+        mapped = jax.vmap(mapped, in_axes=(0, None))
+    return mapped
+
+
+def _with_one_batch_axis(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """Let a caller's ``vmap`` join the flat batch. Otherwise it would turn every branch into a run of both sides."""
+    joining = custom_vmap(function)
+
+    @joining.def_vmap
+    def joined(size: int, batched: Any, data: Any, shared: Any) -> tuple[T, Any]:
+        if any(jax.tree.leaves(batched[1])):
+            result = jax.vmap(function, jax.tree.map(lambda b: 0 if b else None, tuple(batched)))(data, shared)
+        else:
+            data = jax.tree.map(lambda a, b: a if b else jnp.broadcast_to(a, (size, *a.shape)), data, batched[0])
+            result = joining(jax.tree.map(lambda a: jax.lax.collapse(a, 0, 2), data), shared)
+            result = jax.tree.map(lambda a: a.reshape(size, -1, *a.shape[1:]), result)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return joining
+
+
 def over_members(function: Callable[[Any, Any], T], batch: tuple[int, ...], data: Any, shared: Any, size: int) -> T:
     """Call a solver that takes one flat batch axis on ``data`` whose leading axes are ``batch``.
 
-    ``size`` is about the number of values that one member works on. On a CPU, JAX takes members one at a time,
-    under a caller's ``vmap`` too, so that none waits for the slowest or pays for another's restarts.
+    ``size`` is about the number of values that one member works on.
     """
     like, count = first_array(data), math.prod(batch)
     xp = namespace(like)
-    if xp is jnp:
-
-        def one(member: Any, shared: Any) -> T:
-            return jax.tree.map(lambda a: a[0], function(jax.tree.map(lambda a: a[None], member), shared))
-
-        mapped = sequential_vmap(one) if jax.default_backend() == "cpu" else one
-        for _ in batch:
-            mapped = jax.vmap(mapped, in_axes=(0, None))
-        return mapped(data, shared)
+    if xp is jnp and not SOLVES_SIDE_BY_SIDE and jax.default_backend() == "cpu":
+        return each_member(partial(_alone, function), len(batch))(data, shared)
     if TENSORS_ON_HOST and is_torch(like) and like.device.type == "cpu":  # NumPy's overhead is a fraction of PyTorch's.
         data, shared = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, (data, shared))
         return jax.tree.map(lambda a: xp.asarray(np.array(a)), over_members(function, batch, data, shared, size))
+    if xp is jnp:
+        function = _with_one_batch_axis(function)
     if not batch:
-        return jax.tree.map(lambda a: a[0, ...], function(jax.tree.map(lambda a: a[None, ...], data), shared))
+        return _alone(function, data, shared)
     flat = jax.tree.map(lambda a: xp.reshape(a, (count, *a.shape[len(batch) :])), data)
-    parts = [function(jax.tree.map(lambda a, s=s: a[s, ...], flat), shared) for s in slices(count, size)]
+    pieces = [slice(None)] if xp is jnp else slices(count, size, like=like)
+    parts = [function(jax.tree.map(lambda a, s=s: a[s, ...], flat), shared) for s in pieces]
     return jax.tree.map(lambda *a: xp.reshape(xp.concat(a), (*batch, *a[0].shape[1:])), *parts)
 
 
-def slices(count: int, size: int, least: int = 1) -> list[slice]:
-    """Cut ``count`` items of ``size`` numbers each into pieces that bound memory."""
-    width = max(least, CHUNK // max(size, 1))
+def _alone(function: Callable[[Any, Any], T], member: Any, shared: Any) -> T:
+    return jax.tree.map(lambda a: a[0, ...], function(jax.tree.map(lambda a: a[None, ...], member), shared))
+
+
+def slices(count: int, size: int, least: int = 1, like: Array | None = None) -> list[slice]:
+    """Cut ``count`` items of ``size`` numbers each into pieces that bound memory, on the device of ``like``."""
+    chunk = _DEVICE_CHUNK if like is not None and is_on_accelerator(like) else CHUNK
+    width = max(least, chunk // max(size, 1))
     return [slice(start, min(start + width, count)) for start in range(0, count, width)]
 
 
 def sum_over_rows(function: Callable[[Any], T], rows: Any, size: int) -> T:
     """Add up ``function`` of pieces of ``rows``, whose leaves are (..., n, columns), in bounded memory."""
     first = first_array(rows)
-    pieces = slices(first.shape[-2], size)
+    pieces = slices(first.shape[-2], size, like=first)
 
     def piece(where: slice) -> T:
         return function(jax.tree.map(lambda a: a[..., where, :], rows))

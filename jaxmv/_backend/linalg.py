@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import jax_linalg
-from .arrays import NUMPY, Array, constant, diagonal, eye, is_torch, namespace, to_numpy
+from .arrays import NUMPY, Array, constant, diagonal, eye, is_cupy, is_torch, namespace, to_numpy
 
 # Below this order a general solve beats waking the second thread pool of scipy.linalg.
 _TRIANGULAR_ORDER = 256
@@ -58,6 +58,9 @@ def cholesky(matrix: Array) -> Array:
         return jax_linalg.cholesky(matrix)
     if is_torch(matrix):
         return _blank(*xp.linalg.cholesky_ex(matrix))
+    if is_cupy(matrix):  # It reports no failure, but leaves the pivot at which it stopped.
+        factor = xp.linalg.cholesky(matrix)
+        return xp.where(xp.all(diagonal(factor) > 0, axis=-1)[..., None, None], factor, xp.nan)
     return _memberwise(xp.linalg.cholesky, matrix)
 
 

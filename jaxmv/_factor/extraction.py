@@ -13,7 +13,7 @@ from .objectives import LeastSquares, Likelihood, Objective
 from .profiled import RUNAWAY, Given, Plan, is_dense, resolved, solve_profiled
 from .sensitivity import Conditions, newton_step
 from .shortcut import shortcut
-from .survey import SURVEYED_UP_TO, survey
+from .survey import SURVEYED_UP_TO, n_starts, survey
 
 FLOOR = 0.005
 _SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
@@ -165,7 +165,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         variances.shape[:-1],
         Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
         stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),
-        4 * m * p * p if dense else 64 * m * p,
+        max(4 * m * p * p if dense else 64 * m * p, surveyed * 4 * n_starts(p) * m * p),
     )
 
     if not method.iterated:

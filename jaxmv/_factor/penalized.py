@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, constant, epsilon, skew, total
-from .._backend.control import over_members
+from .._backend.control import each_member
 from .._backend.derivatives import Step, implicit, linear_map, stop_gradient
 from .._backend.functions import UserFunction
 from .._moments.operators import Operator
@@ -69,7 +69,7 @@ def _solve_hessian(theta: Array, given: _Given, penalty: UserFunction, free: Arr
 
 
 def _search(data: Any, shared: Any) -> tuple[Array, ...]:
-    (operator, frame, start, floor, earlier), (penalty, limits) = jax.tree.map(lambda a: a[0], data), shared
+    (operator, frame, start, floor, earlier), (penalty, limits) = data, shared
     p, m = start.loadings.shape
     # The likelihood is flat along rotations, so begin at the one of many that the penalty likes best.
     simple = start.loadings @ find_rotation(start.loadings, Varimax(), Settings(False, True, 1)).transform
@@ -106,17 +106,17 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     theta = jnp.concat([loadings, jnp.log(start.uniquenesses)[:, None]], axis=-1).reshape(1, -1)
     lower = jnp.concat([jnp.full_like(loadings, -jnp.inf), jnp.log(floor)[:, None]], axis=-1).reshape(1, -1)
     found = minimize(Problem(evaluate, direction), None, theta, lower, None, None, *limits)
-    theta, held = (a.reshape(1, p, m + 1) for a in (found.x, found.at_bound))
+    theta, held = (a.reshape(p, m + 1) for a in (found.x, found.at_bound))
     if start.heywood is None:
-        loadings, uniquenesses = _split(theta[0])
+        loadings, uniquenesses = _split(theta)
 
         def harmless(options: Array) -> Array:
             values = jax.vmap(lambda option: penalty(frame.model(loadings @ option, uniquenesses)))(options)
             return values <= values[-1] + noise
 
         order = harmless_arrangement(loadings * frame.unit[:, None], harmless)
-        theta = theta.at[0, :, :m].set(jnp.where(pinned, loadings @ order, loadings))
-    return theta, held, found.converged, found.n_iter, pinned[None], given.gauge[None]
+        theta = theta.at[:, :m].set(jnp.where(pinned, loadings @ order, loadings))
+    return theta, held, found.converged[0], found.n_iter[0], pinned, given.gauge
 
 
 def _over_batch(function: Any, depth: int) -> Any:
@@ -148,7 +148,7 @@ def penalized(
 ) -> tuple[Extracted, Array, Array]:
     """The minimum from an unpenalised ``start``; the penalty there; and whether it depends on the orientation."""
     data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
-    theta, held, converged, n_iter, pinned, gauge = over_members(_search, floor.shape[:-1], data, shared, 1)
+    theta, held, converged, n_iter, pinned, gauge = each_member(_search, floor.ndim - 1)(data, shared)
     loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
     value = _over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
         (frame, loadings, uniquenesses), penalty

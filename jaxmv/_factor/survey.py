@@ -46,60 +46,69 @@ def n_starts(p: int) -> int:
 
 @cache
 def _starts(p: int, m: int) -> tuple[np.ndarray, np.ndarray]:
-    """Multipliers of the first guess's uniquenesses, and bases. Local optima differ mostly in their Heywood cases,
-    so three starts in four put up to m variables next to the floor, taking all of them in turn."""
+    """Multipliers of the first guess's uniquenesses, and bases for all starts but the first.
+
+    Local optima differ mostly in their Heywood cases, so three starts in four put up to m variables next to
+    the floor, taking all of them in turn.
+    """
     random, count = np.random.default_rng(p), n_starts(p)
     multipliers = random.uniform(0.1, 1.5, (count, p))
     turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
     for number in range(count):
         if number % 4:
             multipliers[number, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
-    bases = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
+    bases = np.linalg.qr(random.standard_normal((count - 1, p, m)))[0].mT.copy()
     multipliers[0] = 1
     return multipliers, bases
 
 
-def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Array]:
-    """x, and the loadings as rows. Arrays are (members, starts, m or 1, p)."""
-    matrix, x, lower, leading = given
-    xp, (members, m, p) = namespace(x), leading.shape
-    multipliers, bases = (constant(table, x) for table in _starts(p, m))
-    variances, lower = diagonal(matrix)[:, None, None, :], lower[:, None, None, :]
-    unit = objective.unit(variances)
-    margin = _SHIFT * xp.max(objective.scale_and_shift(x)[1], axis=-1)[:, None, None, None]
+def _times(objective: Objective, matrix: Array, x: Array, basis: Array) -> Array:
+    """U B for every start, as one product with R."""
+    xp, (scale, shift) = namespace(x), objective.scale_and_shift(x)
+    stacked = xp.reshape(basis * scale, (basis.shape[0], -1, basis.shape[-1]))
+    return xp.reshape(stacked @ matrix, basis.shape) * scale - basis * shift
 
-    def times(basis: Array, x: Array) -> Array:
-        scale, shift = objective.scale_and_shift(x)
-        return xp.reshape(xp.reshape(basis * scale, (members, -1, p)) @ matrix, basis.shape) * scale - basis * shift
+
+def _descend(objective: Objective, matrix: Array, x: Array, basis: Array, lower: Array) -> tuple[Array, Array]:
+    """Arrays are (members, starts, 1 or m, p)."""
+    xp, variances = namespace(x), diagonal(matrix)[:, None, None, :]
+    cap, margin = objective.unit(variances), _SHIFT * xp.max(objective.scale_and_shift(x)[1], axis=-1, keepdims=True)
 
     def advance(state: _State) -> _State:
         count, x, basis, x_step, basis_step = state
-        product = times(basis, x)
+        product = _times(objective, matrix, x, basis)
         shifted = product + margin * basis
-        dual = inverse(shifted @ basis.mT) @ shifted
-        leverage, explained = (xp.einsum("...ij,...ij->...j", dual, a)[..., None, :] for a in (basis, product))
-        step = _MOMENTUM * x_step + _RATE * (objective.diagonal(x, variances) - explained) / at_least(
-            1 - leverage, 1e-4
-        )
-        moved = xp.maximum(x + (count >= _STILL) * xp.maximum(xp.minimum(step, unit), -unit), lower)
+        dual = inverse(shifted @ basis.mT) @ shifted  # It spans the next subspace, and dual U' = I.
+        leverage, explained = (xp.sum(dual * a, axis=-2, keepdims=True) for a in (basis, product))
+        downhill = (objective.diagonal(x, variances) - explained) / at_least(1 - leverage, 1e-4)
+        step = xp.maximum(xp.minimum(_MOMENTUM * x_step + _RATE * downhill, cap), -cap)
+        moved = xp.where(count < _STILL, x, xp.maximum(x + step, lower))
         basis_step = (basis @ basis.mT) @ dual - basis + _MOMENTUM * basis_step
         return _State(count + 1, moved, basis + basis_step, moved - x, basis_step)
 
-    x = objective.variables(objective.uniquenesses(x[:, None, None, :]) * multipliers[:, None, :])
-    basis = xp.concat(
-        [leading[:, None, ...], xp.broadcast_to(bases[1:, ...], (members, *bases[1:, ...].shape))], axis=1
-    )
     start = _State(full((), 0, x), xp.maximum(x, lower), basis, xp.zeros_like(x), xp.zeros_like(basis))
-    _, x, basis, _, _ = while_any(lambda state: state.count < _STEPS, advance, start)
+    return while_any(lambda state: state.count < _STEPS, advance, start)[1:3]
+
+
+def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The x and the loadings of the start that has come lowest."""
+    matrix, x, lower, leading = given
+    xp, (members, m, p) = namespace(x), leading.shape
+    multipliers, bases = (constant(table, x) for table in _starts(p, m))
+    x = objective.variables(objective.uniquenesses(x[:, None, None, :]) * multipliers[:, None, :])
+    basis = xp.concat([leading[:, None, ...], xp.broadcast_to(bases, (members, *bases.shape))], axis=1)
+    x, basis = _descend(objective, matrix, x, basis, lower[:, None, None, :])
 
     basis = inverse_factor(basis @ basis.mT) @ basis
-    values, rotation = eigh(times(basis, x) @ basis.mT)
-    diagonals = objective.diagonal(x, variances)[..., 0, :]
+    values, rotation = eigh(_times(objective, matrix, x, basis) @ basis.mT)
+    diagonals = objective.diagonal(x[..., 0, :], diagonal(matrix)[:, None, :])
     value = objective.value(x[..., 0, :], diagonals, Spectrum(values, basis, values > 0))
-    handicap = (_HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)) * (arange(n_starts(p), x) > 0)
-    best = xp.argmin(xp.where(xp.isfinite(value), value + handicap, xp.inf), axis=-1)[:, None, None, None]
+    handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)
+    value = xp.where(arange(x.shape[1], x) > 0, value + handicap, value)
+    best = xp.argmin(xp.where(xp.isfinite(value), value, xp.inf), axis=-1)[:, None, None, None]
     loadings = (rotation * xp.sqrt(at_least(values, 0.0))[..., None, :]).mT @ basis / objective.scale_and_shift(x)[0]
-    return xp.take_along_axis(x, best, axis=1)[:, 0, 0, :], xp.take_along_axis(loadings, best, axis=1)[:, 0, ...]
+    x, loadings = (xp.take_along_axis(a, best, axis=1)[:, 0, ...] for a in (x, loadings))
+    return x[:, 0, :], loadings
 
 
 def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) -> tuple[Array, Array]:

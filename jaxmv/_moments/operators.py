@@ -71,7 +71,7 @@ class Wide(NamedTuple):
 
     def _blocks(self, like: Array) -> Array:
         """Rows of another dtype are converted a few columns at a time."""
-        for where in slices(self.x.shape[-1], 16 * self.x.shape[-2], least=64):
+        for where in slices(self.x.shape[-1], 16 * self.x.shape[-2], 64, like):
             yield where, namespace(like).astype(self.x[..., where], like.dtype)
 
 
@@ -92,9 +92,9 @@ def _margins_in_blocks(x: Array, share: Array) -> tuple[Array, Array]:
     n, p = x.shape[-2:]
     by_columns = getattr(x, "strides", (1, 0))[-2] < getattr(x, "strides", (1, 0))[-1]
     means, variances = [], []
-    for across in slices(p, 32 * n if by_columns else 256):
+    for across in slices(p, 32 * n if by_columns else 256, like=x):
         first = second = 0.0
-        for down in slices(n, 32 * (across.stop - across.start)):
+        for down in slices(n, 32 * (across.stop - across.start), like=x):
             centred = xp.astype(x[..., down, across], share.dtype, copy=False) - shift[..., across]
             first, second = first + weights[..., down] @ centred, second + weights[..., down] @ (centred * centred)
         means.append(shift[..., across] + first)

@@ -43,7 +43,7 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
         np.broadcast_shapes(tuple(shift.shape[:-2]), () if weights is None else tuple(weights.shape[:-1]))
     )
     sums = products = None
-    for where in slices(n, 16 * p * members, least=max(512, 2 * p)):
+    for where in slices(n, 16 * p * members, max(512, 2 * p), shift):
         centred = rows(where) - shift
         share = xp.ones_like(centred[..., :, 0]) if weights is None else weights[..., where]
         part = gram(centred) if weights is None else (centred * share[..., None]).mT @ centred
@@ -113,7 +113,7 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
     if not is_jax(blocks[0]):
         first, xp = blocks[0], namespace(blocks[0])
         if weights is None and first.ndim > 2 and all(block.shape[:-1] == first.shape[:-1] for block in blocks):
-            pieces = slices(first.shape[0], 16 * math.prod(first.shape[1:]))  # Members go a few at a time too.
+            pieces = slices(first.shape[0], 16 * math.prod(first.shape[1:]), like=first)  # Members go in pieces too.
             if len(pieces) > 1:
                 parts = [mean_and_scatter([block[s, ...] for block in blocks], None, dtype) for s in pieces]
                 return xp.concat([part[0] for part in parts]), xp.concat([part[1] for part in parts])

@@ -166,9 +166,7 @@ def _descend(
     gradient, slope, value, collapsed = look(axes, factors, scale, full(axes.shape[:1], False, axes))
     start = _Place(axes, gradient, slope, value, value, at_most(0.5 / slope, 2.0), collapsed)
     done, noise = ~(slope > tol) & (together == 1), 16 * eps * (given[1] + xp.abs(value))
-    state = _State(
-        done, full(slope.shape, tol, slope), full(slope.shape, True, slope), start
-    )
+    state = _State(done, full(slope.shape, tol, slope), full(slope.shape, True, slope), start)
     return iterate(advance, state, (factors, scale, noise)).place
 
 

@@ -12,6 +12,10 @@ pytestmark = pytest.mark.device
 
 JOBS = {
     "batch": (np.stack([simulate(300, 12, 3, seed) for seed in range(8)]), lambda x: mv.efa(x, 3).loadings),
+    "too many factors": (
+        np.stack([simulate(300, 12, 2 + seed % 2, seed) for seed in range(8)]),
+        lambda x: mv.efa(x, 3).discrepancy,
+    ),
     "large": (simulate(600, 80, 3), lambda x: mv.efa(x, 3, rotation="oblimin").scores(x)),
     "incomplete": (
         with_holes(simulate(300, 9, 3), 0.05),
@@ -29,6 +33,7 @@ def place(request, monkeypatch):
         monkeypatch.setattr("jaxmv._backend.control.TENSORS_ON_HOST", False)
         device = library.accelerator.current_accelerator() if library.accelerator.is_available() else "cpu"
         return lambda x: library.tensor(x, dtype=library.float32, device=device, requires_grad=True)
+    monkeypatch.setattr("jaxmv._backend.control.SOLVES_SIDE_BY_SIDE", True)
     return float32 if library is jax else lambda x: library.asarray(x, dtype="float32")
 
 
@@ -40,3 +45,15 @@ def test_results_stay_on_the_device_at_full_float32_precision(name, place):
     found = job(given)
     assert found.device == given.device and found.dtype == given.dtype
     assert_close(to_numpy(found), job(x), 3e-4)
+
+
+def test_a_callers_vmap_joins_the_batch_of_a_device(monkeypatch):
+    monkeypatch.setattr("jaxmv._backend.control.SOLVES_SIDE_BY_SIDE", True)
+    x = np.stack([simulate(200, 7, 1 + seed % 2, seed) for seed in range(6)]).reshape(2, 3, 200, 7)
+    floors = np.array([0.005, 0.5])
+
+    def fit(x, floor=0.005):
+        return mv.efa(x, 2, rotation=None, min_uniqueness=floor).discrepancy
+
+    assert_close(jax.vmap(fit)(float32(x)), fit(x), 3e-4)
+    assert_close(jax.vmap(fit)(float32(x), float32(floors)), list(map(fit, x, floors)), 3e-4)
