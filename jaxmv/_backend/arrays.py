@@ -173,9 +173,18 @@ def total(matrix: Array) -> Array:
     return namespace(matrix).sum(matrix, axis=(-2, -1))
 
 
+def column_products(a: Array, b: Array) -> Array:
+    """The sums of a∘b down the columns, as a row. NumPy then makes no array of their size."""
+    if type(a) is np.ndarray and a.size > 512:
+        return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
+    return namespace(a).sum(a * b, axis=-2, keepdims=True)
+
+
 def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     """The greatest absolute value along ``axis``."""
     if type(x) is np.ndarray:
+        if x.size > 2**15:  # Two passes cost less than an array of that size.
+            return np.maximum(x.max(axis), -x.min(axis))
         return np.maximum.reduce(np.abs(x), axis)
     xp = namespace(x)
     return xp.max(xp.abs(x), axis=axis)

@@ -134,7 +134,9 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
 
 def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: Secants) -> Any:
     xp, gradient = namespace(x), plan.objective.straightened(point.gradient)
-    curvature = point.curvature + at_least(gradient, 0.0) * (plan.objective.slope / 4) + epsilon(x) ** 0.5
+    # A uniqueness falls with caution if its variable has leverage. Without any, the plain step is exact.
+    caution = at_most(4 * (1 - point.curvature), 0.25) * plan.objective.slope
+    curvature = point.curvature + at_least(gradient, 0.0) * caution + epsilon(x) ** 0.5
     step, memory = quasi_newton(x, gradient, curvature, free, memory)
     cap = plan.objective.longest_step * point.unit
     step, plain = (xp.minimum(xp.maximum(a, -cap), cap) for a in (step, xp.where(free, -gradient / curvature, 0.0)))

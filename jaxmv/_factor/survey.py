@@ -10,7 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, at_least, at_most, constant, diagonal, epsilon, eye, full, namespace
+from .._backend.arrays import (
+    Array,
+    arange,
+    at_least,
+    at_most,
+    column_products,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    full,
+    namespace,
+)
 from .._backend.control import for_members, while_any
 from .._backend.linalg import eigh, inverse, inverse_factor, solve_definite
 from .._numerics.directions import capped
@@ -79,7 +91,7 @@ def _descend(objective: Objective, matrix: Array, x: Array, basis: Array, lower:
         product = _times(objective, matrix, x, basis)
         shifted = product + margin * basis
         dual = inverse(shifted @ basis.mT) @ shifted  # It spans the next subspace, and dual U' = I.
-        leverage, explained = (xp.sum(dual * a, axis=-2, keepdims=True) for a in (basis, product))
+        leverage, explained = column_products(dual, basis), column_products(dual, product)
         downhill = (objective.diagonal(x, variances) - explained) / at_least(1 - leverage, 1e-4)
         step = xp.maximum(xp.minimum(_MOMENTUM * x_step + _RATE * downhill, cap), -cap)
         moved = xp.where(count < _STILL, x, xp.maximum(x + step, lower))

@@ -60,8 +60,8 @@ class Wide(NamedTuple):
         scores = scores * (self.share * self.inflation[..., None])[..., None, :]
         if self.x.dtype == scores.dtype or is_jax(scores):
             return scores @ self.x * self.factors[..., None, :]
-        parts = [scores @ block for _, block in self._blocks(scores)]
-        return namespace(scores).concat(parts, axis=-1) * self.factors[..., None, :]
+        parts = [scores @ block * self.factors[..., None, where] for where, block in self._blocks(scores)]
+        return namespace(scores).concat(parts, axis=-1)
 
     def times(self, rows: Array) -> Array:
         return self.covariances(self.scores(rows))

@@ -60,9 +60,10 @@ def refine(
     values, rotation = eigh(whiten @ (basis @ product.mT) @ whiten.mT)
     rotation = rotation.mT @ whiten
     vectors = rotation @ basis
+    del basis  # Each is k×p, and for wide data such arrays are most of the memory.
     residual = rotation @ product
-    del basis, product  # Each is k×p, and for wide data such arrays are most of the memory.
-    residual = residual - values[..., None] * vectors
+    del product
+    residual -= values[..., None] * vectors
 
     noise = (8 * rounding * (values[..., -1] - bottom))[..., None]
     radius = (values[..., :1] - bottom[..., None]) / 2
@@ -89,7 +90,7 @@ def refine(
 
     start = (
         full((), 1, values),
-        residual / reach[..., None],
+        residual * (1 / reach[..., None]),
         xp.broadcast_to(0 * reach[..., None], residual.shape),
         xp.full_like(ratio, 2.0),
         ratio,
@@ -98,6 +99,6 @@ def refine(
 
     lengths, gain = norms(correction), xp.vecdot(residual, correction)
     error = xp.max(before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:], axis=-1)
-    corrected = vectors + correction
-    corrected /= xp.sqrt(1 + lengths)[..., None]
-    return Refined(values + gain, corrected, error, xp.abs(gain) * (damping + lengths))
+    vectors += correction
+    vectors *= 1 / xp.sqrt(1 + lengths)[..., None]
+    return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths))

@@ -8,7 +8,19 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._backend.arrays import Array, arange, as_float, constant, diagonal, epsilon, eye, is_array, namespace, total
+from .._backend.arrays import (
+    Array,
+    arange,
+    as_float,
+    column_products,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    is_array,
+    namespace,
+    total,
+)
 from .._backend.checks import Names
 from .._backend.derivatives import stop_gradient
 from .._backend.functions import UserFunction
@@ -58,7 +70,7 @@ def _column_sums(x: Array) -> Array:
 
 def _quartic(loadings: Array, squares: Array, weights: Array) -> tuple[Array, Array]:
     """A criterion ΣS∘W / 4 whose W is a symmetric linear function of S."""
-    return total(squares * weights) / 4, loadings * weights
+    return total(column_products(squares, weights)) / 4, loadings * weights
 
 
 class _Orthomax(Criterion):
