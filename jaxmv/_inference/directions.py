@@ -1,46 +1,63 @@
 """The sampling covariance of a covariance matrix, written as a sum of squares of symmetric directions."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, constant, diagonal, epsilon, eye, namespace, outer, scatter_sum
-from .._backend.control import slices, sum_over_rows
+from .._backend.arrays import Array, constant, diagonal, epsilon, eye, namespace, outer
+from .._backend.control import sum_over_rows
 from .._backend.linalg import cholesky
 from .._factor.parameters import entries
-from .._moments.incomplete import conditional_rows, em_step, expectation, pack
 from .._moments.observations import Observations
-from .._moments.sample import standardized, unbiased
-from .subjects import Subject
+from .._moments.sample import standardized
 
-MAX_INCOMPLETE = 80  # Variables: EM's Jacobian has a row and a column for each moment.
 _MOST_ENTRIES = 6000  # Of which a root is taken, in place of one direction for each row.
-_STEP = 1e-4
 
-Directions = tuple[Callable[[slice], Array], int]
-"""A function that makes some of the (count, p, p) directions, and how many there are."""
+Lift = Callable[[Array], Array]
+"""From changes (count, k) in some statistics of S, changes (count, p, p) in S that cause them."""
 
 
-def _positions(p: int) -> np.ndarray:
-    """For each entry of a flat symmetric matrix, its place in the upper triangle."""
+class Directions(NamedTuple):
+    some: Callable[[slice], Array]  # Makes these of them, as (count, p, p).
+    size: int
+
+    @classmethod
+    def lifting(cls, changes: Array, lift: Lift) -> "Directions":
+        return cls(lambda where: lift(changes[where, :]), changes.shape[0])
+
+
+class Statistics(NamedTuple):
+    """The numbers a' S b, where a and b are the ``first`` and the ``second`` of ``columns`` (p, c)."""
+
+    columns: Array
+    first: np.ndarray
+    second: np.ndarray
+
+
+def positions(p: int) -> np.ndarray:
+    """For each entry of a symmetric matrix, its place in the upper triangle."""
     first, second = np.triu_indices(p)
-    positions = np.zeros((p, p), int)
-    positions[first, second] = positions[second, first] = np.arange(len(first))
-    return positions.ravel()
+    places = np.zeros((p, p), int)
+    places[first, second] = places[second, first] = np.arange(len(first))
+    return places
 
 
-def _unpacked(packed: Array, scale: Array) -> Array:
+def unpacked(scale: Array, packed: Array) -> Array:
+    """Covariance matrices, from upper triangles in units of ``scale``."""
     xp, p = namespace(packed), scale.shape[-1]
-    return xp.reshape(xp.take(packed, constant(_positions(p), packed), axis=-1), (-1, p, p)) * outer(scale, scale)
+    flat = xp.take(packed, constant(positions(p).ravel(), packed), axis=-1)
+    return xp.reshape(flat, (-1, p, p)) * outer(scale, scale)
 
 
-def _root(gram: Array) -> Array:
+def gram_root(gram: Array) -> Array:
     """Rows whose squares sum to a positive semi-definite matrix."""
     ridge = 16 * epsilon(gram) * namespace(gram).sum(diagonal(gram))
     return cholesky(gram + ridge * eye(gram.shape[-1], gram)).mT
 
 
-def _row_sizes(rows: Observations) -> Array:
+def row_sizes(rows: Observations) -> Array:
     """The factor by which each row's own moments enter the estimate, as a column."""
     xp, (weights, squares, _, _), column = rows.work.xp, rows.totals, rows.values[:, :1]
     return xp.ones_like(column) / column.shape[0] if weights is None else (xp.sqrt(squares) / xp.sum(weights))[:, None]
@@ -49,7 +66,7 @@ def _row_sizes(rows: Observations) -> Array:
 def normal_directions(covariance: Array, n_obs: Array) -> Directions:
     """With Σ = C C', the entries of C⁻¹ S C⁻ᵀ are uncorrelated: of variance 1/n, and 2/n on the diagonal."""
     xp, (correlation, scale) = namespace(covariance), standardized(covariance)
-    factor, (first, second) = _root(correlation) * scale, np.triu_indices(scale.shape[-1])
+    factor, (first, second) = gram_root(correlation) * scale, np.triu_indices(scale.shape[-1])
 
     def some(where: slice) -> Array:
         a, b = (xp.take(factor, constant(index[where], factor), axis=0) for index in (first, second))
@@ -57,56 +74,37 @@ def normal_directions(covariance: Array, n_obs: Array) -> Directions:
         half = outer(a * sizes, b) / xp.sqrt(n_obs)
         return half + half.mT
 
-    return some, len(first)
+    return Directions(some, len(first))
 
 
-def empirical_directions(rows: Observations) -> Directions:
-    """Each row's own effect on S or, where there are more rows than entries, a root of the sum of their squares."""
-    xp, moments, (n, p) = rows.work.xp, rows.complete_moments(), rows.values.shape
-    (correlation, scale), (first, second) = standardized(moments.covariance), np.triu_indices(p)
-    z, sizes = (rows.values - moments.mean) / scale, _row_sizes(rows)
+def row_directions(
+    effects: Callable[..., Array], parts: tuple[Array, ...], sizes: Array, count: int, lift: Lift
+) -> Directions:
+    """Each row's own effect on ``count`` statistics or, where rows are more, a root of the sum of their squares.
 
-    def effects(part: tuple[Array, Array]) -> Array:
-        a, b = (xp.take(part[0], constant(index, z), axis=-1) for index in (first, second))
-        return (a * b / (1 - 1 / moments.n_obs) - entries(correlation, first, second)) * part[1]
-
-    if n <= 2 * len(first) or len(first) > _MOST_ENTRIES:
-        return lambda where: _unpacked(effects((z[where, :], sizes[where, :])), scale), n
-    roots = _root(sum_over_rows(lambda part: (e := effects(part)).mT @ e, (z, sizes), len(first)))
-    return lambda where: _unpacked(roots[where, :], scale), len(first)
-
-
-def incomplete_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
-    """The completed covariance at EM's fixed point, and its directions, on the host.
-
-    A row moves one step of EM by its own completed moments u, and so moves the fixed point by (I − J)⁻¹ u, where
-    J is the Jacobian of that step.
+    ``effects`` takes some rows of each of ``parts``.
     """
-    data, n_obs, (restrict, warm, parameters) = rows.incomplete, subject.fit.n_obs, subject.m_step()
-    if (p := len(data.scale)) > MAX_INCOMPLETE:
-        raise ValueError(
-            f"With empty cells the delta method is limited to {MAX_INCOMPLETE} variables. Use `bootstrap`."
-        )
-    assert subject.moments is not None and rows.empty is not None
-    units, (first, second) = outer(data.scale, data.scale), np.triu_indices(p)
-    located = subject.moments if warm is None else warm.model
-    mean, covariance = (located.mean - data.centre) / data.scale, subject.centre * (1 - 1 / n_obs) / units
-    state = pack(*expectation(data, mean, covariance)[:2])
-    distinct = np.concatenate([np.arange(p), p + first * p + second])
-    moves = _STEP * np.eye(len(distinct))[:, np.concatenate([np.arange(p), p + _positions(p)])]
+    n, parts = sizes.shape[0], (sizes, *parts)
 
-    def stepped(states: np.ndarray) -> np.ndarray:
-        return em_step(restrict, states, (data, warm, parameters))[0][:, distinct]
+    def sized(some: tuple[Array, ...]) -> Array:
+        return some[0] * effects(*some[1:])
 
-    pieces = slices(len(distinct), rows.values.size // 4)
-    with np.errstate(all="ignore"):
-        jacobian = np.concatenate([stepped(state + moves[s]) - stepped(state - moves[s]) for s in pieces]) / (2 * _STEP)
-    gram, sizes = 0.0, _row_sizes(rows)
-    centred = (rows.values - data.centre) / data.scale - mean
-    for where, (z, spreads, cells, _) in conditional_rows(centred, covariance, rows.empty, p * p):
-        products = outer(z, z).reshape(len(z), -1) + scatter_sum(cells, spreads.reshape(len(z), -1), p * p) - state[p:]
-        effects = np.hstack([z, products])[:, distinct] * sizes[where]
-        gram += effects.T @ effects
-    roots = np.linalg.solve(np.eye(len(distinct)) - jacobian.T, _root(gram).T).T[:, p:]
-    centre = unbiased(state[p:].reshape(p, p) * units, n_obs)
-    return centre, (lambda where: unbiased(_unpacked(roots[where], data.scale), n_obs), len(distinct))
+    if n <= count or count > _MOST_ENTRIES:
+        return Directions(lambda where: lift(sized(tuple(a[where, :] for a in parts))), n)
+    return Directions.lifting(gram_root(sum_over_rows(lambda some: (e := sized(some)).mT @ e, parts, 4 * count)), lift)
+
+
+def empirical_directions(rows: Observations, chosen: tuple[Statistics, Lift] | None = None) -> Directions:
+    """For complete rows: of the ``chosen`` statistics, or of every entry of S."""
+    xp, moments, p = rows.work.xp, rows.complete_moments(), rows.values.shape[-1]
+    if chosen is None:
+        scale = standardized(moments.covariance)[1]
+        chosen = Statistics(eye(p, scale) / scale, *np.triu_indices(p)), partial(unpacked, scale)
+    (columns, first, second), lift = chosen
+    own = entries(columns.mT @ moments.covariance @ columns, first, second)
+
+    def effects(x: Array) -> Array:
+        z = (x - moments.mean) @ columns / xp.sqrt(1 - 1 / moments.n_obs)
+        return xp.take(z, constant(first, z), axis=-1) * xp.take(z, constant(second, z), axis=-1) - own
+
+    return row_directions(effects, (rows.values,), row_sizes(rows), len(first), lift)

@@ -10,16 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, is_traced, namespace, to_numpy
+from .._backend.arrays import Array, is_jax, is_traced, namespace, to_numpy
 from .._backend.control import kernel, slices
 from .._backend.derivatives import directional_derivatives
 from .._backend.tables import Table, as_array
 from .._backend.workspace import Workspace
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
-from .directions import empirical_directions, incomplete_directions, normal_directions
+from .directions import Directions, empirical_directions, normal_directions
 from .estimates import StandardErrors
+from .incomplete import em_directions, pairwise_directions
 from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
+from .sufficient import saves_work, sufficient_directions
 
 MAX_VARIABLES = 250  # The work grows with the fourth power.
 
@@ -30,12 +32,20 @@ def _sums_of_squares(centre: Array, directions: Array, subject: Subject) -> dict
     return {name: namespace(a).sum(a * a, axis=0) for name, a in slopes.items()}
 
 
-def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
+def _directions(subject: Subject, rows: Observations | None) -> tuple[Array, Directions]:
+    """The covariance to differentiate at, and the directions in which sampling moves it."""
     if rows is not None and rows.empty is not None:
-        centre, (some, count) = incomplete_directions(subject, rows)
-    else:
-        centre = subject.centre
-        some, count = normal_directions(centre, subject.fit.n_obs) if rows is None else empirical_directions(rows)
+        return (pairwise_directions if subject.missing == "pairwise" else em_directions)(subject, rows)
+    centre, n_obs = subject.centre, subject.fit.n_obs
+    statistics = None if is_jax(centre) or not subject.fit.converged else subject.statistics()
+    if statistics is not None and saves_work(statistics):
+        return centre, sufficient_directions(statistics, centre, n_obs, rows)
+    return centre, normal_directions(centre, n_obs) if rows is None else empirical_directions(rows)
+
+
+def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
+    with np.errstate(all="ignore"):
+        centre, (some, count) = _directions(subject, rows)
     parts = (_sums_of_squares(centre, some(where), subject) for where in slices(count, 4 * centre.shape[-1] ** 2))
     variances = next(parts)
     for part in parts:
@@ -44,7 +54,7 @@ def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, A
 
 
 def _through_weights(subject: Subject, rows: Observations) -> dict[str, Array]:
-    """For incomplete rows under JAX, and for pairwise moments: by reverse mode in each row's count."""
+    """For incomplete rows under JAX: by reverse mode in each row's count."""
     counts = rows.work.array(rows.counts)
 
     def estimates(counts: Array) -> dict[str, Array]:
@@ -68,10 +78,11 @@ def _why_not(fit: Any, robust: bool) -> str:
 def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
     why = _why_not(fit, tables is not None)
     given, kind = [table.values for table in (tables or {}).values()], fit._moments.kind
-    by_autodiff = kind == "pairwise" or (kind == "em" and (needs_jax(fit) or is_traced(fit, given, weights, counts)))
+    incomplete = kind in ("em", "pairwise")
+    by_autodiff = incomplete and (needs_jax(fit) or is_traced(fit, given, weights, counts))
     options = {"jax_function": needs_jax(fit) or (by_autodiff and not why), "uncompiled": True}
     work = Workspace(fit.n_obs, also=(fit, given, weights, counts), **options)
-    if work.xp is not jnp or (kind == "em" and not by_autodiff):
+    if work.xp is not jnp or (incomplete and not by_autodiff):
         work = Workspace(fit.n_obs, also=(fit, given, weights, counts), host=True)
     with work:
         subject, rows = subject_of(fit, work), None

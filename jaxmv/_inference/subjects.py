@@ -23,7 +23,9 @@ from .._factor.routes import fit_rows
 from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .._report.summary import row_labels
+from .directions import Statistics
 from .estimates import Layout
+from .sufficient import likelihood_scores, products_and_variances
 
 Replicate = tuple[dict[str, Array], Array]
 """Estimates, aligned to the fit's own, and whether they converged."""
@@ -94,13 +96,26 @@ class FactorSubject:
     def of_rows(self, rows: Observations) -> Replicate:
         return self._replicate(fit_rows(rows, self.estimator, self.missing, self._warm()))
 
-    def m_step(self) -> tuple[Any, Warm | None, Any]:
-        """What EM maximises with: the fit's own model under full information, and otherwise nothing."""
-        return (
-            (restrict, self._warm(), (self.estimator, self.fit.n_obs))
-            if self.fit._full_information
-            else (None, None, None)
-        )
+    def em_model(self) -> tuple[Array, Array]:
+        """The mean and covariance that EM ended on: the fit's own under full information."""
+        source: Any = self.fit if self.fit._full_information else self.moments
+        return source.mean, source.covariance
+
+    def m_step(self, scatter: Array) -> Array:
+        """The covariance that EM takes from a completed scatter."""
+        if not self.fit._full_information:
+            return scatter
+        return restrict(scatter, self._warm(), (self.estimator, self.fit.n_obs))[0]
+
+    def statistics(self) -> Statistics | None:
+        """On the host: all that the estimates depend on near the centre, if that is known."""
+        fit, method = self.fit, self.estimator.method
+        if method == "principal_factor_once" or (method == "ml" and fit.heywood.any()):
+            return None  # The first reads S⁻¹ too. On a floor, the fit of the centre need not be the fit itself.
+        if isinstance(self.estimator, Confirmatory):
+            return likelihood_scores(fit, self.estimator.pattern)
+        units = fit.scale * fit.uniquenesses if method == "ml" else fit.scale
+        return products_and_variances(self.centre, fit.loadings / units[:, None])
 
     def inflation(self) -> float:
         return 1.0
@@ -115,6 +130,7 @@ class FactorSubject:
 class CanonicalSubject:
     fit: CanonicalFit
     eps: float = static()
+    missing: str = static()
 
     @property
     def moments(self) -> Moments | None:
@@ -154,10 +170,22 @@ class CanonicalSubject:
         return self._replicate(from_moments(0 * frozen[..., 0], covariance, fit.n_obs, self._shrinkage, shape=shape)[0])
 
     def of_rows(self, rows: Observations) -> Replicate:
-        return self._replicate(fit_pairs(rows, self._shrinkage, self.fit.n_components, self.fit._missing)[0])
+        return self._replicate(fit_pairs(rows, self._shrinkage, self.fit.n_components, self.missing)[0])
 
-    def m_step(self) -> tuple[None, None, None]:
-        return None, None, None
+    def em_model(self) -> tuple[Array, Array]:
+        assert self.moments is not None
+        return self.moments.mean, self.moments.covariance
+
+    def m_step(self, scatter: Array) -> Array:
+        return scatter
+
+    def statistics(self) -> Statistics | None:
+        from scipy.linalg import block_diag
+
+        weights = self.fit.x_weights, self.fit.y_weights
+        confounders = np.eye(len(self.centre) - sum(map(len, weights)))
+        columns = block_diag(*weights, confounders)
+        return products_and_variances(self.centre, columns) if columns.shape[1] < len(columns) else None
 
     def inflation(self) -> Array:
         """Of variances, for the degrees of freedom that the confounders take."""
@@ -180,10 +208,13 @@ def needs_jax(fit: FactorFit | CanonicalFit) -> bool:
 
 
 def subject_of(fit: FactorFit | CanonicalFit, work: Workspace) -> Subject:
+    missing = fit._missing if isinstance(fit, CanonicalFit) else fit._recipe.missing
+    if fit._moments is not None and fit._moments.kind in ("pairwise", "polychoric"):
+        missing = "pairwise"  # A fit of such a ``Moments`` was not told so.
     if isinstance(fit, CanonicalFit):
-        return CanonicalSubject(work.take(fit._bare()), work.epsilon)
+        return CanonicalSubject(work.take(fit._bare()), work.epsilon, missing)
     estimator = fit._recipe.estimator.prepared(fit.loadings.shape[-2], work)
-    return FactorSubject(work.take(fit._bare()), estimator, fit._recipe.missing)
+    return FactorSubject(work.take(fit._bare()), estimator, missing)
 
 
 def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
@@ -223,9 +254,7 @@ def read_own_rows(fit: FactorFit | CanonicalFit, rows: tuple[Any, ...], confound
 
 def check_own_rows(subject: Subject, rows: Observations) -> Observations:
     """The rows as the fit used them, after making sure that they are the fit's own."""
-    missing = subject.missing if isinstance(subject, FactorSubject) else subject.fit._missing
-    moments = subject.moments
-    used, how = rows.resolve("pairwise" if moments is not None and moments.kind == "polychoric" else missing)
+    moments, (used, how) = subject.moments, rows.resolve(subject.missing)
     if not used.visible or is_traced(subject):
         return used
     n_obs, own = float(to_numpy(used.totals[3])), float(to_numpy(subject.fit.n_obs))

@@ -1,5 +1,7 @@
 """Moments from each pair's own rows, and the repair of a matrix that is put together that way."""
 
+from typing import NamedTuple
+
 from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
 from .._backend.control import kernel, when
 from .._backend.derivatives import stop_gradient
@@ -40,20 +42,34 @@ def observed_margins(x: Array, weights: Array) -> tuple[Array, Array, Array, Arr
     return seen, (top + offset)[..., 0, :], scale[..., 0, :], centred / scale
 
 
+class SharedRows(NamedTuple):
+    """Entry (j, k) describes column j in the rows that also show column k."""
+
+    sizes: Array  # Their total weight.
+    means: Array
+    spreads: Array  # Standard deviations; NaN where the column is constant in them.
+    correlation: Array
+
+
+def shared_rows(z: Array, seen: Array, weights: Array) -> SharedRows:
+    """Of the standardised cells and the mask that ``observed_margins`` gives."""
+    xp, weighted = namespace(z), seen * weights[..., None]
+    sizes = weighted.mT @ seen
+    means = z.mT @ weighted / sizes
+    variances = (z * z).mT @ weighted / sizes - means * means
+    spreads = xp.sqrt(xp.where(variances > 64 * epsilon(z), variances, xp.nan))
+    products = (z * weights[..., None]).mT @ z / sizes
+    return SharedRows(sizes, means, spreads, (products - means * means.mT) / (spreads * spreads.mT))
+
+
 @kernel
 def pairwise_moments(x: Array, weights: Array, squares: Array) -> tuple[Array, Array, Array]:
     """The mean, the covariance and the size of its repair. Correlations are R's ``use="pairwise.complete.obs"``.
 
     ``squares`` are the rows' terms in the denominator of the effective sample size.
     """
-    xp = namespace(x)
     seen, mean, scale, z = observed_margins(x, weights)
-    weighted = seen * weights[..., None]
-    sizes = weighted.mT @ seen
-    means = z.mT @ weighted / sizes
-    variances = (z * z).mT @ weighted / sizes - means * means
-    spreads = xp.sqrt(xp.where(variances > 64 * epsilon(z), variances, xp.nan))
-    products = (z * weights[..., None]).mT @ z / sizes
-    correlation, change = repaired((products - means * means.mT) / (spreads * spreads.mT))
-    scale = scale / xp.sqrt(1 - (squares[..., None, :] @ seen)[..., 0, :] / diagonal(sizes) ** 2)
+    pairs = shared_rows(z, seen, weights)
+    correlation, change = repaired(pairs.correlation)
+    scale = scale / namespace(x).sqrt(1 - (squares[..., None, :] @ seen)[..., 0, :] / diagonal(pairs.sizes) ** 2)
     return mean, correlation * outer(scale, scale), change

@@ -68,6 +68,31 @@ def test_errors_at_large_p_equal_the_influence_of_the_rows():
     )
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x, **options: mv.efa(x, 2, rotation="oblimin", **options),
+        lambda x, **options: mv.efa(x, 2, method="principal_component", standardize=False, **options),
+        lambda x, **options: mv.cfa(x, np.tile(np.eye(2), (10, 1)), residual_covariances=[(0, 1)], **options),
+    ],
+)
+def test_errors_of_few_factors_among_many_variables_are_the_influence_of_the_rows(make):
+    """The rows have their model's covariance, so that the expected information is the observed one."""
+    model = mv.FactorModel(np.tile(np.eye(2), (10, 1)) * np.linspace(0.5, 0.8, 20)[:, None], np.linspace(0.3, 2, 20))
+    x = simulate(100, 20, 2) ** 3
+    x = x @ np.linalg.inv(np.linalg.cholesky(np.cov(x.T))).T @ np.linalg.cholesky(model.covariance).T
+    errors = mv.standard_errors(make(x), x)
+    expected = by_influence(lambda w: np.dstack([(fit := make(x, weights=w)).loadings, fit.uniquenesses]), 100)
+    assert_allclose(np.c_[errors.loadings, errors.uniquenesses], expected, rtol=1e-3, atol=1e-9)
+
+
+def test_errors_of_one_pair_among_many_variables_are_the_influence_of_the_rows():
+    x, y, confounds = np.hsplit(simulate(150, 25, 3), [12, 24])
+    errors = mv.standard_errors(mv.cca(x, y, 1, shrinkage=0.2, confounds=confounds), x, y, confounds=confounds)
+    expected = by_influence(lambda w: mv.cca(x, y, 1, shrinkage=0.2, confounds=confounds, weights=w).y_loadings, 150)
+    assert_allclose(errors.y_loadings, expected * np.sqrt(150 / 149), rtol=1e-3)
+
+
 def test_a_users_criterion_gets_standard_errors():
     x = HS[:, :6]
     own = mv.efa(x, 2, rotation=lambda loadings: -jnp.sum(loadings**4))
@@ -183,6 +208,22 @@ def test_robust_errors_of_estimated_moments_are_the_influence_of_the_rows(method
     fit = mv.efa(x, 1, method=method, missing=missing)
     expected = by_influence(lambda w: fit.refit(x, weights=w).loadings, 80)
     assert_allclose(mv.standard_errors(fit, x).loadings, expected, rtol=1e-3)
+
+
+def test_robust_errors_follow_the_repair_of_weighted_pairwise_moments():
+    x, weights = with_holes(simulate(60, 16, 1, low=0.8, high=0.9), 0.4), np.linspace(0.5, 2, 60)
+    options = {"method": "principal_component", "missing": "pairwise"}
+    with pytest.warns(mv.FitWarning, match="repaired"):
+        fit = mv.efa(x, 1, weights=weights, **options)
+    expected = by_influence(lambda w: mv.efa(x, 1, weights=w * weights, **options).loadings, 60)
+    assert_allclose(mv.standard_errors(fit, x, weights=weights).loadings, expected, rtol=1e-3)
+
+
+def test_a_fit_of_pairwise_moments_is_resampled_pairwise():
+    x = with_holes(simulate(80, 4, 1, low=0.6), 0.2)
+    direct, by_moments = mv.efa(x, 1, missing="pairwise"), mv.efa(mv.moments(x, missing="pairwise"), 1)
+    assert_allclose(mv.standard_errors(by_moments, x).loadings, mv.standard_errors(direct, x).loadings)
+    assert_allclose(*(mv.bootstrap(fit, x, n_resamples=5).replicates.loadings for fit in (by_moments, direct)))
 
 
 def test_confounders_widen_the_errors_and_overfitting_is_reported():

@@ -1,0 +1,118 @@
+"""The directions in which rows with empty cells move their estimated covariance, on the host."""
+
+from functools import partial
+
+import numpy as np
+
+from .._backend.arrays import outer, scatter_sum
+from .._backend.control import slices
+from .._backend.derivatives import directional_derivatives
+from .._moments.incomplete import conditional_rows, expectation
+from .._moments.observations import Observations
+from .._moments.pairwise import observed_margins, repaired, shared_rows
+from .._moments.sample import standardized, unbiased
+from .directions import Directions, gram_root, positions, row_directions, row_sizes, unpacked
+from .subjects import Subject
+
+MAX_INCOMPLETE = 80  # Variables: EM's Jacobian has a row and a column for each moment.
+
+
+def _repaired_covariance(covariance: np.ndarray) -> np.ndarray:
+    correlation, scale = standardized(covariance)
+    return repaired(correlation)[0] * outer(scale, scale)
+
+
+def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
+    """The pairwise covariance and its directions.
+
+    A row whose cells are u and v, standardised on a pair's own rows, moves their correlation r by
+    u v − r (u² + v²)/2. It moves the logarithm of a standard deviation by (z² − 1)/2.
+    """
+    assert subject.moments is not None and rows.totals[0] is not None
+    covariance, weights = subject.moments.covariance, rows.totals[0] / rows.totals[0].sum()
+    (seen, _, _, z), scale = observed_margins(rows.values, weights), standardized(covariance)[1]
+    pairs, (j, k) = shared_rows(z, seen, weights), np.triu_indices(len(scale))
+    r = pairs.correlation[j, k]
+
+    def effects(z: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        u, v = ((z.take(a, 1) - pairs.means[a, b]) / pairs.spreads[a, b] for a, b in ((j, k), (k, j)))
+        logs = (z * z - seen) / (2 * pairs.sizes.diagonal())
+        own = (u * v - r / 2 * (u * u + v * v)) * seen.take(j, 1) * seen.take(k, 1) / pairs.sizes[j, k]
+        return own + r * (logs.take(j, 1) + logs.take(k, 1))
+
+    def lift(changes: np.ndarray) -> np.ndarray:
+        moves = unpacked(scale, changes)
+        return directional_derivatives(_repaired_covariance, raw, moves) if was_repaired else moves
+
+    raw, was_repaired = pairs.correlation * outer(scale, scale), subject.moments.repair > 0
+    return covariance, row_directions(effects, (z, seen), row_sizes(rows), len(r), lift)
+
+
+def _row_sums(rows: Observations, z: np.ndarray, model: np.ndarray, scatter: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Sums over the centred rows ``z``: of their squared effects on the completed moments, and of C ⊗ (y y' + C/2).
+
+    y is a completed row after a leading one, and C its conditional covariance. Each matrix is an upper triangle, so
+    that the mean comes first and then the scatter.
+    """
+    assert rows.empty is not None and rows.totals[0] is not None
+    p, sizes, shares = len(model), row_sizes(rows), rows.totals[0][:, None] / rows.totals[0].sum()
+    (first, second), places = np.triu_indices(p + 1), positions(p + 1)[1:, 1:].ravel()
+    halves, expected = np.where(first == second, 1, 0.5), np.pad(scatter, (1, 0))[first, second]
+    gram, spread = np.zeros((2, len(first), len(first)))
+    for where, (filled, covariances, cells, _) in conditional_rows(z, model, rows.empty, len(first)):
+        y = np.hstack([np.ones((len(filled), 1)), filled])
+        products = y.take(first, 1) * y.take(second, 1)
+        unknown = scatter_sum(places[cells], covariances.reshape(len(y), -1), len(first)) * halves
+        effects = (products + unknown - expected) * sizes[where]
+        gram += effects.T @ effects
+        some = rows.empty[where].any(axis=1)
+        spread += (unknown * shares[where])[some].T @ (products + unknown / 2)[some]
+    return gram[1:, 1:], spread
+
+
+def _expectation_slopes(spread: np.ndarray, p: int) -> np.ndarray:
+    """The derivative of the completed moments (columns) in the precision K, bordered by −K μ (rows).
+
+    A row's completed moments y y' + C move by −(X + X'), with X = C dK (y y' + C/2).
+    """
+    (first, second), at = (index[1:] for index in np.triu_indices(p + 1)), positions(p + 1)
+    slopes = np.zeros((len(first), len(first)))
+    for where in slices(len(first), 4 * len(first)):
+        for b, c in (first[where], second[where]), (second[where], first[where]):
+            for a, d in (first, second), (second, first):
+                slopes[where] -= spread[at[b][:, a], at[c][:, d]]
+    return slopes * np.where(first == second, 0.5, 1)[:, None]
+
+
+def _precision_slopes(subject: Subject, scale: np.ndarray, model: np.ndarray, scatter: np.ndarray) -> np.ndarray:
+    """The derivative of the bordered precision (columns) in the completed moments (rows), through the M-step."""
+    from scipy.linalg import block_diag
+
+    p, precision, units = len(model), np.linalg.inv(model), outer(scale, scale)
+    (first, second), parts = np.triu_indices(p), []
+    for where in slices(len(first), 4 * p * p):
+        moves = unpacked(scale, np.eye(where.stop - where.start, len(first), where.start))
+        moves = directional_derivatives(subject.m_step, scatter * units, moves) / units
+        parts.append((precision @ moves @ precision)[:, first, second])
+    return -block_diag(precision, np.concatenate(parts))
+
+
+def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
+    """The completed covariance at EM's fixed point, and its directions.
+
+    A row moves one step of EM by its own completed moments u, and so moves the fixed point by (I − J)⁻¹ u, where
+    J is the Jacobian of that step.
+    """
+    data, n_obs = rows.incomplete, subject.fit.n_obs
+    if (p := len(data.scale)) > MAX_INCOMPLETE:
+        raise ValueError(
+            f"With empty cells the delta method is limited to {MAX_INCOMPLETE} variables. Use `bootstrap`."
+        )
+    units, (mean, covariance) = outer(data.scale, data.scale), subject.em_model()
+    mean, model = (mean - data.centre) / data.scale, covariance * (1 - 1 / n_obs) / units
+    scatter = expectation(data, mean, model)[1]
+    gram, spread = _row_sums(rows, (rows.values - data.centre) / data.scale - mean, model, scatter)
+    jacobian = _precision_slopes(subject, data.scale, model, scatter) @ _expectation_slopes(spread, p)
+    changes = np.linalg.solve(np.eye(len(gram)) - jacobian.T, gram_root(gram).T).T[:, p:]
+    directions = Directions.lifting(unbiased(changes, n_obs), partial(unpacked, data.scale))
+    return unbiased(scatter * units, n_obs), directions
