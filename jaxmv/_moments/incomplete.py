@@ -2,12 +2,14 @@
 
 With K = Σ⁻¹, the cells M that a row lacks have covariance (K_MM)⁻¹ given the others, and mean −(K_MM)⁻¹(K z)_M,
 z being the centred row with zeros in M. So a row costs the cube of the number of cells that it lacks, and rows
-need share no pattern. Columns are standardised by their observed margins throughout.
+need share no pattern. Many that do share one enter through their sums.
+Columns are standardised by their observed margins throughout.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,8 @@ from .._backend.derivatives import stop_gradient
 from .._backend.linalg import inverse, inverse_factor, log_det
 from .._numerics.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins
+from .patterns import Plan, empty_first
+from .patterns import plan_for as plan_for
 
 _MAX_ITER = 2000
 
@@ -47,9 +51,18 @@ class _Group(NamedTuple):
     empty: Array  # One where such a column is empty, and zero elsewhere.
 
 
+class _Sums(NamedTuple):
+    """Of rows that lack the same cells: their share (..., 1), and their sums of z and of z z'."""
+
+    share: Array
+    first: Array
+    second: Array
+
+
 class Incomplete(NamedTuple):
     groups: tuple[_Group, ...]
-    whole: tuple[Array, Array, Array]  # Of the complete rows: their share, and their sums of z and of z z'.
+    whole: _Sums  # Of the complete rows.
+    common: tuple[_Sums, Array] | None  # With a further axis of patterns, and ones for their empty cells.
     centre: Array
     scale: Array
     coverage: Array  # The share of rows that show each column.
@@ -68,24 +81,11 @@ class Completed(NamedTuple):
     warm: Any
 
 
-def plan_groups(empty: np.ndarray) -> tuple[np.ndarray | None, list[tuple[np.ndarray | None, np.ndarray]]]:
-    """Sort rows by how many cells they lack, within a factor of three: the complete rows, and (rows, cells) pairs."""
-    counts = empty.sum(axis=-1)
-    if empty.ndim > 2:
-        return None, [(None, np.argsort(~empty, axis=-1, kind="stable")[..., : counts.max()])]
-    counts[counts == empty.shape[-1]] = 0  # A wholly empty row has no weight.
-    levels, groups = np.ceil(np.log(np.maximum(counts, 1)) / np.log(3) - 1e-9), []
-    for level in np.unique(levels[counts > 0]):
-        rows = np.flatnonzero((levels == level) & (counts > 0))
-        groups.append((rows, np.argsort(~empty[rows], axis=-1, kind="stable")[:, : counts[rows].max()]))
-    return np.flatnonzero(counts == 0), groups  # type: ignore[return-value]
-
-
 @kernel
-def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
+def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     """Without a plan, as under a trace, every row is taken to lack any cell."""
     xp, p = namespace(x), x.shape[-1]
-    complete, groups = plan or (None, [(None, xp.broadcast_to(arange(p, x), x.shape))])
+    complete, patterns, groups = plan or Plan(None, [], [(None, xp.broadcast_to(arange(p, x), x.shape))])
     share = weights / xp.sum(weights, axis=-1, keepdims=True)
     seen = as_float(~xp.isnan(x), x)
     # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
@@ -94,6 +94,10 @@ def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
 
     def rows(a: Array, index: Array | None) -> Array:
         return a if index is None else xp.take(a, index, axis=-2)
+
+    def sums(index: Array | None) -> _Sums:
+        kept, own = (a[..., :0, :] if index is None else rows(a, index) for a in (z, share[..., None]))
+        return _Sums(xp.sum(own, axis=-2), (own.mT @ kept)[..., 0, :], (kept * own).mT @ kept)
 
     parts = tuple(
         _Group(
@@ -104,17 +108,16 @@ def arrange(x: Array, weights: Array, plan: Any) -> Incomplete:
         )
         for index, cells in groups
     )
-    kept, full = (
-        (z[..., :0, :], share[..., :0, None])
-        if complete is None
-        else (rows(z, complete), rows(share[..., None], complete))
-    )
-    whole = (xp.sum(full, axis=-2), (full.mT @ kept)[..., 0, :], (kept * full).mT @ kept)
+    common = None
+    if patterns:
+        by_field = zip(zip(*map(sums, patterns), strict=True), (-2, -2, -3), strict=True)
+        lacking = 1 - rows(seen, xp.concat([index[:1] for index in patterns]))
+        common = _Sums(*(xp.stack(field, axis=axis) for field, axis in by_field)), lacking
     coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
     paired = xp.all((seen * stop_gradient(share)[..., None]).mT @ seen > 0, axis=(-2, -1))
     variance = (second / coverage - (first / coverage) ** 2) * scale**2
     independent = -xp.sum(coverage * (xp.log(2 * math.pi * variance) + 1), axis=-1) / 2
-    return Incomplete(parts, whole, centre, scale, coverage, paired, independent)
+    return Incomplete(parts, sums(complete), common, centre, scale, coverage, paired, independent)
 
 
 def _gather(values: Array, index: Array) -> Array:
@@ -128,15 +131,21 @@ def _gather(values: Array, index: Array) -> Array:
     return xp.reshape(taken, (*taken.shape[:-1], *index.shape[-2:]))
 
 
+def _inverted(blocks: Array, empty: Array) -> tuple[Array, Array]:
+    """The inverse and the log-determinant of the part of each block that is on ``empty`` cells."""
+    k, mask = empty.shape[-1], outer(empty, empty)
+    blocks = blocks * mask + eye(k, blocks) * (1 - mask)
+    if k == 1:
+        return mask / blocks, namespace(blocks).log(blocks[..., 0, 0])
+    return inverse(blocks) * mask, log_det(blocks)
+
+
 def _conditional(mean: Array, precision: Array, group: _Group) -> tuple[Array, Array, Array, Array]:
     """For each row: z completed, the covariance of its empty cells, their flat positions, and log det K_MM."""
     xp, p, k = namespace(mean), mean.shape[-1], group.cells.shape[-1]
     pairs = xp.reshape(group.cells[..., :, None] * p + group.cells[..., None, :], (*group.cells.shape[:-1], k * k))
-    mask = outer(group.empty, group.empty)
     blocks = _gather(xp.reshape(precision, (*precision.shape[:-2], p * p)), pairs)
-    blocks = xp.reshape(blocks, (*blocks.shape[:-1], k, k)) * mask + eye(k, mean) * (1 - mask)
-    covariances, log_dets = (1 / blocks, xp.log(blocks[..., 0, 0])) if k == 1 else (inverse(blocks), log_det(blocks))
-    covariances = covariances * mask
+    covariances, log_dets = _inverted(xp.reshape(blocks, (*blocks.shape[:-1], k, k)), group.empty)
     pull = (group.z - mean[..., None, :]) @ precision
     pull = xp.take_along_axis(pull, xp.broadcast_to(group.cells, (*pull.shape[:-1], k)), axis=-1)
     return group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p), covariances, pairs, log_dets
@@ -145,7 +154,7 @@ def _conditional(mean: Array, precision: Array, group: _Group) -> tuple[Array, A
 def conditional_rows(z: Array, covariance: Array, empty: np.ndarray, size: int = 1) -> Iterator[tuple[slice, Any]]:
     """``_conditional`` of centred rows that hold NaN, a few at a time, as if each took ``size`` numbers."""
     xp, precision = namespace(z), inverse(covariance)
-    cells = constant(np.argsort(~empty, axis=-1, kind="stable")[..., : max(empty.sum(axis=-1).max(), 1)], z)
+    cells = constant(empty_first(empty), z)
     holes = xp.take_along_axis(as_float(xp.isnan(z), z), cells, axis=-1)
     z, zero = xp.where(xp.isnan(z), 0.0, z), xp.zeros_like(precision[..., 0])
     for s in slices(z.shape[-2], max(size, cells.shape[-1] ** 2)):
@@ -173,17 +182,34 @@ def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ..
     )
 
 
+def _pattern_sums(mean: Array, precision: Array, sums: _Sums, empty: Array) -> tuple[Array, ...]:
+    """The same from the sums of each pattern, all of whose rows are completed by one map, z ↦ A z + b."""
+    xp, precision, share = namespace(mean), precision[..., None, :, :], sums.share[..., None]
+    covariances, log_dets = _inverted(precision, empty)
+    pull = covariances @ precision
+    a, b = eye(mean.shape[-1], mean) - pull, pull @ mean[..., None, :, None]
+    moved = a @ sums.first[..., None]
+    first = moved + share * b
+    return (
+        xp.sum(first[..., 0], axis=-2),
+        xp.sum(a @ sums.second @ a.mT + first * b.mT + b * moved.mT, axis=-3),
+        xp.sum(share * covariances, axis=-3),
+        xp.sum(sums.share[..., 0] * log_dets, axis=-1),
+    )
+
+
 def expectation(rows: Incomplete, mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
     """The completed mean and scatter under a normal model, and its log-likelihood, on the standardised scale."""
     xp = namespace(mean)
     factor = inverse_factor(covariance)
     precision = factor.mT @ factor
-    sums: Any = (*rows.whole[1:], 0.0, 0.0)
+    parts: list[Any] = [(rows.whole.first, rows.whole.second, 0.0, 0.0)]
+    if rows.common is not None:
+        parts.append(_pattern_sums(mean, precision, *rows.common))
     for group in rows.groups:
         size = math.prod(mean.shape[:-1]) * (4 * group.cells.shape[-1] ** 2 + mean.shape[-1])
-        more = sum_over_rows(partial(_group_sums, mean, precision), group, size)
-        sums = [a + b for a, b in zip(sums, more, strict=True)]
-    first, second, spread, log_dets = sums
+        parts.append(sum_over_rows(partial(_group_sums, mean, precision), group, size))
+    first, second, spread, log_dets = (reduce(add, terms) for terms in zip(*parts, strict=True))
     scatter, gap = second - outer(first, first), first - mean
     deviance = log_dets - 2 * xp.sum(xp.log(diagonal(factor)), axis=-1) + total(precision * (scatter + outer(gap, gap)))
     jacobian = xp.sum(rows.coverage * (xp.log(rows.scale) + math.log(2 * math.pi) / 2), axis=-1)
@@ -252,13 +278,3 @@ def maximize(
         found.n_iter,
         found.warm,
     )
-
-
-def plan_for(x: Array, empty: np.ndarray) -> Any:
-    """``plan_groups``, with its indices beside ``x``."""
-    complete, groups = plan_groups(empty)
-
-    def place(index: np.ndarray | None) -> Array | None:
-        return None if index is None else constant(index, x)
-
-    return place(complete), [(place(rows), place(cells)) for rows, cells in groups]

@@ -49,6 +49,39 @@ def test_the_likelihood_is_at_its_maximum_when_every_row_has_its_own_pattern(fit
     assert abs(slope) < 1e-4
 
 
+def monotone(n):
+    """The last two of four columns are empty in most rows."""
+    x = simulate(n, 4, 1)
+    x[n // 3 :, 2:] = np.nan
+    return x
+
+
+def test_a_monotone_pattern_has_andersons_closed_form():
+    """The margin of the first columns comes from all rows, and the regression on them from the complete ones."""
+    x = monotone(90)
+    weights = np.stack([np.ones(90), np.linspace(0.5, 2, 90)])
+    found = mv.moments(x, weights=weights)
+    for member, w in enumerate(weights):
+        head, part = np.cov(x[:, :2].T, aweights=w, ddof=0), np.cov(x[:30].T, aweights=w[:30], ddof=0)
+        slopes = np.linalg.solve(part[:2, :2], part[:2])
+        means = np.average(x[:, :2], axis=0, weights=w), np.average(x[:30], axis=0, weights=w[:30])
+        scatter = found.covariance[member] * (1 - 1 / found.n_obs[member])
+        assert_allclose(scatter, part + slopes.T @ (head - part[:2, :2]) @ slopes, atol=1e-7)
+        assert_allclose(found.mean[member], means[1] + (means[0] - means[1][:2]) @ slopes, atol=1e-7)
+
+
+def test_common_and_rare_patterns_add_up_to_the_likelihood_of_their_rows():
+    x = with_holes(monotone(150), 0.05)
+    fit = mv.efa(x, 1)
+    seen, covariance = ~np.isnan(x), fit.covariance * (1 - 1 / fit.n_obs)
+    expected = sum(
+        multivariate_normal(fit.mean[s], covariance[np.ix_(s, s)]).logpdf(row[s])
+        for row, s in zip(x, seen, strict=True)
+        if s.any()
+    )
+    assert_allclose(fit.goodness_of_fit().log_likelihood, expected)
+
+
 def test_a_model_is_fitted_even_where_the_unrestricted_likelihood_is_unbounded():
     x = with_holes(simulate(40, 12, 1), 0.45)
     with pytest.warns(mv.FitWarning, match="no unrestricted covariance"):

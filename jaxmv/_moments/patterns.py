@@ -1,0 +1,60 @@
+"""Rows sorted by the cells that they lack, so that EM does little work for each."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .._backend.arrays import Array, constant, is_jax
+
+_MOST_PATTERNS = 64  # Each adds its own products to a compiled program.
+_PADDING = 2**14  # Numbers that padding may add to a group: about what a further group costs in overhead.
+
+
+class Plan(NamedTuple):
+    """Row numbers. In a batch every member has its own cells, so all rows are one group, whose numbers are None."""
+
+    complete: Array | None
+    common: list[Array]  # For each pattern that so many rows share that their sums are cheaper than they are.
+    groups: list[tuple[Array | None, Array]]  # The rest, with k distinct columns for each, its empty ones first.
+
+
+def empty_first(empty: np.ndarray) -> np.ndarray:
+    """For each row, as many columns as the worst row lacks, with its own empty ones first."""
+    return np.argsort(~empty, axis=-1, kind="stable")[..., : max(empty.sum(axis=-1).max(), 1)]
+
+
+def _common_patterns(empty: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    bits = np.ascontiguousarray(np.packbits(empty[rows], axis=1))
+    _, which, counts = np.unique(bits.view(f"V{bits.shape[1]}")[:, 0], return_inverse=True, return_counts=True)
+    largest = np.argsort(-counts, kind="stable")[:_MOST_PATTERNS]
+    return [rows[which == pattern] for pattern in largest if counts[pattern] >= 2 * empty.shape[1]]
+
+
+def _by_count(counts: np.ndarray, ratio: float) -> list[np.ndarray]:
+    """Rows that lack as many cells, within a ``ratio``. A row that is padded to k cells costs k² numbers."""
+    tally, groups = np.bincount(counts), []
+    sizes = np.flatnonzero(tally[1:])[::-1] + 1
+    while len(sizes):
+        together = np.cumsum(tally[sizes] * (sizes[0] ** 2 - sizes**2)) <= _PADDING
+        together |= sizes * ratio > sizes[0]
+        groups.append(np.flatnonzero(np.isin(counts, sizes[together])))
+        sizes = sizes[~together]
+    return groups
+
+
+def _plan(empty: np.ndarray, ratio: float) -> Plan:
+    if empty.ndim > 2:
+        return Plan(None, [], [(None, empty_first(empty))])
+    counts = empty.sum(axis=-1)
+    counts[counts == empty.shape[-1]] = 0  # A wholly empty row has no weight.
+    complete, common = np.flatnonzero(counts == 0), _common_patterns(empty, np.flatnonzero(counts))
+    for rows in common:
+        counts[rows] = 0
+    return Plan(complete, common, [(rows, empty_first(empty[rows])) for rows in _by_count(counts, ratio)])
+
+
+def plan_for(x: Array, empty: np.ndarray) -> Plan:
+    """The plan for a mask of empty cells, with its indices beside ``x``."""
+    ratio = 3 if is_jax(x) else 1.2  # JAX compiles each group.
+    return jax.tree.map(lambda index: constant(index, x), _plan(empty, ratio))
