@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, to_numpy
+from .._backend.arrays import Array, diagonal, to_numpy
 from .._backend.control import slices
+from .._backend.linalg import cholesky
 from .._backend.records import record, static
 from .._backend.tables import read_labels
 from .._canonical.result import CanonicalFit, pair_labels
@@ -16,6 +17,7 @@ from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
 from .exchange import exchangeable, shuffles
 
+_RIDGE = 1e-12  # Keeps Λ positive at a correlation of one.
 _HOPELESS = 0.5  # Under shrinkage each step costs its own permutations, so they stop at a p-value above this.
 
 
@@ -49,14 +51,18 @@ class PermutationTest(Summarized):
 
 
 def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:
-    """−log Λ for each step, from what is left of the whitened cross-correlation once earlier pairs are set aside."""
-    gram = cross[..., steps:, :].mT @ cross[..., steps:, :]
-    result = np.empty((*cross.shape[:-2], steps))
-    for j in reversed(range(steps)):
-        gram += cross[..., j, :, None] * cross[..., j, None, :]
-        with np.errstate(all="ignore"):
-            result[..., j] = -np.linalg.slogdet(np.eye(gram.shape[-1] - j) - gram[..., j:, j:])[1]
-    return result
+    """−log Λ for each step, from what is left of the whitened cross-correlation C once earlier pairs are set aside.
+
+    Λ is a minor of [[I, C], [C', I]]. With the pairs from last to first, one Cholesky factor holds them all.
+    """
+    q, rest = cross.shape[-1], cross[..., steps:, :]
+    joint = np.zeros((*cross.shape[:-2], q + steps, q + steps))
+    joint[..., :q, :q], joint[..., q:, :q] = -rest.mT @ rest, cross[..., :steps, :]
+    joint[..., :q, q:] = joint[..., q:, :q].mT
+    joint += (1 + _RIDGE) * np.eye(q + steps)
+    order = np.concatenate([np.arange(steps, q), (np.arange(steps)[::-1, None] + [0, q]).ravel()])
+    pivots = diagonal(cholesky(joint.take(order, -2).take(order, -1)))
+    return -2 * np.cumsum(np.log(pivots), axis=-1)[..., ::-2][..., :steps]
 
 
 def _largest_root(cross: np.ndarray) -> np.ndarray:
