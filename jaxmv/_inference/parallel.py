@@ -1,6 +1,5 @@
 """``parallel_analysis``: eigenvalues against those of data without factors (Horn, 1965)."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from .._backend.records import record
 from .._backend.tables import Table
 from .._backend.workspace import Workspace
 from .._moments.chunks import is_chunked
-from .._moments.coding import Coding
 from .._moments.moments import Moments
 from .._moments.observations import MISSING, Observations
 from .._moments.operators import is_wide
@@ -22,11 +20,9 @@ from .._moments.reading import read_rows, usable_moments
 from .._moments.sample import standardized
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized
+from .nulls import Null, normal_null, ordinal_null, shuffled_null, smaller_gram
 
 _FEW_VALUES = 10  # A column with no more is discrete, and its margin shapes the null.
-
-Draw = Callable[[np.random.Generator, int], np.ndarray]
-"""Of a generator and a count: that many null matrices, whose eigenvalues are those of a correlation matrix."""
 
 
 @record
@@ -57,65 +53,16 @@ def leading_run(above: Array) -> Array:
     return xp.sum(xp.astype(xp.cumulative_sum(xp.astype(~above, xp.int32), axis=-1) == 0, xp.int32), axis=-1)
 
 
-def _smaller_gram(x: Array) -> Array:
-    xp = namespace(x)
-    z = x - xp.mean(x, axis=-2, keepdims=True)
-    z = z / xp.sqrt(xp.sum(z * z, axis=-2, keepdims=True))
-    return z @ z.mT if z.shape[-2] < z.shape[-1] else z.mT @ z
-
-
-def _normal_null(n: float, p: int) -> tuple[Draw, int]:
-    if n <= p:
-        return lambda random, count: _smaller_gram(random.standard_normal((count, round(n), p))), round(n) * p
-
-    def wishart(random: np.random.Generator, count: int) -> np.ndarray:
-        """By Bartlett's decomposition, so that the cost does not grow with n."""
-        factor = np.tril(random.standard_normal((count, p, p)), -1)
-        factor[:, range(p), range(p)] = np.sqrt(random.chisquare(n - 1 - np.arange(p), (count, p)) + 1e-300)
-        return standardized(factor @ factor.mT)[0]
-
-    return wishart, 4 * p * p
-
-
-def _ordinal_null(n: float, coding: Coding) -> tuple[Draw, int]:
-    """Independent normal variables cut at the data's thresholds, whose polychorics vary more than Pearson's."""
-    from .._moments.ordinal import latent_correlations
-
-    ordinal, cuts = np.array(coding.sizes) > 0, to_numpy(coding.cuts)
-
-    def one(random: np.random.Generator) -> np.ndarray:
-        x = random.standard_normal((round(n), len(ordinal)))
-        x = np.where(ordinal, (x[..., None] > cuts).sum(axis=-1), x)
-        x[0] += np.ptp(x, axis=0) == 0  # A rare category that was never drawn would leave a constant.
-        return latent_correlations(x, ordinal, None, [""] * len(ordinal)).correlation
-
-    return lambda random, count: np.stack([one(random) for _ in range(count)]), 2**19
-
-
-def _shuffled_null(x: np.ndarray) -> tuple[Draw, int]:
-    """Each column's own values in a new order, with its empty cells left where they are."""
-    seen = ~np.isnan(x)
-
-    def shuffled(random: np.random.Generator, count: int) -> np.ndarray:
-        draws = np.full((count, *x.T.shape), np.nan)
-        for j, rows in enumerate(seen.T):
-            draws[:, j, rows] = random.permuted(np.tile(x[rows, j], (count, 1)), axis=1)
-        if seen.all():
-            return _smaller_gram(draws.mT)
-        ones = np.ones(len(x))
-        return np.nan_to_num(standardized(pairwise_moments(draws.mT, ones, ones)[1])[0])
-
-    return shuffled, 8 * x.size
-
-
 @kernel
 def _falling(matrix: Array) -> Array:
     return namespace(matrix).flip(eigenvalues(matrix), axis=-1)
 
 
-def _thresholds(null: tuple[Draw, int], n_resamples: int, quantile: float, seed: Any) -> np.ndarray:
-    random, pieces = checks.generator(seed), progress(slices(n_resamples, null[1]), "Parallel analysis")
-    return np.quantile(np.concatenate([_falling(null[0](random, s.stop - s.start)) for s in pieces]), quantile, axis=0)
+def _thresholds(null: Null, n_resamples: int, quantile: float, seed: Any) -> np.ndarray:
+    random, pieces = checks.generator(seed), progress(slices(n_resamples, null.size), "Parallel analysis")
+    return np.quantile(
+        np.concatenate([_falling(null.draw(random, s.stop - s.start)) for s in pieces]), quantile, axis=0
+    )
 
 
 def _is_discrete(x: np.ndarray) -> bool:
@@ -123,7 +70,7 @@ def _is_discrete(x: np.ndarray) -> bool:
     return bool(((np.diff(head, axis=0) > 0).sum(axis=0) < min(_FEW_VALUES, len(head) // 2)).any())
 
 
-def _matrix_and_null(table: Table, missing: str) -> tuple[Array, tuple[Draw, int]] | None:
+def _matrix_and_null(table: Table, missing: str) -> tuple[Array, Null] | None:
     """For plain rows whose null is not the normal one, or that are too wide for moments."""
     (n, p), rows = table.shape, Observations.read({"data": table}, None, None, host=True)
     rows, how = rows.resolve(missing)
@@ -134,8 +81,8 @@ def _matrix_and_null(table: Table, missing: str) -> tuple[Array, tuple[Draw, int
     with np.errstate(all="ignore"):
         rows.check_variances(observed_margins(x, np.ones(len(x)))[2] ** 2, len(x))
     if how == "complete":
-        return _smaller_gram(x), _shuffled_null(x) if _is_discrete(x) else _normal_null(len(x), p)
-    return standardized(pairwise_moments(x, np.ones(len(x)), np.ones(len(x)))[1])[0], _shuffled_null(x)
+        return smaller_gram(x), shuffled_null(x) if _is_discrete(x) else normal_null(len(x), p)
+    return standardized(pairwise_moments(x, np.ones(len(x)), np.ones(len(x)))[1])[0], shuffled_null(x)
 
 
 def parallel_analysis(
@@ -185,7 +132,7 @@ def parallel_analysis(
             sizes = np.where(sizes >= 3, sizes * (1 - holes / (sizes * p)) ** 2, np.nanmax(sizes))
     distinct, index = np.unique(sizes, return_inverse=True)
     kept = max(min(p, round(distinct[0]) - 1), 1)
-    nulls = (_normal_null(n, p) if moments._coding is None else _ordinal_null(n, moments._coding) for n in distinct)
+    nulls = (normal_null(n, p) if moments._coding is None else ordinal_null(n, moments._coding) for n in distinct)
     limits = np.stack([_thresholds(null, *options)[:kept] for null in nulls])[index.reshape(sizes.shape)]
     with Workspace(moments.covariance, uncompiled=True) as work:
         values = _falling(standardized(work.array(moments.covariance))[0])[..., :kept]

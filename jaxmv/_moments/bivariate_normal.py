@@ -33,6 +33,12 @@ def interval(lower: Floats, upper: Floats, width: Floats) -> tuple[Floats, Float
     return log_probability, np.where(reflected, decay, 1) / mills, np.where(reflected, 1, decay) / mills
 
 
+def category_moments(edges: Floats) -> tuple[Floats, Floats]:
+    """The probability and the mean of a standard normal between successive edges along the first axis."""
+    log_probability, at_lower, at_upper = interval(edges[:-1], edges[1:], np.diff(edges, axis=0))
+    return np.exp(log_probability), at_lower - at_upper
+
+
 def excess(x: Floats, y: Floats, z: Floats) -> Floats:
     """``Φ₂(x, y; ρ) − Φ(x) Φ(y)`` to an absolute 1e-15, with one correlation for each index of the last axis."""
     strong = np.abs(np.tanh(z)) > _SHEPPARD_RULES[-1][0]

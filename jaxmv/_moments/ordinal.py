@@ -7,15 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
-from jaxmv._moments.bivariate_normal import Floats
-from jaxmv._moments.polychoric_pairs import Margin, polychoric_pairs
-from jaxmv._moments.polyserial_pairs import polyserial_pairs
+from .bivariate_normal import Floats
+from .polychoric_pairs import Margin, polychoric_pairs
+from .polyserial_pairs import polyserial_pairs
 
 MAX_CATEGORIES = 50
 
 _NARROWEST_CATEGORY = 1e-9  # A category of negligible weight would otherwise round to no width and no probability.
 _CANCELLED = 1e-6  # A variance this small beside its mean square has lost six digits.
-_PAIRS_AT_ONCE = 2**14
 _ROWS_AT_ONCE = 2**12
 
 
@@ -34,6 +33,13 @@ class Latent(NamedTuple):
     """1 for an ordinal column. The divisor is the total weight."""
 
 
+class _Columns(NamedTuple):
+    """One table's columns of each kind, in their own order."""
+
+    margins: list[Margin]
+    continuous: list[Floats]  # Standardised.
+
+
 def latent_correlations(
     values: Floats, ordinal: NDArray[np.bool_], weights: Floats | None, labels: Sequence[str]
 ) -> Latent:
@@ -42,7 +48,8 @@ def latent_correlations(
     Thresholds, means and standard deviations come from each whole column. Empty table cells are not corrected.
 
     Args:
-        values: Shape (n, p), with NaN in empty cells and finite elsewhere.
+        values: Shape (n, p), with NaN in empty cells and finite elsewhere. A column that varies does so in the rows
+            of every other column too, which ``Observations.check_shared_variance`` makes sure of.
         ordinal: Which of the p columns are ordinal.
         weights: Non-negative, on any scale. A row of zero weight is as if absent.
         labels: The columns' names as they should appear in errors.
@@ -56,8 +63,7 @@ def latent_correlations(
     p = values.shape[1]
     categories, thresholds = [np.empty(0)] * p, [np.empty(0)] * p
     mean, sd = np.zeros(p), np.ones(p)
-    margins: dict[int, Margin] = {}
-    standardised: dict[int, Floats] = {}
+    columns = _Columns([], [])
     seen = [np.empty(0, dtype=np.uint8)] * p
     for j in np.argsort(~ordinal, kind="stable").tolist():  # Ordinal columns are refused before others are copied.
         column = np.ascontiguousarray(values[:, j][rows])
@@ -68,29 +74,58 @@ def latent_correlations(
             categories[j] = _categories(observed, labels[j])
             codes = _codes(column, categories[j])
             thresholds[j] = _thresholds(np.bincount(codes, weights)[: len(categories[j])])
-            margins[j] = Margin(codes, _separated(thresholds[j]))
+            columns.margins.append(Margin(codes, _separated(thresholds[j])))
         else:
-            standardised[j], mean[j], sd[j] = _standardise(column, weights)
+            standardised, mean[j], sd[j] = _standardise(column, weights)
+            columns.continuous.append(standardised)
     _check_seen_together(np.array(seen), labels)
+    return Latent(_correlations([columns], ordinal, weights)[0], tuple(categories), tuple(thresholds), mean, sd)
 
-    correlation = np.eye(p)
-    if len(standardised) > 1:
-        block = np.ix_(list(standardised), list(standardised))
-        correlation[block] = _pearson(list(standardised.values()), weights, [labels[j] for j in standardised])
 
-    # Sorted by size, so that tables of one shape are neighbours and none is the transpose of another's shape.
-    by_size = np.array(sorted(margins, key=lambda j: len(categories[j])), dtype=np.intp)
-    ordinal_pairs = by_size[np.stack(np.triu_indices(len(by_size), 1))]
-    for begin in range(0, ordinal_pairs.shape[1], _PAIRS_AT_ONCE):
-        left, right = ordinal_pairs[:, begin : begin + _PAIRS_AT_ONCE].tolist()
-        pairs = [(margins[i], margins[j]) for i, j in zip(left, right, strict=True)]
-        correlation[left, right] = correlation[right, left] = polychoric_pairs(pairs, weights)
-    mixed = [(column, margin) for column in standardised.values() for margin in margins.values()]
-    block = np.ix_(list(standardised), list(margins))
-    correlation[block] = correlation.T[block] = polyserial_pairs(mixed, weights).reshape(
-        len(standardised), len(margins)
-    )
-    return Latent(correlation, tuple(categories), tuple(thresholds), mean, sd)
+def correlations_once_cut(latent: Floats, cuts: Sequence[Floats]) -> Floats:
+    """The two-step correlations of many complete tables (count, p, n), after each column is cut at its ``cuts``.
+
+    A column without cuts stays continuous.
+    """
+    tables = [_Columns([], []) for _ in latent]
+    for j, own in enumerate(cuts):
+        for columns, column in zip(tables, latent[:, j], strict=True):
+            if len(own):
+                columns.margins.append(_cut(column, own))
+            else:
+                columns.continuous.append(_standardise(column, None)[0])
+    return _correlations(tables, np.array([len(own) > 0 for own in cuts]), None)
+
+
+def _cut(column: Floats, cuts: Floats) -> Margin:
+    """Without the categories that no row falls in. One row stands apart where all would fall in one."""
+    codes, below = np.zeros(len(column), np.uint8), [0]
+    for cut in cuts:
+        above = column > cut
+        if below[-1] < (count := len(column) - int(np.count_nonzero(above))) < len(column):
+            codes += above.view(np.uint8)
+            below.append(count)
+    if len(below) == 1:
+        codes[0], below = 1, [0, len(column) - 1]
+    return Margin(codes, ndtri(np.array(below[1:]) / len(column)))
+
+
+def _correlations(tables: Sequence[_Columns], ordinal: NDArray[np.bool_], weights: Floats | None) -> Floats:
+    """A matrix for each table. The pairs of all the tables are solved together."""
+    (coded,), (measured,), count = np.nonzero(ordinal), np.nonzero(~ordinal), len(tables)
+    result = np.tile(np.eye(len(ordinal)), (count, 1, 1))
+    if len(measured) > 1:
+        result[:, measured[:, None], measured] = [_pearson(table.continuous, weights) for table in tables]
+    if len(coded) > 1:
+        own = np.stack(np.triu_indices(len(coded), 1))
+        pairs = (own[:, None] + len(coded) * np.arange(count)[:, None]).reshape(2, -1)
+        found = polychoric_pairs([margin for table in tables for margin in table.margins], pairs, weights)
+        left, right = coded[own]
+        result[:, left, right] = result[:, right, left] = found.reshape(count, -1)
+    mixed = [(column, margin) for table in tables for column in table.continuous for margin in table.margins]
+    found = polyserial_pairs(mixed, weights).reshape(count, len(measured), len(coded))
+    result[:, measured[:, None], coded] = result.mT[:, measured[:, None], coded] = found
+    return result
 
 
 def _check_varies(observed: Floats, label: str) -> None:
@@ -153,7 +188,7 @@ def _standardise(column: Floats, weights: Floats | None) -> tuple[Floats, float,
     return (column - mean) / sd, np.ldexp(mean, exponent), np.ldexp(sd, exponent)
 
 
-def _pearson(columns: Sequence[Floats], weights: Floats | None, labels: Sequence[str]) -> Floats:
+def _pearson(columns: Sequence[Floats], weights: Floats | None) -> Floats:
     """Correlations of standardised columns, with each pair centred and scaled on the rows that it shares."""
     total, sums, squares, products = np.zeros((4, len(columns), len(columns)))
     for begin in range(0, len(columns[0]), _ROWS_AT_ONCE):
@@ -172,17 +207,11 @@ def _pearson(columns: Sequence[Floats], weights: Floats | None, labels: Sequence
     scale = np.sqrt(np.where(cancelled, 1, spread))
     correlation = np.triu((products - sums * (sums.T / total)) / scale / scale.T, 1)
     for i, j in np.argwhere(np.triu(cancelled | cancelled.T, 1)):
-        correlation[i, j] = _pearson_in_two_passes(columns[i], columns[j], weights, (labels[i], labels[j]))
+        correlation[i, j] = _pearson_in_two_passes(columns[i], columns[j], weights)
     return np.clip(correlation + correlation.T + np.eye(len(columns)), -1, 1)
 
 
-def _pearson_in_two_passes(x: Floats, y: Floats, weights: Floats | None, labels: tuple[str, str]) -> float:
+def _pearson_in_two_passes(x: Floats, y: Floats, weights: Floats | None) -> float:
     shared = ~np.isnan(x + y)
     x, y, weights = x[shared], y[shared], None if weights is None else weights[shared]
-    for column, (label, partner) in (x, labels), (y, labels[::-1]):
-        if column.min() == column.max():
-            raise ValueError(
-                f"Column {label} is constant in the rows where column {partner} is observed, "
-                "so they have no correlation. Drop one of them."
-            )
     return float(np.average(_standardise(x, weights)[0] * _standardise(y, weights)[0], weights=weights))

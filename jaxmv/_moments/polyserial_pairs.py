@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxmv._moments.bivariate_normal import Floats, interval
-from jaxmv._moments.polychoric_pairs import BATCH_CELLS, UNLIKE_MARGIN, Indices, Margin, category_moments, maximise
+from .bivariate_normal import Floats, category_moments, interval
+from .correlation_search import BATCH_CELLS, UNLIKE_MARGIN, Indices, maximise
+from .polychoric_pairs import Margin
 
 _FAR = 1e100  # Stands for infinity. It is beyond any outlier, and its square is finite.
 

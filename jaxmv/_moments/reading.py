@@ -121,9 +121,11 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
     if holes[used].any():
         rows.check_shared_variance(to_numpy(relative) > 0)
     labels = [label(table.names, j) for j in range(len(mask))]
-    latent = latent_correlations(
-        rows.values, mask, None if rows.weights is None and rows.counts is None else relative, labels
-    )
+    if rows.weights is not None or times.sum() > len(times) or (times % 1).any():
+        latent = latent_correlations(rows.values, mask, relative, labels)
+    else:  # As in a resample. Plain rows are counted 64 at a time, and weighted ones singly.
+        repeated = rows.values if (times == 1).all() else np.repeat(rows.values, times.astype(int), axis=0)
+        latent = latent_correlations(repeated, mask, None, labels)
     correlation, change = repaired(latent.correlation)
     scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
     result = updated(

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, optimize, special, stats
 
 from jaxmv._moments.bivariate_normal import excess, log_rectangle
-from jaxmv._moments.ordinal import latent_correlations
+from jaxmv._moments.ordinal import correlations_once_cut, latent_correlations
 
 REFERENCE = Path(__file__).parents[1] / "reference"
 CASES = json.loads((REFERENCE / "polychoric.json").read_text())
@@ -216,6 +216,15 @@ def test_a_pair_does_not_depend_on_the_other_columns():
     assert_allclose(fit(values).correlation[np.ix_(some, some)], fit(values[:, some]).correlation, atol=1e-10)
 
 
+def test_tables_that_are_cut_and_solved_together_equal_their_codes_solved_alone():
+    latent = np.random.default_rng(0).normal(size=(3, 5, 40))
+    cuts = [[-1, 0, 1], [], [-9, 0, 1e-9, 1.5, 9], [0.3], []]  # The third has categories that stay empty.
+    for found, columns in zip(correlations_once_cut(latent, cuts), latent, strict=True):
+        coded = [np.digitize(column, own) if own else column for column, own in zip(columns, cuts, strict=True)]
+        assert_allclose(found, fit(np.transpose(coded), list(map(bool, cuts))).correlation, atol=1e-9)
+    assert np.isfinite(correlations_once_cut(latent[:, :2], [[9], [0]])).all()
+
+
 @pytest.mark.parametrize("ordinal", [True, False])
 def test_one_column_has_a_correlation_of_one(ordinal):
     assert_array_equal(fit([[0], [1]], ordinal).correlation, [[1]])
@@ -246,11 +255,6 @@ def test_memory_is_a_small_multiple_of_the_data():
 def test_columns_without_a_correlation_are_named(column, weights, message, ordinal):
     with pytest.raises(ValueError, match=message):
         fit(np.c_[[1, 2, np.nan, np.nan], column], ordinal, weights)
-
-
-def test_a_continuous_column_that_is_constant_beside_its_partner_is_named():
-    with pytest.raises(ValueError, match='Column "v1" is constant in the rows where column "v0" is observed'):
-        fit([[1, 0.3], [2, 0.3], [np.nan, 4]], False)
 
 
 def test_more_than_fifty_categories_are_refused_by_name():

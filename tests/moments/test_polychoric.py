@@ -38,6 +38,18 @@ def test_a_perfect_table_is_repaired_and_named():
     assert np.linalg.eigvalsh(found.correlation)[0] > 0 and found.correlation[0, 3] > 0.9
 
 
+@pytest.mark.parametrize("ordinal", [None, [], [0], [1]])
+def test_a_column_that_is_constant_beside_its_partner_is_named(ordinal):
+    x = mv.Table(np.array([[1, 0.3], [2, 0.3], [np.nan, 4]]), ("v0", "v1"))
+    with pytest.raises(ValueError, match='Column "v1" is constant in the rows that show column "v0"'):
+        mv.polychoric(x, ordinal)
+
+
+def test_a_resample_as_counts_equals_its_rows_as_weights():
+    x, counts = rows("bfi")[:300, :6], np.random.default_rng(0).multinomial(300, np.full(300, 1 / 300))
+    assert_allclose(mv.polychoric(x, counts=counts).correlation, mv.polychoric(x, weights=counts / 7).correlation)
+
+
 def test_a_continuous_column_is_refused_by_name():
     with pytest.raises(ValueError, match=r'"age".*50'):
         mv.polychoric(table("bfi_mixed"))
