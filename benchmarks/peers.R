@@ -34,6 +34,15 @@ list(
     prepare = function(x, y) function() cancor(x, y),
     answer = function(fit, x, y) list(fit$xcoef, fit$ycoef)
   ),
+  pairwise = list(
+    prepare = function(x) function() cor(x, use = "pairwise.complete.obs")
+  ),
+  manova = list(
+    prepare = function(x, k) {
+      groups <- factor(seq_len(nrow(x)) %% k)
+      function() summary(manova(x ~ groups))
+    }
+  ),
   gparotation = list(
     packages = "GPArotation",
     prepare = function(loadings, criterion, n_starts) {
@@ -78,6 +87,44 @@ list(
       function() efa(frame, nfactors = m, rotation = list("geomin", geomin_epsilon = epsilon), output = "lavaan")
     },
     answer = lavaan_covariance
+  ),
+  lavaan_modification = list(
+    packages = "lavaan",
+    prepare = function(x, model) {
+      fit <- cfa(model, as_frame(x), std.lv = TRUE)
+      function() modindices(fit, standardized = FALSE)
+    }
+  ),
+  lavaan_comparison = list(
+    packages = "lavaan",
+    prepare = function(x, model) {
+      fits <- lapply(c(TRUE, FALSE), function(no) cfa(model, as_frame(x), std.lv = TRUE, orthogonal = no))
+      function() lavTestLRT(fits[[1]], fits[[2]])
+    }
+  ),
+  psych_adequacy = list(
+    packages = "psych",
+    prepare = function(x) function() {
+      correlation <- cor(x)
+      list(KMO(correlation), cortest.bartlett(correlation, nrow(x)))
+    }
+  ),
+  psych_retention = list(
+    packages = "psych",
+    prepare = function(x, most) function() {
+      list(fa.parallel(x, fa = "pc", n.iter = 100, plot = FALSE), vss(x, most, "none", fm = "mle", plot = FALSE))
+    }
+  ),
+  psych_alpha = list(
+    packages = "psych",
+    prepare = function(x) {
+      covariance <- cov(as_frame(x))
+      function() alpha(covariance, check.keys = TRUE, warnings = FALSE)
+    }
+  ),
+  psych_congruence = list(
+    packages = "psych",
+    prepare = function(a, b) function() factor.congruence(a, b)
   ),
   psych_polychoric = list(
     packages = "psych",

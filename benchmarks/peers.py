@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,10 +101,37 @@ def sklearn_score() -> Contender:
     return in_python("scikit-learn", "sklearn", prepare, lambda score, *data: (np.array(score),))
 
 
+def sklearn_transform(m: int) -> Contender:
+    def prepare(x: np.ndarray) -> Callable:
+        from sklearn.decomposition import FactorAnalysis
+
+        return partial(FactorAnalysis(m).fit(x).transform, x)
+
+    return in_python("scikit-learn", "sklearn", prepare)
+
+
+def scipy_procrustes() -> Contender:
+    def prepare(loadings: np.ndarray, target: np.ndarray) -> Callable:
+        from scipy.linalg import orthogonal_procrustes
+
+        return lambda: loadings @ orthogonal_procrustes(loadings, target)[0]
+
+    return in_python("SciPy", "scipy", prepare)
+
+
+def _column_names(p: int) -> np.ndarray:
+    """Those that ``peers.R`` gives."""
+    return np.array([f"x{i + 1}" for i in range(p)])
+
+
+def lavaan_syntax(pattern: np.ndarray) -> str:
+    names = _column_names(len(pattern))
+    return "\n".join(f"f{j + 1} =~ {' + '.join(names[free])}" for j, free in enumerate(pattern.T))
+
+
 def cfa_peers(pattern: np.ndarray) -> list[Contender]:
     """lavaan and semopy, each with its fit indices."""
-    names = np.array([f"x{i + 1}" for i in range(len(pattern))])
-    syntax = "\n".join(f"f{j + 1} =~ {' + '.join(names[free])}" for j, free in enumerate(pattern.T))
+    names, syntax = _column_names(len(pattern)), lavaan_syntax(pattern)
 
     def prepare(x: np.ndarray) -> Callable:
         import pandas as pd

@@ -1,4 +1,4 @@
-"""Time the main functions through each interface on awkward inputs, and rank the gaps to the peers."""
+"""Time awkward inputs and the remaining public functions through each interface, and rank the gaps to the peers."""
 
 from ..harness import command, workers
 from .cases import catalogue

@@ -10,7 +10,7 @@ import jaxmv as mv
 from .. import data, objectives, peers, problems
 from ..harness.jobs import Job
 from ..ours import JAX32, NUMPY, PANDAS, POLARS, TORCH, Interface, jitted, orthogonal_model, ours
-from . import estimators
+from . import estimators, functions
 
 _JAX_EAGER = replace(JAX32, name="JAX eager")
 _JAX_JITTED = replace(jitted(JAX32), name="JAX jitted")
@@ -95,4 +95,5 @@ def catalogue(quick: bool) -> dict[str, list[Job]]:
         "questionnaires": _questionnaire_cases(interfaces),
         "canonical": _canonical_cases(interfaces),
         "rotation": [problems.rotation("oblimin-50", "oblimin", 300, 50, 4, interfaces)],
+        "functions": functions.jobs(interfaces, quick),
     }
