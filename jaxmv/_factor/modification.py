@@ -44,21 +44,24 @@ class ModificationIndices(Summarized):
     @property
     def parameters(self) -> list[tuple[str, str, str]]:
         """In lavaan's notation: (factor, "=~", variable) for a loading, and (a, "~~", b) for a covariance."""
-        variables, factors = row_labels(self.names, self._pattern.shape[0]), self.factor_names
-        loadings, correlations, residuals = _candidates(self._pattern)
-        return (
-            [(factors[j], "=~", variables[i]) for i, j in loadings]
-            + [(factors[i], "~~", factors[j]) for i, j in correlations]
-            + [(variables[i], "~~", variables[j]) for i, j in residuals]
-        )
+        return list(zip(*self._named(slice(None)).values(), strict=True))
 
-    def _sorted(self) -> dict[str, Any]:
-        index, change, parameters = to_numpy(self.index), to_numpy(self.expected_change), self.parameters
+    def _named(self, which: Any) -> dict[str, list[str]]:
+        (p, _), (loadings, correlations, residuals) = self._pattern.shape, _candidates(self._pattern)
+        names = np.array([*row_labels(self.names, p), *self.factor_names], dtype=object)
+        lhs, rhs = np.concatenate([loadings[:, ::-1] + [p, 0], correlations + p, residuals])[which].T
+        return {
+            "lhs": names[lhs].tolist(),
+            "op": np.where((lhs >= p) & (rhs < p), "=~", "~~").tolist(),
+            "rhs": names[rhs].tolist(),
+        }
+
+    def _sorted(self, most: int | None = None) -> dict[str, Any]:
+        index, change = to_numpy(self.index), to_numpy(self.expected_change)
         if index.ndim != 1:
             raise ValueError("A table shows one fit. Take a member of the batch first.")
-        order = np.argsort(-index, kind="stable")[: np.isfinite(index).sum()]
-        names = {key: [parameters[i][k] for i in order] for k, key in enumerate(("lhs", "op", "rhs"))}
-        return names | {"index": index[order], "expected_change": change[order]}
+        order = np.argsort(-index, kind="stable")[: np.isfinite(index).sum()][:most]
+        return self._named(order) | {"index": index[order], "expected_change": change[order]}
 
     def table(self) -> Any:
         """A data frame, with the largest index first."""
@@ -68,7 +71,7 @@ class ModificationIndices(Summarized):
         return self.index.ndim == 1
 
     def _report(self) -> Report:
-        lhs, op, rhs, index, change = (column[:10] for column in self._sorted().values())
+        lhs, op, rhs, index, change = self._sorted(10).values()
         rows = [" ".join(parts) for parts in zip(lhs, op, rhs, strict=True)]
         if not rows:
             return Report(

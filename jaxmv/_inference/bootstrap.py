@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, as_float, expand, is_jax, is_traced, nan_unless, to_numpy
-from .._backend.control import slices
+from .._backend.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, to_numpy
+from .._backend.control import kernel, slices
 from .._backend.records import record, static
 from .._backend.workspace import Workspace
 from .._moments.observations import Observations
@@ -21,6 +21,14 @@ from .subjects import Replicate, Subject, check_fit, check_own_rows, layout_of, 
 MAX_STORED = 500_000_000
 _MANY_FAILED = 0.05
 _BIASED = 0.95
+
+
+def _quantiles(draws: Array, levels: list[float]) -> Array:
+    """Over the resamples that did not fail."""
+    if is_jax(draws):
+        return jax.numpy.nanquantile(draws, np.array(levels, draws.dtype), axis=0)
+    kept = draws[~np.isnan(draws).reshape(len(draws), -1).any(axis=1)]
+    return np.quantile(kept if len(kept) else draws * np.nan, levels, axis=0)
 
 
 @record
@@ -42,19 +50,10 @@ class Bootstrap(Summarized):
         """Percentile intervals."""
         tail = (1 - checks.number("level", level, 0, 1)) / 2
 
-        def limits(draws: Array) -> Array:
-            if is_jax(draws):
-                return jax.numpy.nanquantile(draws, np.array([tail, 1 - tail], draws.dtype), axis=0)
-            with Workspace(draws, host=True) as work:
-                draws = work.array(draws)
-                draws = draws[~np.isnan(draws).reshape(len(draws), -1).any(axis=1)]
-                return work.give(
-                    np.quantile(
-                        draws if len(draws) else np.full((1, *draws.shape[1:]), np.nan), [tail, 1 - tail], axis=0
-                    )
-                )
-
-        return Interval({name: limits(a) for name, a in self.replicates._fields.items()}, self.replicates._layout)
+        draws = self.replicates._fields
+        with Workspace(draws, host=not is_jax(self.n_failed), uncompiled=True) as work:
+            limits = {name: _quantiles(a, [tail, 1 - tail]) for name, a in work.take(draws).items()}
+            return Interval(work.give(limits), self.replicates._layout)
 
     def _problems(self) -> list[str]:
         problems, failed, estimates = [], int(self.n_failed), self.standard_errors._estimates
@@ -96,18 +95,28 @@ def _replicates(subject: Subject, rows: Observations, counts: np.ndarray) -> Rep
     work, moments = rows.work, subject.moments
     if moments is None or moments._coding is None:
         return subject.of_rows(Observations(work, rows.tables, rows.weights, work.array(counts)))
-    ordinal, covariances = (
-        np.array(moments._coding.sizes) > 0,
-        np.full((len(counts), *moments.covariance.shape), np.nan),
-    )
+    ordinal = np.array(moments._coding.sizes) > 0
+    covariances = np.full((len(counts), *moments.covariance.shape), np.nan)
     for covariance, drawn in zip(covariances, counts, strict=True):
         try:
-            covariance[...] = polychoric_moments(
-                Observations.read(rows.tables, rows.weights, drawn, host=True), ordinal
-            )[0].covariance
+            resample = Observations.read(rows.tables, rows.weights, drawn, host=True)
+            covariance[...] = polychoric_moments(resample, ordinal)[0].covariance
         except ValueError:  # Such as a column that this resample leaves constant.
             continue
     return subject.of_covariance(work.array(covariances))
+
+
+@kernel
+def _deviations(draws: dict[str, Array], good: Array) -> dict[str, Array]:
+    """Standard deviations over the ``good`` resamples."""
+    xp = namespace(good)
+
+    def deviation(a: Array) -> Array:
+        count, kept = xp.sum(as_float(good, a)), expand(good, a)
+        mean = xp.sum(xp.where(kept, a, 0.0), axis=0) / count
+        return xp.sqrt(xp.sum(xp.where(kept, a - mean, 0.0) ** 2, axis=0) / xp.where(count > 1, count - 1, xp.nan))
+
+    return {name: deviation(a) for name, a in draws.items()}
 
 
 def bootstrap(
@@ -144,34 +153,17 @@ def bootstrap(
                 "Lower `n_resamples`."
             )
         used, n = check_own_rows(subject, given), given.blocks[0].shape[-2]
-        base = (
-            np.ones(n)
-            if used.counts is None or (is_traced(used.counts) and counts is None)
-            else to_numpy(used.counts).astype(float)
-        )
+        uniform = used.counts is None or (is_traced(used.counts) and counts is None)
+        base = np.ones(n) if uniform else to_numpy(used.counts).astype(float)
         size = n * sum(table.shape[-1] for table in tables.values())
         parts = [
             _replicates(subject, given, _draw(random, base, s.stop - s.start))
             for s in progress(slices(n_resamples, size // 2), "Bootstrap")
         ]
         draws, good = jax.tree.map(lambda *a: xp.concat(a), *parts)
-        count = xp.sum(as_float(good, subject.fit.n_obs))
-
-        def spread(a: Array) -> Array:
-            mean = xp.sum(xp.where(expand(good, a), a, 0.0), axis=0) / count
-            return xp.sqrt(
-                xp.sum(xp.where(expand(good, a), a - mean, 0.0) ** 2, axis=0) / xp.where(count > 1, count - 1, xp.nan)
-            )
-
-        with np.errstate(all="ignore"):
-            errors = StandardErrors(
-                {k: spread(a) for k, a in draws.items()}, layout_of(fit), estimates, "bootstrap standard errors"
-            )
-        result = work.give(
-            Bootstrap(
-                errors, Estimates(nan_unless(good, draws), errors._layout), xp.count_nonzero(~good, axis=0), n_resamples
-            )
-        )
+        layout, n_failed = layout_of(fit), xp.count_nonzero(~good, axis=0)
+        errors = StandardErrors(_deviations(draws, good), layout, estimates, "bootstrap standard errors")
+        result = work.give(Bootstrap(errors, Estimates(nan_unless(good, draws), layout), n_failed, n_resamples))
     if not is_traced(result):
         checks.warn(result._problems())
     return result

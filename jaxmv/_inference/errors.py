@@ -24,6 +24,8 @@ from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, 
 from .sufficient import saves_work, sufficient_directions
 
 MAX_VARIABLES = 250  # The work grows with the fourth power.
+_INCOMPLETE = ("em", "pairwise")
+_AT_ONCE = 32  # Directions, at the least: each piece pays for one fit and its curvature.
 
 
 @kernel
@@ -46,7 +48,8 @@ def _directions(subject: Subject, rows: Observations | None) -> tuple[Array, Dir
 def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
     with np.errstate(all="ignore"):
         centre, (some, count) = _directions(subject, rows)
-    parts = (_sums_of_squares(centre, some(where), subject) for where in slices(count, 4 * centre.shape[-1] ** 2))
+    pieces = slices(count, 4 * centre.shape[-1] ** 2, least=_AT_ONCE)
+    parts = (_sums_of_squares(centre, some(where), subject) for where in pieces)
     variances = next(parts)
     for part in parts:
         variances = jax.tree.map(lambda a, b: a + b, variances, part)
@@ -75,16 +78,27 @@ def _why_not(fit: Any, robust: bool) -> str:
     return ""
 
 
+def _workspace(fit: Any, given: Any) -> Workspace:
+    """JAX for tracers, for a user's JAX function and on an accelerator; otherwise the host.
+
+    The formulas for incomplete rows are the host's alone, so those leave an accelerator too.
+    """
+    work = Workspace(fit.n_obs, also=(fit, given), jax_function=needs_jax(fit), uncompiled=True)
+    if needs_jax(fit) or is_traced(fit, given) or (work.xp is jnp and fit._moments.kind not in _INCOMPLETE):
+        return work
+    return Workspace(fit.n_obs, also=(fit, given), host=True)
+
+
+def _variances(subject: Subject, rows: Observations | None) -> dict[str, Array]:
+    assert subject.moments is not None
+    if rows is not None and rows.work.xp is jnp and subject.moments.kind in _INCOMPLETE:
+        return _through_weights(subject, rows)
+    return _through_moments(subject, rows)
+
+
 def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
     why = _why_not(fit, tables is not None)
-    given, kind = [table.values for table in (tables or {}).values()], fit._moments.kind
-    incomplete = kind in ("em", "pairwise")
-    by_autodiff = incomplete and (needs_jax(fit) or is_traced(fit, given, weights, counts))
-    options = {"jax_function": needs_jax(fit) or (by_autodiff and not why), "uncompiled": True}
-    work = Workspace(fit.n_obs, also=(fit, given, weights, counts), **options)
-    if work.xp is not jnp or (incomplete and not by_autodiff):
-        work = Workspace(fit.n_obs, also=(fit, given, weights, counts), host=True)
-    with work:
+    with _workspace(fit, ([table.values for table in (tables or {}).values()], weights, counts)) as work:
         subject, rows = subject_of(fit, work), None
         estimates, xp = subject.estimates(), work.xp
         if why:
@@ -93,9 +107,7 @@ def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any
             if tables is not None:
                 read = Observations.read(tables, weights, counts)
                 rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
-            variances = (
-                _through_weights(subject, rows) if rows is not None and by_autodiff else _through_moments(subject, rows)
-            )
+            variances = _variances(subject, rows)
         unsure, inflation = subject.invalid(), subject.inflation()
         errors = {
             name: xp.where(subject.fit.converged & ~unsure.get(name, np.False_), xp.sqrt(a * inflation), xp.nan)

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, namespace
+from .._backend.arrays import Array
 from .._backend.records import record, static
+from .._backend.workspace import Workspace
 from .._report.summary import Grid, Report, Summarized, figure
 
 
@@ -17,7 +18,7 @@ class Layout(NamedTuple):
     """How to print estimates: for each table, its field, its rows' labels and its columns' labels."""
 
     tables: tuple[tuple[str, Sequence[str], Sequence[str]], ...]
-    batched: bool = False
+    batched: bool = False  # Never read, but pickles hold it.
 
 
 @record
@@ -95,8 +96,10 @@ class StandardErrors(Estimates):
     def interval(self, level: float = 0.95) -> Interval:
         """Each estimate plus and minus its normal quantile times its standard error."""
         z = NormalDist().inv_cdf((1 + checks.number("level", level, 0, 1)) / 2)
-        limits = jax.tree.map(lambda a, se: namespace(a).stack([a - z * se, a + z * se]), self._estimates, self._fields)
-        return Interval(limits, self._layout)
+        with Workspace(self._fields, uncompiled=True) as work:
+            estimates, errors = work.take((self._estimates, self._fields))
+            limits = jax.tree.map(lambda a, se: work.xp.stack([a - z * se, a + z * se]), estimates, errors)
+            return Interval(work.give(limits), self._layout)
 
     def _report(self) -> Report:
         if self._why:

@@ -73,8 +73,10 @@ def _is_discrete(x: np.ndarray) -> bool:
 def _matrix_and_null(table: Table, missing: str) -> tuple[Array, Null] | None:
     """For plain rows whose null is not the normal one, or that are too wide for moments."""
     (n, p), rows = table.shape, Observations.read({"data": table}, None, None, host=True)
-    rows, how = rows.resolve(missing)
-    x = rows.values[to_numpy(rows.totals[0]) > 0]
+    how, x = "complete", rows.values
+    if not np.isfinite(x).all():
+        rows, how = rows.resolve(missing)
+        x = rows.values[to_numpy(rows.totals[0]) > 0]
     if how == "complete" and not _is_discrete(x) and not is_wide(n, p, checks.MAX_VARIABLES):
         return None
     checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")
@@ -83,6 +85,21 @@ def _matrix_and_null(table: Table, missing: str) -> tuple[Array, Null] | None:
     if how == "complete":
         return smaller_gram(x), shuffled_null(x) if _is_discrete(x) else normal_null(len(x), p)
     return standardized(pairwise_moments(x, np.ones(len(x)), np.ones(len(x)))[1])[0], shuffled_null(x)
+
+
+def _null_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
+    """For each member of a batch, the number of rows that a correlation rests on."""
+    if is_traced(moments.n_obs):
+        if n_rows is None:
+            raise TypeError("The null needs a concrete sample size: under jit, pass plain rows.")
+        return np.array(float(n_rows))
+    sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
+    if not (sizes >= 3).any():
+        raise ValueError(
+            "Parallel analysis needs the sample size, and at least 3 rows. Give `n_obs` to `Moments.from_covariance`."
+        )
+    with np.errstate(all="ignore"):  # A member of a batch without rows has NaN eigenvalues, whatever its null.
+        return np.where(sizes >= 3, sizes * (1 - holes / (sizes * moments.mean.shape[-1])) ** 2, np.nanmax(sizes))
 
 
 def parallel_analysis(
@@ -117,19 +134,7 @@ def parallel_analysis(
 
     moments = usable_moments(data, weights, counts, missing)
     p = moments.mean.shape[-1]
-    if is_traced(moments.n_obs) and size is None:
-        raise TypeError("The null needs a concrete sample size: under jit, pass plain rows.")
-    if is_traced(moments.n_obs):
-        sizes = np.array(float(size))  # type: ignore[arg-type]
-    else:  # With empty cells, a correlation rests on the rows that show both of its columns.
-        sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
-        if not (sizes >= 3).any():
-            raise ValueError(
-                "Parallel analysis needs the sample size, and at least 3 rows. "
-                "Give `n_obs` to `Moments.from_covariance`."
-            )
-        with np.errstate(all="ignore"):  # A member of a batch without rows has NaN eigenvalues, whatever its null.
-            sizes = np.where(sizes >= 3, sizes * (1 - holes / (sizes * p)) ** 2, np.nanmax(sizes))
+    sizes = _null_sizes(moments, size)
     distinct, index = np.unique(sizes, return_inverse=True)
     kept = max(min(p, round(distinct[0]) - 1), 1)
     nulls = (normal_null(n, p) if moments._coding is None else ordinal_null(n, moments._coding) for n in distinct)

@@ -17,8 +17,8 @@ def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Tab
     if frame is None and hasattr(given, "loadings"):
         given, names = given.loadings, getattr(given, "names", None)
     elif frame is not None and "variable" in frame.columns:
-        given, names = frame.drop("variable").to_native(), tuple(map(str, frame["variable"].to_list()))
-    table = read_table(given, argument, vector="column")
+        frame, names = frame.drop("variable"), tuple(map(str, frame["variable"].to_list()))
+    table = read_table(given if frame is None else frame, argument, vector="column")
     if table.index is not None and all(isinstance(name, str) for name in table.index):
         names = tuple(table.index)
     if frame is not None and (table.names or ())[-2:] == ("communality", "uniqueness"):  # From ``fit.table()``.
