@@ -23,6 +23,7 @@ from .confirmatory import Confirmatory
 from .efa import read_limits
 from .fit import FactorFit, run_fit
 from .parameters import Local, Pattern, directions, unpack
+from .woodbury import Pairs
 
 MAX_PARAMETERS = 10_000
 
@@ -101,6 +102,21 @@ def _read_pattern(pattern: Any, names: Names, width: int) -> tuple[np.ndarray, l
     )
 
 
+def _read_pairs(given: Sequence[Any], names: Names, width: int, chosen: list[int]) -> Pairs:
+    """Residual covariances, as positions among the ``chosen`` columns."""
+    pairs: list[tuple[int, int]] = []
+    for pair in given:
+        items = [] if isinstance(pair, str) or not hasattr(pair, "__iter__") else list(pair)
+        both = column_numbers(items, names, width, "residual_covariances")
+        if len(both) != 2 or both[0] == both[1] or not set(both) <= set(chosen):
+            raise ValueError(f"`residual_covariances` must hold pairs of different columns of `pattern`, not {pair!r}.")
+        first, second = sorted(map(chosen.index, both))
+        if (first, second) in pairs:
+            raise ValueError(f"`residual_covariances` has the pair {pair!r} twice.")
+        pairs.append((first, second))
+    return tuple(pairs)
+
+
 def cfa(
     data: Any,
     pattern: Any,
@@ -131,21 +147,9 @@ def cfa(
         data, weights, counts = given, None, None
     names, width = _columns_of(data)
     mask, chosen, factors = _read_pattern(pattern, names, width)
-    pairs: list[tuple[int, int]] = []
-    for pair in () if residual_covariances is None else residual_covariances:
-        both = (
-            []
-            if isinstance(pair, str) or not hasattr(pair, "__iter__")
-            else column_numbers(list(pair), names, width, "residual_covariances")
-        )
-        if len(both) != 2 or both[0] == both[1] or not set(both) <= set(chosen):
-            raise ValueError(f"`residual_covariances` must hold pairs of different columns of `pattern`, not {pair!r}.")
-        first, second = sorted(map(chosen.index, both))
-        if (first, second) in pairs:
-            raise ValueError(f"`residual_covariances` has the pair {pair!r} twice.")
-        pairs.append((first, second))
+    pairs = _read_pairs(() if residual_covariances is None else residual_covariances, names, width, chosen)
     names = names and tuple(names[j] for j in chosen)
-    free = Pattern(tuple(map(tuple, mask.tolist())), checks.flag("oblique", oblique), tuple(pairs))
+    free = Pattern(tuple(map(tuple, mask.tolist())), checks.flag("oblique", oblique), pairs)
     _check_identified(free, factors, names)
     estimator = Confirmatory(read_limits(min_uniqueness, tol, max_iter), free, checks.flag("standardize", standardize))
     subset = tuple(chosen) if len(chosen) < width else None

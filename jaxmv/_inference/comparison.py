@@ -65,14 +65,8 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
     fewer, more = (fit._recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
     if fewer >= more:
         raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
-    gap = restricted.discrepancy - full.discrepancy
-    if (
-        gap.ndim == 0
-        and not is_traced(gap)
-        and to_numpy(gap) < -1e-4
-        and not (no_theory(restricted) or no_theory(full))
-    ):
+    gap, why = restricted.discrepancy - full.discrepancy, no_theory(restricted) or no_theory(full)
+    if gap.ndim == 0 and not is_traced(gap) and to_numpy(gap) < -1e-4 and not why:
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
-    why = no_theory(restricted) or no_theory(full)
     result = compute(_test, restricted._bare(), full._bare(), df=more - fewer, valid=not why)
     return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

@@ -60,7 +60,7 @@ def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:
     joint[..., :q, :q], joint[..., q:, :q] = -rest.mT @ rest, cross[..., :steps, :]
     joint[..., :q, q:] = joint[..., q:, :q].mT
     joint += (1 + _RIDGE) * np.eye(q + steps)
-    order = np.concatenate([np.arange(steps, q), (np.arange(steps)[::-1, None] + [0, q]).ravel()])
+    order = [*range(steps, q), *(k for j in reversed(range(steps)) for k in (j, q + j))]
     pivots = diagonal(cholesky(joint.take(order, -2).take(order, -1)))
     return -2 * np.cumsum(np.log(pivots), axis=-1)[..., ::-2][..., :steps]
 

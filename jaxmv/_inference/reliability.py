@@ -77,9 +77,8 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
     keys = sign * (strongest if members is None else constant(np.array(members, dtype=float), loadings))
     assert fit._moments is not None
     covariance, correlation = fit._moments.covariance, standardized(fit._moments.covariance)[0]
-    component = eigh(stop_gradient(correlation))[1][
-        ..., -1:
-    ]  # Unlike the factors' signs, it does not depend on the rotation.
+    # Unlike the factors' signs, those of the first component do not depend on the rotation.
+    component = eigh(stop_gradient(correlation))[1][..., -1:]
     scales = xp.concat([keys, 1 - 2 * reverse * as_float(component < 0, loadings)], axis=-1)
     items = xp.sum(scales * scales, axis=-2)
 
@@ -104,8 +103,8 @@ def reliability(fit: FactorFit, *, reverse: bool = True) -> Reliability:
     With ``reverse``, an item whose loading is negative is reverse-keyed first; for the total, one whose first
     principal component is, as by psych's ``check.keys``.
 
-    From polychoric correlations these
-    are the reliabilities of the latent variables' sum ("ordinal alpha"), which exceed those of the codes' sum.
+    From polychoric correlations these are the reliabilities of the latent variables' sum ("ordinal alpha"), which
+    exceed those of the codes' sum.
     """
     if not isinstance(fit, FactorFit):
         raise TypeError(f"`fit` must be the result of `efa` or `cfa`, not {type(fit).__name__}.")

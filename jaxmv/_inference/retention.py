@@ -88,6 +88,11 @@ def _velicer(correlation: np.ndarray, most: int) -> np.ndarray:
     return result
 
 
+def _fit_of_rows(rows: Observations, estimator: Exploratory, missing: str, counts: Any) -> FactorFit:
+    weights, counts = (a if a is None else rows.work.array(a) for a in (rows.weights, counts))
+    return quiet_fit(Table(rows.values), estimator, missing, weights, counts)
+
+
 def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, folds: np.ndarray) -> float:
     """The folds are one batch of fits, each with counts of zero on its own rows."""
     x, weights = rows.values, np.ones(len(folds)) if rows.totals[0] is None else rows.totals[0]
@@ -99,11 +104,34 @@ def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, f
             scores = -np.where(np.isnan(x), 0, terms).sum(axis=1) / 2
         else:
             counts = train * (1.0 if rows.counts is None else rows.work.array(rows.counts))
-            fits = quiet_fit(
-                x, estimator, missing, None if rows.weights is None else rows.work.array(rows.weights), counts
-            )
-            scores = fits.model.log_prob(x)[folds, np.arange(len(x))]
+            scores = _fit_of_rows(rows, estimator, missing, counts).model.log_prob(x)[folds, np.arange(len(x))]
     return float(scores @ weights / (weights @ ~np.isnan(x).all(axis=1)))
+
+
+def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, missing: str, seed: Any) -> np.ndarray:
+    """The p-value, the BIC and the held-out likelihood of ML fits with up to ``most`` factors."""
+    n, p = float(moments.n_obs), len(moments.mean)
+    tests, bic, held_out = result = np.full((3, most + 1), np.nan)
+    if rows is not None:
+        folds = assign_folds(np.arange(len(rows.values)), _FOLDS, checks.generator(seed))
+        held_out[0] = _held_out(rows, None, missing, folds)
+    for m in progress(range(1, min(most, most_factors(p)) + 1), "Fits"):
+        estimator = Exploratory(Limits(), None, None, None, "ml", m, True)
+        if rows is not None and moments.kind == "em":
+            fit = _fit_of_rows(rows, estimator, missing, rows.counts)
+        else:
+            fit = quiet_fit(moments, estimator, missing)
+        indices = fit.goodness_of_fit()
+        tests[m], bic[m] = indices.p_value, indices.bic
+        if m == 1:  # No factors is the baseline model of any fit.
+            tests[0] = chi_square_tail(indices.baseline_chi_square, indices.baseline_df)
+            independent = -np.sum(np.log(2 * math.pi * (1 - 1 / n) * moments.covariance.diagonal()) + 1) / 2
+            if rows is not None and fit._full_information:
+                independent = rows.resolve(missing)[0].incomplete.independent
+            bic[0] = bic[1] + 2 * n * (fit._log_likelihood - independent) - p * math.log(n)
+        if rows is not None:
+            held_out[m] = _held_out(rows, estimator, missing, folds)
+    return result
 
 
 def _best(values: np.ndarray) -> int | None:
@@ -144,30 +172,9 @@ def suggest_n_factors(
     left = p - np.concatenate([[0], np.cumsum(parallel.eigenvalues)[:-1]])
     kaiser = np.maximum(left / (p - np.arange(found)) * (1 + math.sqrt(p / n)) ** 2, 1)
 
-    tests, bic, held_out = np.full((3, most + 1), np.nan)
-    if rows is not None:
-        rows = rows.resolve("listwise")[0] if missing == "listwise" else rows
-        folds = assign_folds(np.arange(len(rows.values)), _FOLDS, checks.generator(seed))
-        held_out[0] = _held_out(rows, None, missing, folds)
-    for m in progress(range(1, min(most, most_factors(p)) + 1), "Fits"):
-        estimator = Exploratory(Limits(), None, None, None, "ml", m, True)
-        fit: FactorFit
-        if rows is not None and moments.kind == "em":
-            fit = quiet_fit(
-                Table(rows.values), estimator, missing, *(a if a is None else work.array(a) for a in (weights, counts))
-            )
-        else:
-            fit = quiet_fit(moments, estimator, missing)
-        indices = fit.goodness_of_fit()
-        tests[m], bic[m] = indices.p_value, indices.bic
-        if m == 1:  # No factors is the baseline model of any fit.
-            tests[0] = chi_square_tail(indices.baseline_chi_square, indices.baseline_df)
-            independent = -np.sum(np.log(2 * math.pi * (1 - 1 / n) * moments.covariance.diagonal()) + 1) / 2
-            if rows is not None and fit._full_information:
-                independent = rows.resolve(missing)[0].incomplete.independent
-            bic[0] = bic[1] + 2 * n * (fit._log_likelihood - independent) - p * math.log(n)
-        if rows is not None:
-            held_out[m] = _held_out(rows, estimator, missing, folds)
+    if rows is not None and missing == "listwise":
+        rows = rows.resolve(missing)[0]
+    tests, bic, held_out = _likelihood_rules(moments, rows, most, missing, seed)
 
     velicer, passed = _velicer(moments.correlation, most), np.flatnonzero(tests > _LEVEL)
     choices = {

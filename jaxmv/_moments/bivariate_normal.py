@@ -11,6 +11,8 @@ from scipy.special import erfcx, ndtr, owens_t
 
 Floats = NDArray[np.float64]
 
+FAR = 50.0  # Stands for an infinite threshold: the quantile of the smallest float64 is −38.5.
+
 # Gauss-Legendre rules, each with the largest |ρ| at which it takes Sheppard's integral to within 1e-15.
 _SHEPPARD_RULES = [(0.3, leggauss(6)), (0.75, leggauss(12)), (0.925, leggauss(20))]
 _RECTANGLE_RULE = leggauss(40)

@@ -33,14 +33,14 @@ class Coding:
 
     @classmethod
     def of(cls, categories: Sequence[np.ndarray], thresholds: Sequence[np.ndarray]) -> "Coding":
-        from scipy.special import ndtr
+        from .bivariate_normal import FAR, category_moments  # It brings scipy.special.
 
         sizes = tuple(map(len, categories))
         codes, cuts, centres = np.full((3, len(sizes), max(1, *sizes)), np.nan)
         for j in np.flatnonzero(sizes).tolist():
-            edges = np.concatenate([[-np.inf], thresholds[j], [np.inf]])
+            edges = np.concatenate([[-FAR], thresholds[j], [FAR]])
             codes[j, : sizes[j]], cuts[j, : sizes[j] - 1] = categories[j], thresholds[j]
-            centres[j, : sizes[j]] = -np.diff(np.exp(-(edges**2) / 2)) / np.sqrt(2 * np.pi) / np.diff(ndtr(edges))
+            centres[j, : sizes[j]] = np.clip(category_moments(edges)[1], edges[:-1], edges[1:])
         return cls(codes, cuts, centres, sizes)
 
     def thresholds(self, names: Names) -> Thresholds:

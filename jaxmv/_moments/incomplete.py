@@ -216,25 +216,25 @@ def expectation(rows: Incomplete, mean: Array, covariance: Array) -> tuple[Array
     return first, symmetric(scatter + spread), -deviance / 2 - jacobian
 
 
-def pack(mean: Array, scatter: Array) -> Array:
+def _pack(mean: Array, scatter: Array) -> Array:
     xp = namespace(mean)
     return xp.concat([mean, xp.reshape(scatter, (*scatter.shape[:-2], -1))], axis=-1)
 
 
-def unpack(state: Array, p: int) -> tuple[Array, Array]:
+def _unpack(state: Array, p: int) -> tuple[Array, Array]:
     return state[..., :p], symmetric(namespace(state).reshape(state[..., p:], (*state.shape[:-1], p, p)))
 
 
-def em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
+def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
     rows, warm, parameters = inputs
-    mean, covariance = unpack(state, rows.scale.shape[-1])
+    mean, covariance = _unpack(state, rows.scale.shape[-1])
     penalty: Any = 0.0
     if restrict is not None:
         units = outer(rows.scale, rows.scale)
         covariance, penalty, warm = restrict(covariance * units, warm, parameters)
         covariance = covariance / units
     mean, scatter, log_likelihood = expectation(rows, mean, covariance)
-    return pack(mean, scatter), log_likelihood, penalty, warm
+    return _pack(mean, scatter), log_likelihood, penalty, warm
 
 
 @kernel
@@ -258,18 +258,18 @@ def maximize(
     p, units = rows.scale.shape[-1], outer(rows.scale, rows.scale)
     inputs = stop_gradient((rows, parameters))
     mean, scatter = start or first_step(rows)
-    state = stop_gradient(pack((mean - rows.centre) / rows.scale, scatter / units))
+    state = stop_gradient(_pack((mean - rows.centre) / rows.scale, scatter / units))
 
     def step(state: Array, warm: Any) -> tuple[Array, Array, Any]:
-        state, log_likelihood, penalty, warm = em_step(restrict, state, (inputs[0], warm, inputs[1]))
+        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], warm, inputs[1]))
         return state, log_likelihood - penalty / 2, warm
 
     tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
     found = fixed_point(step, state, stop_gradient(warm), tol, _MAX_ITER)
     live = (rows, found.warm, parameters)
-    state = as_fixed_point(found.x, live, lambda state, inputs: em_step(restrict, state, inputs)[0])
-    mean, scatter = unpack(state, p)
-    log_likelihood = em_step(restrict, state, live)[1]
+    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
+    mean, scatter = _unpack(state, p)
+    log_likelihood = _em_step(restrict, state, live)[1]
     return Completed(
         rows.centre + mean * rows.scale,
         scatter * units,

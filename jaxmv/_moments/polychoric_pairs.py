@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import xlogy
 
-from .bivariate_normal import Floats, category_moments, excess, interval, log_rectangle
+from .bivariate_normal import FAR, Floats, category_moments, excess, interval, log_rectangle
 from .correlation_search import BATCH_CELLS, ROUNDING, UNLIKE_MARGIN, Indices, maximise
 
-_FAR = 50.0  # Stands for infinity: the quantile of the smallest float64 is −38.5.
 _SMALL_CELL = 1e-8  # A difference of distribution functions has fewer than seven digits below this.
 _TAIL_BATCH = 512
 _BITWISE_CELLS = 64  # Larger tables are faster to count a row at a time.
@@ -30,7 +29,7 @@ class _Stack:
 
     def __init__(self, margins: Sequence[Margin]) -> None:
         self.codes, self.k = [margin.codes for margin in margins], len(margins[0].thresholds) + 1
-        self.edges = np.array([[-_FAR, *margin.thresholds, _FAR] for margin in margins]).T
+        self.edges = np.array([[-FAR, *margin.thresholds, FAR] for margin in margins]).T
 
     @cached_property
     def members(self) -> NDArray[np.uint64]:
@@ -49,7 +48,7 @@ def polychoric_pairs(margins: Sequence[Margin], pairs: Indices, weights: Floats 
     stacks, places = {}, np.empty(len(margins), np.intp)
     for size in np.unique(sizes):
         numbers = np.flatnonzero(sizes == size)
-        stacks[size], places[numbers] = _Stack([margins[j] for j in numbers]), np.arange(len(numbers))
+        stacks[size], places[numbers] = _Stack([margins[j] for j in numbers.tolist()]), np.arange(len(numbers))
     base = sizes.max() + 1
     correlations, shapes = np.empty(pairs.shape[1]), sizes[pairs[0]] * base + sizes[pairs[1]]
     for shape in np.unique(shapes):

@@ -92,9 +92,8 @@ def _by_secants(x: Array, df: Array, probability: Array) -> Array:
 
     spread = xp.sqrt(at_least(4 * x - 2 * df, 2 * df) + 4 * z * z) - 2 * z
     start = at_least(x - df - z * spread, 0.0)
-    return while_any(lambda state: state[0] < _SECANTS, step, (full((), 0, x), start, start, x * xp.nan, -1 / spread))[
-        1
-    ]
+    first = full((), 0, x), start, start, x * xp.nan, -1 / spread
+    return while_any(lambda state: state[0] < _SECANTS, step, first)[1]
 
 
 def noncentrality(statistic: Array, df: Array, probability: Array) -> Array:

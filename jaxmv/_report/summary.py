@@ -132,12 +132,12 @@ def _html_table(grid: Grid) -> str:
 
 
 def as_html(report: Report) -> str:
-    plain, flagged = "margin:0.3em 0", "margin:0.6em 0;border-left:4px solid #d55e00;padding-left:0.6em"
+    normal, flagged = "margin:0.3em 0", "margin:0.6em 0;border-left:4px solid #d55e00;padding-left:0.6em"
     body = "".join(
         [
             *(_element("p", problem, flagged) for problem in report.problems),
-            _element("p", report.title, f"{plain};font-weight:600"),
-            *(_html_table(part) if isinstance(part, Grid) else _element("p", part, plain) for part in report.parts),
+            _element("p", report.title, f"{normal};font-weight:600"),
+            *(_html_table(part) if isinstance(part, Grid) else _element("p", part, normal) for part in report.parts),
         ]
     )
     # The classes keep a notebook from typesetting a name between dollar signs as mathematics.

@@ -32,11 +32,9 @@ def by_factor(matrix: Any, labels: Any) -> dict[str, Any]:
 def rotation_problems(converged: Any, collapsed: Any) -> list[str]:
     if collapsed:
         return ["The rotation collapsed: its factors became almost identical. Try another criterion or fewer factors."]
-    return (
-        []
-        if converged
-        else ["The rotation did not converge. If the rows differ much in size, normalise or standardise."]
-    )
+    if not converged:
+        return ["The rotation did not converge. If the rows differ much in size, normalise or standardise."]
+    return []
 
 
 @record

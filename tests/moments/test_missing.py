@@ -70,6 +70,14 @@ def test_a_monotone_pattern_has_andersons_closed_form():
         assert_allclose(found.mean[member], means[1] + (means[0] - means[1][:2]) @ slopes, atol=1e-7)
 
 
+def test_gradients_pass_through_a_common_pattern(torch):
+    x, direction = monotone(60), simulate(60, 4, 1, seed=3)
+    tensor = torch.tensor(x, requires_grad=True)
+    mv.moments(tensor).covariance[0, 3].backward()
+    expected = finite_differences(lambda t: mv.moments(x + t * direction).covariance[0, 3], 1e-2)[0]
+    assert_allclose((tensor.grad.numpy() * direction).sum(), expected, rtol=1e-4)
+
+
 def test_common_and_rare_patterns_add_up_to_the_likelihood_of_their_rows():
     x = with_holes(monotone(150), 0.05)
     fit = mv.efa(x, 1)
