@@ -33,7 +33,7 @@ from .._backend.derivatives import stop_gradient
 from .._backend.linalg import inverse, inverse_factor, log_det
 from .._numerics.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins
-from .patterns import Plan, empty_first
+from .patterns import Plan, by_count, empty_first
 from .patterns import plan_for as plan_for
 
 _MAX_ITER = 2000
@@ -151,19 +151,23 @@ def _conditional(mean: Array, precision: Array, group: _Group) -> tuple[Array, A
     return group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p), covariances, pairs, log_dets
 
 
-def conditional_rows(z: Array, covariance: Array, empty: np.ndarray, size: int = 1) -> Iterator[tuple[slice, Any]]:
-    """``_conditional`` of centred rows that hold NaN, a few at a time, as if each took ``size`` numbers."""
+def conditional_rows(z: Array, covariance: Array, empty: np.ndarray, size: int = 1) -> Iterator[tuple[np.ndarray, Any]]:
+    """Row numbers and ``_conditional`` of centred rows that hold NaN, a few at a time, as if each took ``size``."""
     xp, precision = namespace(z), inverse(covariance)
-    cells = constant(empty_first(empty), z)
-    holes = xp.take_along_axis(as_float(xp.isnan(z), z), cells, axis=-1)
-    z, zero = xp.where(xp.isnan(z), 0.0, z), xp.zeros_like(precision[..., 0])
-    for s in slices(z.shape[-2], max(size, cells.shape[-1] ** 2)):
-        yield s, _conditional(zero, precision, _Group(z[..., s, :], None, cells[..., s, :], holes[..., s, :]))
+    counts = empty.sum(axis=-1).reshape(-1, empty.shape[-2]).max(axis=0, initial=1)
+    for rows in by_count(z, counts):
+        for s in slices(len(rows), max(size, counts[rows].max() ** 2)):
+            some, cells = xp.take(z, constant(rows[s], z), axis=-2), constant(empty_first(empty[..., rows[s], :]), z)
+            holes = xp.take_along_axis(as_float(xp.isnan(some), z), cells, axis=-1)
+            group = _Group(xp.where(xp.isnan(some), 0.0, some), None, cells, holes)
+            yield rows[s], _conditional(xp.zeros_like(precision[..., 0]), precision, group)
 
 
 def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
     """Centred rows with each empty cell replaced by its expectation given the rest of its row."""
-    return namespace(z).concat([found[0] for _, found in conditional_rows(z, covariance, empty)], axis=-2)
+    pieces = ((rows, found[0]) for rows, found in conditional_rows(z, covariance, empty))
+    xp, (numbers, parts) = namespace(z), zip(*pieces, strict=True)
+    return xp.take(xp.concat(parts, axis=-2), constant(np.argsort(np.concatenate(numbers)), z), axis=-2)
 
 
 def _group_sums(mean: Array, precision: Array, group: _Group) -> tuple[Array, ...]:

@@ -31,8 +31,9 @@ def _common_patterns(empty: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
     return [rows[which == pattern] for pattern in largest if counts[pattern] >= 2 * empty.shape[1]]
 
 
-def _by_count(counts: np.ndarray, ratio: float) -> list[np.ndarray]:
-    """Rows that lack as many cells, within a ``ratio``. A row that is padded to k cells costs k² numbers."""
+def by_count(x: Array, counts: np.ndarray) -> list[np.ndarray]:
+    """Rows of ``x`` that lack about as many cells, and at least one. A row that is padded to k costs k² numbers."""
+    ratio = 3 if is_jax(x) else 1.2  # JAX compiles each group.
     tally, groups = np.bincount(counts), []
     sizes = np.flatnonzero(tally[1:])[::-1] + 1
     while len(sizes):
@@ -43,7 +44,7 @@ def _by_count(counts: np.ndarray, ratio: float) -> list[np.ndarray]:
     return groups
 
 
-def _plan(empty: np.ndarray, ratio: float) -> Plan:
+def _plan(x: Array, empty: np.ndarray) -> Plan:
     if empty.ndim > 2:
         return Plan(None, [], [(None, empty_first(empty))])
     counts = empty.sum(axis=-1)
@@ -51,10 +52,9 @@ def _plan(empty: np.ndarray, ratio: float) -> Plan:
     complete, common = np.flatnonzero(counts == 0), _common_patterns(empty, np.flatnonzero(counts))
     for rows in common:
         counts[rows] = 0
-    return Plan(complete, common, [(rows, empty_first(empty[rows])) for rows in _by_count(counts, ratio)])
+    return Plan(complete, common, [(rows, empty_first(empty[rows])) for rows in by_count(x, counts)])
 
 
 def plan_for(x: Array, empty: np.ndarray) -> Plan:
     """The plan for a mask of empty cells, with its indices beside ``x``."""
-    ratio = 3 if is_jax(x) else 1.2  # JAX compiles each group.
-    return jax.tree.map(lambda index: constant(index, x), _plan(empty, ratio))
+    return jax.tree.map(lambda index: constant(index, x), _plan(x, empty))

@@ -78,6 +78,18 @@ def test_gradients_pass_through_a_common_pattern(torch):
     assert_allclose((tensor.grad.numpy() * direction).sum(), expected, rtol=1e-4)
 
 
+def test_new_rows_are_completed_in_their_own_order_however_many_cells_they_lack():
+    x = with_holes(simulate(900, 24, 2), 0.05)
+    x[5], x[7, 2:] = np.nan, np.nan
+    fit, moments = mv.cca(x[:, :20], x[:, 20:], 1), mv.moments(x)
+    variates = fit.transform(x[:, :20])
+    assert np.isnan(variates[5]).all()
+    for row in (0, 7, 899):
+        seen = np.flatnonzero(~np.isnan(x[row, :20]))
+        slopes = np.linalg.solve(moments.covariance[np.ix_(seen, seen)], moments.covariance[seen, :20])
+        assert_allclose(variates[row], (x[row] - moments.mean)[seen] @ slopes @ fit.x_weights, atol=1e-6)
+
+
 def test_common_and_rare_patterns_add_up_to_the_likelihood_of_their_rows():
     x = with_holes(monotone(150), 0.05)
     fit = mv.efa(x, 1)
