@@ -1,7 +1,7 @@
 """Compilation and control flow. JAX traces these once; other libraries run them, and skip finished work."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
@@ -223,54 +223,40 @@ def sum_over_rows(function: Callable[[Any], T], rows: Any, size: int) -> T:
 def best_of_starts(
     run: Callable[[Any, Array], T],
     given: Any,
-    starts: Callable[[Any, Array], Array],
-    counts: Sequence[int],
-    suspect: Callable[[T], Sequence[Array]],
+    count: int,
+    suspect: Callable[[T], Array],
     better: Callable[[T, T], Array],
 ) -> T:
-    """Run from start 0 and then, for each of the rising ``counts``, up to that many starts where that is in doubt.
+    """``run(given, numbers)`` from start 0 and then, for the members whose result is ``suspect``, from ``count``.
 
-    ``starts(given, numbers)`` makes the starts, and ``suspect(first result)`` gives a mask of members for each
-    count. JAX takes starts in turn, which compiles the solver once; other libraries take them as a batch, which
-    pays Python's overhead once.
+    JAX takes starts in turn, which compiles the solver once; other libraries take them as a batch, which pays
+    Python's overhead once.
     """
     like = first_array(given)
-    xp, zero = namespace(like), arange(1, like)
-
-    def run_number(given: Any, number: Array) -> T:
-        return run(given, starts(given, number))
-
-    if not counts:
-        return run_number(given, zero)
-    if xp is jnp:
-        traced = jax.jit(run_number)
+    zero = arange(1, like)
+    if count == 1:
+        return run(given, zero)
+    if is_jax(like):
+        traced = jax.jit(run)
 
         def again(state: tuple[Array, Array, T]) -> tuple[Array, Array, T]:
-            number, wanted, best = state
+            number, doubted, best = state
             result = traced(given, number)
-            for count, mask in zip(counts, suspect(result), strict=True):
-                wanted = jnp.where(mask & (number == 0), count, wanted)
-            keep = (number == 0) | (number < wanted) & better(result, best)
-            return number + 1, wanted, select(keep, result, best)
+            doubted = jnp.where(number == 0, suspect(result), doubted)
+            return number + 1, doubted, select((number == 0) | doubted & better(result, best), result, best)
 
         blank = jax.tree.map(jnp.zeros_like, traced.eval_shape(given, zero))
-        return while_any(lambda s: s[0] < s[1], again, (zero, jnp.ones(like.shape[0], zero.dtype), blank))[2]
+        return while_any(lambda s: s[1] & (s[0] < count), again, (zero, jnp.ones(like.shape[0], bool), blank))[2]
 
-    def restart(first: int, stop: int, part: tuple[Any, T]) -> T:
+    def restart(part: tuple[Any, T]) -> T:
         given, best = part
         members = first_array(best).shape[0]
-        jobs = arange(members * (stop - first), like)
-        results = run_number(take_members(given, jobs % members), first + jobs // members)
+        jobs = arange(members * (count - 1), like)
+        results = run(take_members(given, jobs % members), 1 + jobs // members)
         for start in range(0, jobs.shape[0], members):
             result = jax.tree.map(lambda a, s=start: a[s : s + members, ...], results)
             best = select(better(result, best), result, best)
         return best
 
-    best, done = run_number(given, zero), 1
-    masks = suspect(best)
-    for stage, (count, mask) in enumerate(zip(counts, masks, strict=True)):
-        later = masks[stage + 1 :]
-        if later and not perhaps(mask ^ later[0]):  # The same members go on, so both stages make one batch.
-            continue
-        best, done = for_members(mask, partial(restart, done, count), (given, best), best), count
-    return best
+    first = run(given, zero)
+    return for_members(suspect(first), restart, (given, first), first)

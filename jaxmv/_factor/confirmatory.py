@@ -70,7 +70,7 @@ def _start_table(pattern: Pattern) -> np.ndarray:
     return table
 
 
-def _search(pattern: Pattern, n_starts: tuple[int, ...], given: tuple[Array, ...], limits: tuple[Any, Any]) -> Minimum:
+def _search(pattern: Pattern, n_starts: int, given: tuple[Array, ...], limits: tuple[Any, Any]) -> Minimum:
     xp, which, p = namespace(given[0]), directions(pattern), pattern.shape[0]
 
     def evaluate(given: tuple[Array, ...], theta: Array, warm: None, accuracy: Array) -> Point:
@@ -92,16 +92,14 @@ def _search(pattern: Pattern, n_starts: tuple[int, ...], given: tuple[Array, ...
         steep = held & Likelihood.steep(point.gradient * lower, lower / point.unit, lower)
         return xp.where(steep, xp.minimum(xp.maximum(lower / 10, given[3]), lower), lower)
 
-    def run(given: tuple[Array, ...], theta: Array) -> Minimum:
+    def run(given: tuple[Array, ...], numbers: Array) -> Minimum:
+        theta = given[1] * xp.take(constant(_start_table(pattern), given[1]), numbers, axis=0)
         return minimize(Problem(evaluate, direction, relax), given, theta, given[2], None, None, *limits)
 
-    def starts(given: tuple[Array, ...], numbers: Array) -> Array:
-        return given[1] * xp.take(constant(_start_table(pattern), given[1]), numbers, axis=0)
+    def suspect(found: Minimum) -> Array:
+        return ~found.converged | xp.any(found.at_bound, axis=-1)
 
-    def suspect(found: Minimum) -> list[Array]:
-        return [~found.converged | xp.any(found.at_bound, axis=-1)]
-
-    return best_of_starts(run, given, starts, n_starts, suspect, improves)
+    return best_of_starts(run, given, n_starts, suspect, improves)
 
 
 def _newton_step(pattern: Pattern, start: Array, frozen: tuple[Array, Array]) -> Step:
@@ -166,7 +164,7 @@ class Confirmatory(Estimator):
         lower, least = (
             xp.concat([unbounded[..., :first], a, unbounded[..., first + p :]], axis=-1) for a in (floor, least)
         )
-        search = partial(_search, pattern, (_N_STARTS,) if warm is None else ())
+        search = partial(_search, pattern, _N_STARTS if warm is None else 1)
         size = 16 * guess.shape[-1] ** 2
         found = over_members(search, ones.shape[:-1], (frozen, guess, lower, least), limits.stopping(frozen), size)
 
