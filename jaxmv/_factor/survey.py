@@ -31,7 +31,7 @@ from .objectives import Objective, Spectrum, matrix_of
 SURVEYED_UP_TO = 150
 """Variables. With more, local optima are rare."""
 
-_STEPS = 36
+_STEPS = 44
 _STILL = 4  # Steps before x moves, in which each basis finds the variables that its start has made strong.
 _MOMENTUM = 0.6
 _RATE = 1.8  # Stable with that momentum, since 1 − h bounds the sum of a row of the expected Hessian.

@@ -286,9 +286,10 @@ class Observations:
 
     def check_variances(self, variance: np.ndarray, n_obs: Any, *, constant: bool = False) -> None:
         """Raise where one concrete data set has no usable correlations."""
-        if not constant and not float(to_numpy(n_obs)) >= 2 - 1e-6:
+        if not float(to_numpy(n_obs)) >= (1 if constant else 2) - 1e-6:
             what = "rows" if self.weights is None and self.counts is None else "complete rows with weight"
-            raise ValueError(f"`{next(iter(self.tables))}` has fewer than 2 {what}, so it has no correlations.")
+            lack = f"no {what}" if constant else f"fewer than 2 {what}, so it has no correlations"
+            raise ValueError(f"`{next(iter(self.tables))}` has {lack}.")
         self.refuse(
             ~np.isfinite(variance), "{argument} has no finite variance in {columns}. Check its values and weights."
         )
