@@ -4,18 +4,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._backend.control import for_members, over_members, select, when
+from .._backend.control import best_of_starts, for_members, over_members, perhaps, select, when
 from .._backend.derivatives import change, implicit, stop_gradient
 from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
+from .._numerics.bounded import Minimum, improves
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Given, Plan, is_dense, resolved, solve_profiled
+from .profiled import RUNAWAY, Given, Plan, is_dense, resolved, rests_on_few, solve_profiled
 from .sensitivity import Conditions, newton_step
 from .shortcut import shortcut
 from .survey import SURVEYED_UP_TO, n_starts, survey
 
 FLOOR = 0.005
+_NEAR_DUPLICATE = 0.05  # A uniqueness, as a share.
 _SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
 
 
@@ -97,7 +99,7 @@ def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Arr
         return xp.ones_like(variances) * (1.0 if method.objective is Likelihood else 0.5)
     if not dense:  # The best single predictor stands in for all of them, and still finds near duplicates.
         squares = operator.matrix * operator.matrix / variances[..., None, :]
-        return at_least(1 - xp.max(xp.where(eye(p, squares) > 0, 0.0, squares), axis=-1) / variances, FLOOR)
+        return at_least(1 - xp.max(xp.where(eye(p, squares) > 0, 0.0, squares), axis=-1) / variances, 1e-4)
     ridge = epsilon(variances) ** 0.7
     factor = inverse_factor(operator.matrix + eye(p, variances) * (ridge * variances)[..., None])
     shares = 1 / (xp.sum(factor * factor, axis=-2) * variances)
@@ -106,34 +108,55 @@ def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Arr
     return xp.where(shares > 16 * p * ridge, shares, 0.5)
 
 
-def _starting_point(method: Method, plan: Plan, surveyed: bool, given: Given, tol: Any) -> Given:
+def _starting_point(method: Method, plan: Plan, searched: bool, given: Given, tol: Any) -> Given:
     """From the caller's start or a first guess: the shortcut's answer where it has one, and else the survey's."""
     xp, operator, loadings = namespace(given.x), given.operator, given.loadings
     objective, m, p = plan.objective, plan.m, given.x.shape[-1]
+    surveyed = searched and p <= SURVEYED_UP_TO
 
     def guess() -> Array:
         return objective.variables(_first_guess(method, operator, m, plan.dense) * operator.diagonal)
 
     x = guess() if loadings is None else when(~xp.all(xp.isfinite(given.x), axis=-1), guess, given.x)
-    x = xp.maximum(x, given.lower)
+    floored = xp.maximum(x, given.lower)
     if not isinstance(operator, Dense):
-        return given._replace(x=x)
-    problem = (operator.matrix, x, given.lower)
-    if p in _SHORTCUT_SIZES:
-        found, useful = shortcut(objective, m, *problem, loadings, tol)
-        if surveyed:
-            x, loadings = for_members(~useful, lambda part: survey(objective, m, *part), problem, found)
-        else:
-            x, loadings = select(useful, found, (x, xp.zeros_like(found[1]) if loadings is None else loadings))
-    elif surveyed:
-        x, loadings = survey(objective, m, *problem)
+        return given._replace(x=floored)
+
+    def explore(part: tuple[Array, ...]) -> tuple[Array, Array]:
+        matrix, x, lower, least = part
+        # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
+        lower = xp.maximum(xp.minimum(x, lower), least)
+        return survey(objective, m, matrix, xp.maximum(x, lower), lower)
+
+    problem = (operator.matrix, x, given.lower, given.least)
+    if p not in _SHORTCUT_SIZES:
+        x, loadings = explore(problem) if surveyed else (floored, loadings)
+        return given._replace(x=x, loadings=loadings)
+    found, useful = shortcut(objective, m, operator.matrix, floored, given.lower, loadings, tol)
+    if surveyed:  # Near duplicates hold a factor firmly, whether or not it would be of more use elsewhere.
+        doubles = xp.any(objective.uniquenesses(found[0]) < _NEAR_DUPLICATE * given.variances, axis=-1)
+        x, loadings = for_members(~useful | doubles, explore, problem, found)
+    else:
+        x, loadings = select(useful, found, (floored, xp.zeros_like(found[1]) if loadings is None else loadings))
     return given._replace(x=x, loadings=loadings)
 
 
-def _solve(method: Method, plan: Plan, surveyed: bool, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
+def _from_start(plan: Plan, limits: tuple[Any, Any], given: Given, numbers: Array) -> Minimum:
+    """Start 0 is as given. That favours near duplicates, and start 1 favours no variable."""
+    xp, later = namespace(numbers), (numbers > 0)[:, None]
+    if perhaps(later):
+        loadings = None if given.loadings is None else xp.where(later[..., None], 0.0, given.loadings)
+        given = given._replace(
+            x=xp.where(later, plan.objective.variables(given.variances / 2), given.x), loadings=loadings
+        )
+    return solve_profiled(plan, given, limits)
+
+
+def _solve(method: Method, plan: Plan, searched: bool, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
     if plan.iterated:
-        given = _starting_point(method, plan, surveyed, given, limits[0])
-    found = solve_profiled(plan, given, limits)
+        given = _starting_point(method, plan, searched, given, limits[0])
+    twice = searched and not plan.dense and isinstance(given.operator, Dense)
+    found = best_of_starts(partial(_from_start, plan, limits), given, 1 + twice, partial(rests_on_few, plan), improves)
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
@@ -158,14 +181,14 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         guess, lower, least = (objective.variables(a) for a in (guess, floor, least))
     else:
         lower = least = -RUNAWAY * variances
-    surveyed = method.bounded and p <= SURVEYED_UP_TO and (start is None or start.heywood is None)
+    searched = method.bounded and (start is None or start.heywood is None)
     plan = Plan(objective, m, dense, method.iterated)
     k, x, at_bound, converged, n_iter, value = over_members(
-        partial(_solve, method, plan, surveyed),
+        partial(_solve, method, plan, searched),
         variances.shape[:-1],
         Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
         stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),
-        max(4 * m * p * p if dense else 64 * m * p, surveyed * 4 * n_starts(p) * m * p),
+        max(4 * m * p * p if dense else 64 * m * p, searched * 4 * n_starts(p) * m * p),
     )
 
     if not method.iterated:

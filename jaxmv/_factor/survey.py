@@ -107,7 +107,9 @@ def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Arra
     matrix, x, lower, leading = given
     xp, (members, m, p) = namespace(x), leading.shape
     multipliers, bases = (constant(table, x) for table in _starts(p, m))
-    x = objective.variables(objective.uniquenesses(x[:, None, None, :]) * multipliers[:, None, :])
+    guess, number = objective.uniquenesses(x[:, None, :]), arange(multipliers.shape[0], x)[:, None]
+    neutral = xp.maximum(guess, diagonal(matrix)[:, None, :] / 2)  # It favours no near duplicates.
+    x = objective.variables(xp.where(number % 8 == 4, neutral, guess) * multipliers)[:, :, None, :]
     basis = xp.concat([leading[:, None, ...], xp.broadcast_to(bases, (members, *bases.shape))], axis=1)
     x, basis = _descend(objective, matrix, x, basis, lower[:, None, None, :])
 
@@ -116,7 +118,7 @@ def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Arra
     diagonals = objective.diagonal(x[..., 0, :], diagonal(matrix)[:, None, :])
     value = objective.value(x[..., 0, :], diagonals, Spectrum(values, basis, values > 0))
     handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)
-    value = xp.where(arange(x.shape[1], x) > 0, value + handicap, value)
+    value = xp.where(number[:, 0] > 0, value + handicap, value)
     best = xp.argmin(xp.where(xp.isfinite(value), value, xp.inf), axis=-1)[:, None, None, None]
     loadings = (rotation * xp.sqrt(at_least(values, 0.0))[..., None, :]).mT @ basis / objective.scale_and_shift(x)[0]
     x, loadings = (xp.take_along_axis(a, best, axis=1)[:, 0, ...] for a in (x, loadings))

@@ -206,6 +206,19 @@ def test_too_few_iterations_are_reported():
         assert not mv.efa(rows("holzinger"), 3, max_iter=2).converged
 
 
+@pytest.mark.parametrize("p", [48, 120, 200, 420])
+def test_near_duplicates_do_not_take_a_factor_that_is_of_more_use_elsewhere(p):
+    """A factor for the pair gains −log(1 − r²) = 4.6, and each true one far more, so the truth bounds the optimum."""
+    loadings = 0.85 * (np.arange(p)[:, None] % 3 == np.arange(3))
+    loadings[1] = loadings[0]
+    truth = mv.FactorModel(loadings, np.full(p, 1 - 0.85**2))
+    correlation = truth.covariance.copy()
+    correlation[0, 1] = correlation[1, 0] = 0.995
+    given = mv.Moments.from_covariance(correlation)
+    with quietly():
+        assert mv.efa(given, 3).discrepancy <= mv.discrepancy(truth, given)
+
+
 def test_a_warm_start_reaches_the_same_fit_sooner():
     x = rows("bfi_complete")
     earlier, cold = mv.efa(x, 5, rotation="oblimin", standardize=False), mv.efa(x[5:], 5)
