@@ -1,5 +1,7 @@
 """Implicit derivatives against finite differences of the NumPy route, which never runs the derivative code."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -242,14 +244,13 @@ def test_the_optimisers_closed_form_gradient_equals_autodiff(name, x64):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's forward mode calls it.
-def test_pytorchs_forward_mode_and_functional_transforms_agree_with_backward(torch):
-    x, d = torch.tensor(X, requires_grad=True), torch.tensor(direction_of(0))
-    JOBS["minres"](x).backward()
-    assert_allclose(torch.func.grad(JOBS["minres"])(x.detach()), x.grad, atol=1e-9)
+@pytest.mark.parametrize("name", ["minres", "cca_loss"])
+def test_pytorchs_forward_mode_and_functional_transforms_agree_with_backward(name, torch):
+    job, x, d = JOBS[name], torch.tensor(X, requires_grad=True), torch.tensor(direction_of(0))
+    job(x).backward()
+    assert_allclose(torch.func.grad(job)(x.detach()), x.grad, atol=1e-9)
     with torch.autograd.forward_ad.dual_level():
-        found = torch.autograd.forward_ad.unpack_dual(
-            JOBS["minres"](torch.autograd.forward_ad.make_dual(x.detach(), d))
-        )
+        found = torch.autograd.forward_ad.unpack_dual(job(torch.autograd.forward_ad.make_dual(x.detach(), d)))
     assert_allclose(found.tangent, (x.grad * d).sum())
 
 
@@ -276,10 +277,51 @@ def test_wide_weights_can_move_into_directions_that_the_rows_lack(torch):
     )
 
 
-def test_the_float32_loss_has_its_gradient_behind_a_bottleneck():
+def behind_a_bottleneck():
+    """Collinear outputs, and the float64 gradient of their loss. The float32 error grows as one over the shrinkage."""
     random = np.random.default_rng(0)
     x, y = (a @ random.normal(size=(8, 32)) for a in np.hsplit(simulate(256, 16, 3), 2))
-    gradient = jax.grad(lambda x, y: mv.cca_loss(x, y, shrinkage=1e-3))  # The error grows as one over this.
+    loss = partial(mv.cca_loss, shrinkage=1e-3)
     with jax.enable_x64(True):
-        expected = np.asarray(gradient(jnp.asarray(x), y))
-    assert np.linalg.norm(gradient(float32(x), float32(y)) - expected) < 0.01 * np.linalg.norm(expected)
+        return loss, x, y, np.asarray(jax.grad(loss)(jnp.asarray(x), y))
+
+
+def test_the_float32_loss_has_its_gradient_behind_a_bottleneck():
+    loss, x, y, expected = behind_a_bottleneck()
+    assert np.linalg.norm(jax.grad(loss)(float32(x), float32(y)) - expected) < 0.01 * np.linalg.norm(expected)
+
+
+def test_pytorchs_float32_loss_has_its_gradient_behind_a_bottleneck(torch):
+    loss, x, y, expected = behind_a_bottleneck()
+    x, y = (torch.tensor(a, dtype=torch.float32, requires_grad=True) for a in (x, y))
+    loss(x, y).backward()
+    assert np.linalg.norm(x.grad.numpy() - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+@pytest.mark.parametrize(("p", "k"), [(2, 2), (4, 1)])
+def test_the_loss_has_its_gradient_in_broadcast_blocks_and_each_shrinkage(p, k, on_host, torch, monkeypatch):
+    monkeypatch.setattr("jaxmv._backend.control.TENSORS_ON_HOST", on_host)
+    arguments = [np.stack([X[:40, :p], X[40:, :p]]), X[:40, p:], np.array(0.1), np.array(0.3)]
+
+    def loss(x, y, *shrinkage):
+        return blend(mv.cca_loss(x, y, k, shrinkage=shrinkage))
+
+    for dtype, tolerance in ((torch.float64, 1e-8), (torch.float32, 1e-4)):
+        tensors = [torch.tensor(a, dtype=dtype, requires_grad=True) for a in arguments]
+        for j, gradient in enumerate(torch.autograd.grad(loss(*tensors), tensors)):
+            d = direction_of(j, arguments[j])
+            expected = finite_differences(
+                lambda t, j=j, d=d: loss(*(a + t * d if i == j else a for i, a in enumerate(arguments)))
+            )[0]
+            assert_close(np.sum(gradient.numpy() * d), expected, tolerance)
+
+
+def test_pytorchs_float32_loss_ignores_dead_units_and_passes_on_a_nan(torch):
+    x = np.stack([X, X])
+    x[0, :, 1], x[0, :, 2], x[1, 0, 0] = 0, 0.3, np.nan
+    given = torch.tensor(x, dtype=torch.float32, requires_grad=True)
+    value = mv.cca_loss(given[..., :3], given[..., 3:])
+    value.sum().backward()
+    assert_allclose(value.detach(), [mv.cca_loss(X[:, :1], X[:, 3:]), np.nan], atol=1e-5)
+    assert given.grad[0].isfinite().all() and not given.grad[0, :, 1:3].any()

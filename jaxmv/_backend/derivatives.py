@@ -5,7 +5,7 @@ array that carries derivatives is complex, with one direction along each entry o
 standard errors pass through is analytic: it takes signs, orders and maxima of stopped values only.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,12 +13,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import Array, is_array, is_jax, is_torch, largest, namespace
+from .arrays import Array, is_array, is_jax, is_torch, largest, namespace, total
 from .control import first_array, keeping_its_rule
 
 T = TypeVar("T")
 Step = Callable[[Any, Any], Any]
 Linear = Callable[[Array], Array]
+Stated = Callable[..., tuple[Array, Callable[[], Sequence[Array]]]]
 
 _COMPLEX_STEP = 2.0**-100
 _REAL_STEP = 1e-6  # Of a central difference in float64, on arguments of order one.
@@ -124,27 +125,30 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_gradient_jax(gradient: Callable[[Array, Any], Array], value: Array, x: Array, known: Any) -> Array:
-    return value
+def _with_gradient_jax(function: Stated, *matrices: Array) -> Array:
+    return function(*matrices)[0]
 
 
 @_with_gradient_jax.defjvp
-def _with_gradient_jvp(gradient: Callable[[Array, Any], Array], primals: Any, tangents: Any) -> Any:
+def _with_gradient_jvp(function: Stated, primals: Any, tangents: Any) -> Any:
     with jax.default_matmul_precision("highest"):
-        return keeping_its_rule(partial(_with_gradient_jax, gradient))(*primals), jnp.sum(
-            gradient(*primals[1:]) * tangents[1], axis=(-2, -1)
-        )
+        value, gradients = function(*primals)
+        return value, sum(total(g * t) for g, t in zip(gradients(), tangents, strict=True))
 
 
-def with_gradient(value: Array, x: Array, gradient: Callable[[Array, Any], Array], known: Any) -> Array:
-    """Give a stopped scalar function of the matrix ``x`` the differentiable ``gradient(x, known)``."""
-    if is_jax(x):
-        return keeping_its_rule(partial(_with_gradient_jax, gradient))(value, x, known)
-    if not carries_derivative(x):
-        return value
+def with_gradient(function: Stated, *matrices: Array) -> Array:
+    """A scalar function of matrices that states its own gradient, which spares a backward pass through it.
+
+    ``function`` returns its value, and a function of no arguments for the gradient in each matrix. Both are
+    differentiable array code, from which derivatives of higher order follow.
+    """
+    if is_jax(matrices[0]):
+        return keeping_its_rule(partial(_with_gradient_jax, function))(*matrices)
+    if not any(map(carries_derivative, matrices)):
+        return function(*matrices)[0]
     from . import torch_rules
 
-    return torch_rules.WithGradient.apply(value, x, lambda x: gradient(x, known))
+    return torch_rules.with_gradient(function, *matrices)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))

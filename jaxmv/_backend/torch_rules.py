@@ -1,12 +1,14 @@
 """PyTorch's side of ``derivatives``. It is imported when a tensor first needs a derivative."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
-from .arrays import Array
+from . import control
+from .arrays import Array, to_numpy
 
 Linear = Callable[[Array], Array]
 
@@ -29,24 +31,38 @@ class LinearMap(torch.autograd.Function):
         return LinearMap.apply(tangent, ctx.map, ctx.transpose)
 
 
-class WithGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(value: Array, x: Array, gradient: Linear) -> Array:
-        return value.clone()
+def _has_tangent(tensors: Iterable[Array]) -> bool:
+    return any(torch.autograd.forward_ad.unpack_dual(a).tangent is not None for a in tensors)
+
+
+def _suits_numpy(tensor: Array) -> bool:
+    """NumPy's overhead is a fraction of PyTorch's, and on a CPU they share memory."""
+    return control.TENSORS_ON_HOST and tensor.is_cpu
+
+
+class _WithGradient(torch.autograd.Function):
+    """No graph is recorded, unless the gradient is to be differentiated again."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
-        ctx.save_for_backward(inputs[1])
-        ctx.save_for_forward(inputs[1])
-        ctx.gradient = inputs[2]
+    def forward(function: Any, *matrices: Array) -> Any:
+        value, gradients = function(*(map(to_numpy, matrices) if _suits_numpy(matrices[0]) else matrices))
+        return torch.as_tensor(value), gradients
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> Any:
-        return None, cotangent[..., None, None] * ctx.gradient(*ctx.saved_tensors), None
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.function, ctx.gradients = inputs[0], output[1]
+        ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def jvp(ctx: Any, _: Any, tangent: Array, __: Any) -> Array:
-        return (ctx.gradient(*ctx.saved_tensors) * tangent).sum((-2, -1))
+    def backward(ctx: Any, cotangent: Array, _: None) -> Any:
+        with np.errstate(all="ignore"):
+            gradients = ctx.function(*ctx.saved_tensors)[1]() if torch.is_grad_enabled() else ctx.gradients()
+        cotangent, wanted = cotangent[..., None, None], zip(gradients, ctx.needs_input_grad[1:], strict=True)
+        return None, *(cotangent * torch.as_tensor(g) if needed else None for g, needed in wanted)
+
+
+def with_gradient(function: Any, *matrices: Array) -> Array:
+    return (function(*matrices) if _has_tangent(matrices) else _WithGradient.apply(function, *matrices))[0]
 
 
 class Gram(torch.autograd.Function):
@@ -99,8 +115,7 @@ class _Lazy(torch.autograd.Function):
 def implicit(solution: Any, inputs: Any, stepped: Callable[..., Any]) -> Any:
     """``stepped(solution, inputs, order=)`` is the solution with derivatives that are right to that order."""
     (values, shape), (leaves, structure) = jax.tree.flatten(solution), jax.tree.flatten(inputs)
-    tensors = [a for a in leaves if isinstance(a, torch.Tensor)]
-    if any(torch.autograd.forward_ad.unpack_dual(a).tangent is not None for a in tensors):
+    if _has_tangent(a for a in leaves if isinstance(a, torch.Tensor)):
         return stepped(solution, inputs, order=2)
     live = [j for j, a in enumerate(leaves) if isinstance(a, torch.Tensor) and a.requires_grad]
 

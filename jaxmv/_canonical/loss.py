@@ -1,51 +1,74 @@
 """``cca_loss``: the deep CCA objective (Andrew, Arora, Bilmes and Livescu, 2013)."""
 
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._backend import checks
-from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, namespace, outer
+from .._backend.arrays import Array, as_float, diagonal, eye, full, namespace, outer, total
 from .._backend.control import kernel
-from .._backend.derivatives import gram, stop_gradient, with_gradient
-from .._backend.linalg import inverse_factor, svd
+from .._backend.derivatives import stop_gradient, with_gradient
+from .._backend.linalg import inverse_factor
 from .._backend.tables import check_paired, read_table
 from .._backend.workspace import Workspace
 from .._moments.sample import on_any_sharding
-from .._numerics.matrix_functions import as_singular_vectors, reciprocal, root
+from .._numerics.matrix_functions import partial_polar, root, widened
 from .cca import n_pairs, read_shrinkage
 
 
-def _polar_part(matrix: Array, known: tuple[Array, Array, Array]) -> Array:
-    """The gradient of the sum of the leading singular values, U V', itself differentiable at ties."""
-    left, right = as_singular_vectors(known[0], known[1], matrix)
-    return (left * known[2][..., None, :]) @ right.mT
+class _Block(NamedTuple):
+    """Centred rows X, with the metric M = (X'X) ∘ kept and a whitener W of it, which is zero for a dead unit."""
+
+    rows: Array
+    between: Array  # X'X without its diagonal.
+    kept: Array  # One on the diagonal, and one minus the shrinkage off it.
+    whitener: Array
+
+    @classmethod
+    def of(cls, block: Array, shrinkage: Array) -> "_Block":
+        xp, (n, p) = namespace(block), block.shape[-2:]
+        rows = block - stop_gradient(block[..., :1, :])  # Exactly zero for a dead unit.
+        rows -= full((1, n), 1 / n, rows) @ rows
+        products, identity = rows.mT @ rows, eye(p, rows)
+        squares, apart = diagonal(products), 1 - identity
+        alive = stop_gradient(squares) > float(xp.finfo(rows.dtype).smallest_normal) ** 0.5
+        inverse_sd = as_float(alive, rows) / root(squares, alive)
+        between = products * apart
+        factor = inverse_factor(widened(identity + between * outer(inverse_sd * (1 - shrinkage[..., 0]), inverse_sd)))
+        whitener = xp.astype(factor, rows.dtype, copy=False).mT * inverse_sd[..., None]
+        return cls(rows, between, 1 - shrinkage * apart, whitener)
+
+    def gradients(self, other: "_Block", whitened: Array, polar: Array) -> tuple[Array, Array]:
+        """Of the loss, in this block's rows and in its shrinkage."""
+        weights = self.whitener @ polar
+        in_metric = self.whitener @ whitened @ weights.mT
+        in_rows = self.rows @ (in_metric * self.kept)
+        in_rows -= other.rows @ (other.whitener @ weights.mT)
+        return in_rows, total(in_metric * self.between)[..., None, None] / -2
+
+
+def _loss_and_gradients(k: int, x: Array, y: Array, x_shrinkage: Array, y_shrinkage: Array) -> tuple[Array, Callable]:
+    """With T = Wx' X'Y Wy = U S V' and P = U V' over the leading pairs, the loss is −tr(P'T).
+
+    Its gradient is −Wx P Wy' in X'Y, and Wx T P' Wx' / 2 in the metric of X.
+    """
+    first, second = _Block.of(x, x_shrinkage), _Block.of(y, y_shrinkage)
+    # The rows themselves are whitened. In their cross-product, rounding would grow by 1 / c, not by its root.
+    whitened = (first.rows @ first.whitener).mT @ (second.rows @ second.whitener)
+    polar = partial_polar(whitened, k)
+
+    def gradients() -> tuple[Array, ...]:
+        of_x, of_y = first.gradients(second, whitened, polar), second.gradients(first, whitened.mT, polar.mT)
+        return of_x[0], of_y[0], of_x[1], of_y[1]
+
+    return -total(polar * whitened), gradients
 
 
 @kernel
 def _loss(x: Array, y: Array, shrinkage: tuple[Any, Any], *, k: int) -> Array:
-    return on_any_sharding(partial(_whitened_sum, k), x, y, shrinkage)
-
-
-def _whitened_sum(k: int, x: Array, y: Array, shrinkage: tuple[Any, Any]) -> Array:
-    xp = namespace(x)
-
-    def white(block: Array, c: Any) -> Array:
-        """The rows themselves are whitened. In their cross-product, rounding would grow by 1 / c, not by its root."""
-        block = block - stop_gradient(block[..., :1, :])  # Exactly zero for a dead unit.
-        block = block - xp.mean(block, axis=-2, keepdims=True)
-        products = gram(block)
-        alive = ~(stop_gradient(diagonal(products)) <= float(xp.finfo(block.dtype).smallest_normal) ** 0.5)
-        inverse_sd, identity = reciprocal(root(diagonal(products), alive), alive), eye(products.shape[-1], products)
-        factor = inverse_factor(identity + (1 - c) * (1 - identity) * products * outer(inverse_sd, inverse_sd))
-        return block @ (factor.mT * inverse_sd[..., None])
-
-    whitened = white(x, shrinkage[0]).mT @ white(y, shrinkage[1])
-    left, values, right = svd(stop_gradient(whitened))
-    values = values[..., :k]
-    present = as_float(values > epsilon(values) ** 0.7, values)  # The sum has a kink at zero: take no slope.
-    return -with_gradient(
-        xp.sum(values, axis=-1), whitened, _polar_part, (left[..., :k], right[..., :k, :].mT, present)
-    )
+    zero = full((1, 1), 0.0, x)
+    loss = partial(with_gradient, partial(_loss_and_gradients, k))
+    return on_any_sharding(loss, x, y, *(zero + c for c in shrinkage))
 
 
 def cca_loss(x: Any, y: Any, n_components: int | None = None, *, shrinkage: Any = 1e-4) -> Array:

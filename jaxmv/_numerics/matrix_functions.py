@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from .._backend.arrays import Array, as_float, epsilon, eye, largest, namespace, skew, symmetric
+import numpy as np
+
+from .._backend.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, symmetric
 from .._backend.derivatives import Step, implicit, stop_gradient
 from .._backend.linalg import eigh, svd
 
@@ -72,6 +74,36 @@ def as_singular_vectors(left: Array, right: Array, matrix: Array) -> tuple[Array
     """Make known singular vectors differentiable, as eigenvectors of [[0, M], [M', 0]]."""
     both = implicit(namespace(left).concat([left, right], axis=-2) * 0.5**0.5, matrix, _singular_step) * 2**0.5
     return both[..., : left.shape[-2], :], both[..., left.shape[-2] :, :]
+
+
+def widened(matrix: Array) -> Array:
+    """In float64 on NumPy, which decomposes in nothing else."""
+    return matrix.astype(np.float64, copy=False) if type(matrix) is np.ndarray else matrix
+
+
+def _leading_triplets(matrix: Array, count: int) -> tuple[Array, Array, Array]:
+    """Singular values (..., 1, count) between their vectors, in any order."""
+    xp, wide = namespace(matrix), widened(matrix)
+    if wide.dtype == matrix.dtype:
+        left, values, right = svd(matrix)
+        return left[..., :count], values[..., None, :count], right[..., :count, :].mT
+    if matrix.shape[-2] < matrix.shape[-1]:
+        return _leading_triplets(matrix.mT, count)[::-1]
+    # With twice the digits the matrix can be squared, and an eigenproblem takes two thirds of the time.
+    squares, right = eigh(wide.mT @ wide)
+    values, right = xp.sqrt(at_least(squares[..., None, -count:], epsilon(wide) ** 2)), right[..., -count:]
+    left, values, right = (xp.astype(a, matrix.dtype) for a in (wide @ right / values, values, right))
+    return left, values, right
+
+
+def partial_polar(matrix: Array, count: int) -> Array:
+    """U V' over the ``count`` leading singular values of a matrix of order one: the gradient of their sum.
+
+    That sum has a kink where a value is zero, and takes no slope from it.
+    """
+    left, values, right = _leading_triplets(stop_gradient(matrix), count)
+    left, right = as_singular_vectors(left, right, matrix)
+    return (left * as_float(values > epsilon(values) ** 0.7, values)) @ right.mT
 
 
 def _sylvester(vectors: Array, values: Array) -> Any:
