@@ -12,6 +12,7 @@ from scipy.linalg import hadamard
 
 import jaxmv as mv
 from jaxmv._backend.arrays import constant
+from jaxmv._backend.linalg import solve
 from tests.support import assert_close, finite_differences, float32, quietly, seeds, simulate, with_holes
 
 X = simulate(80, 6, 2, low=0.6)
@@ -275,6 +276,41 @@ def test_wide_weights_can_move_into_directions_that_the_rows_lack(torch):
     assert_allclose(
         given.grad, finite_differences(lambda t: blend(mv.cca(x + t * d, y, 2, shrinkage=0.3).x_weights))[0], rtol=1e-5
     )
+
+
+def dependent_wide_rows(case):
+    """A function of a step along which wide rows that depend on each other come apart."""
+    rows = simulate(12, 41, 2)
+    rows[1, :20], rows[4, :20], rows[6, 20:] = rows[0, :20], rows[2, :20] + rows[3, :20] - rows[5, :20], rows[7, 20:]
+    q, k = {"both wide": (20, 2), "one wide": (3, 3), "tied": (20, 2)}[case]
+    if case == "tied":  # Two strong directions that the blocks share, weaker ones of their own, and some to gain.
+        h = hadamard(16)[:, 1:].astype(float)
+        rows = np.hstack([np.tile(h[:, [0, 1, 0, 1, 2]], 4), np.tile(h[:, [0, 1, 0, 1, 3]], 4), h[:, 4:5]])
+    d = direction_of(0, rows)
+
+    def job(t):
+        z = t * constant(d, t) + constant(rows, t)
+        fit = mv.cca(z[:, :20], z[:, 20 : 20 + q], k, shrinkage=(0.3 + t / 10, 0.6), confounds=z[:, 40:])
+        if case == "tied":  # Only the span of the pairs has a derivative.
+            return blend(fit.x_weights @ solve(fit.x_weights.mT @ fit.x_weights, fit.x_weights.mT) * 5)
+        return blend(fit.correlations, fit.x_weights * 5, fit.y_weights * 5, fit.x_loadings, fit.y_cross_loadings)
+
+    return job
+
+
+@pytest.mark.parametrize("case", ["both wide", "one wide", "tied"])
+def test_pytorchs_second_derivatives_follow_dependent_wide_rows_apart(case, torch):
+    job, t = dependent_wide_rows(case), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    (first,) = torch.autograd.grad(job(t), t, create_graph=True)
+    found = [first.item(), torch.autograd.grad(first, t)[0].item()]
+    assert_close(found, finite_differences(lambda t: job(np.array(t)), 4e-3), 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_jax_second_derivatives_follow_dependent_wide_rows_apart(x64):
+    job = dependent_wide_rows("both wide")
+    found = jax.jit(lambda t: jax.jvp(jax.grad(job), (t,), (1.0,)))(0.0)
+    assert_close(found, finite_differences(lambda t: job(np.array(t)), 4e-3), 1e-6)
 
 
 def behind_a_bottleneck():

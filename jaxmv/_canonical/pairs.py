@@ -7,14 +7,14 @@ vectors of the cross-correlation after whitening both metrics.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, nan_unless, outer
+from .._backend.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
 from .._backend.control import kernel, when
-from .._backend.derivatives import change, stop_gradient
-from .._backend.linalg import eigh
+from .._backend.derivatives import stop_gradient
 from .._moments.sample import on_any_sharding
 from .._numerics.matrix_functions import reciprocal, root
-from .._numerics.whitening import Whitener, leading_singular_vectors, whiten
+from .._numerics.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
 from .._rotation.arrangement import signs
+from .bases import Basis, basis_of, beyond_the_span, shrunken
 
 Fields = dict[str, Any]
 
@@ -33,8 +33,7 @@ class _Block(NamedTuple):
     slopes: Array | None
     weights: Callable[[Array], Array]  # From the block's coordinates to its standardised variables.
     variance: Callable[[Array], Array]  # Of the variates with these coordinates.
-    scores: Array = None  # From coordinates to variates, where there are rows.
-    beyond: Callable[[Array], Array] | None = None
+    basis: Basis | None = None  # Where there are rows.
 
 
 def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
@@ -48,17 +47,17 @@ def _pairs(
     xp, shrinkage = namespace(cross), known["shrinkage"]
     whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
     left, right, converged = leading_singular_vectors(whitened, shape.k)
-    a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
-    values = xp.sum(a * (cross @ b), axis=-2, keepdims=True)
+    if x.basis and y.basis and (x.basis.null is not None or y.basis.null is not None):
+        a, b = beyond_the_span((x.basis, y.basis), (left, right), shape.eps)
+    else:
+        a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
 
-    def unit_weights(block: _Block, own: Array, other: _Block, theirs: Array) -> tuple[Array, Array]:
+    def unit_weights(block: _Block, own: Array) -> tuple[Array, Array]:
         """Coordinates and weights for variates of unit variance."""
-        weights, factor = block.weights(own), _inverse_scale(block.variance(own), 64 * shape.eps**2)[0][..., None, :]
-        if block.beyond is not None:
-            weights = weights + block.beyond(other.scores @ theirs * reciprocal(values, values > shape.eps))
-        return own * factor, weights * factor / block.scale[..., None]
+        own = own * _inverse_scale(block.variance(own), 64 * shape.eps**2)[0][..., None, :]
+        return own, block.weights(own) / block.scale[..., None]
 
-    (a, x_weights), (b, y_weights) = unit_weights(x, a, y, b), unit_weights(y, b, x, a)
+    (a, x_weights), (b, y_weights) = unit_weights(x, a), unit_weights(y, b)
     x_loadings, y_loadings, x_cross, y_cross = loadings(a, b)
     flips, correlations = signs(x_loadings)[..., None, :], xp.sum(a * (cross @ b), axis=-2)
     correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
@@ -102,14 +101,6 @@ def _known(mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank:
     }
 
 
-def _metric(correlation: Array, shrinkage: Array) -> Array:
-    return correlation + shrinkage[..., None, None] * (eye(correlation.shape[-1], correlation) - correlation)
-
-
-def _rank_cutoff(order: int, eps: float) -> float:
-    return 8 * order**0.5 * eps
-
-
 @kernel
 def from_moments(
     mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
@@ -122,7 +113,7 @@ def from_moments(
     if covariance.shape[-1] > size:
         inverse_sd = _inverse_scale(diagonal(covariance)[..., size:])[0]
         nuisance = covariance[..., size:, size:] * outer(inverse_sd, inverse_sd)
-        matrix, rank, rough = whiten(nuisance, _rank_cutoff(nuisance.shape[-1], eps), eps)
+        matrix, rank, rough = whiten(nuisance, rank_cutoff(nuisance.shape[-1], eps), eps)
         matrix = matrix * inverse_sd[..., None]
         explained = matrix.mT @ covariance[..., size:, :size]
         covariance, slopes = covariance[..., :size, :size] - explained.mT @ explained, matrix @ explained
@@ -133,7 +124,7 @@ def from_moments(
 
     def block(where: slice, side: int) -> _Block:
         own = correlation[..., where, where]
-        whitener = whiten(_metric(own, known["shrinkage"][..., side]), _rank_cutoff(own.shape[-1], eps), eps)
+        whitener = whiten(shrunken(own, known["shrinkage"][..., side]), rank_cutoff(own.shape[-1], eps), eps)
         own_slopes = None if slopes is None else slopes[..., where]
         return _Block(
             whitener,
@@ -151,41 +142,6 @@ def from_moments(
     x, y = block(slice(0, p), 0), block(slice(p, size), 1)
     fields = _pairs(x, y, correlation[..., :p, p:], loadings, shape, known)
     return fields, (rough | x.whitener.rough | y.whitener.rough) & finite
-
-
-def _coordinates(z: Array, shrinkage: Array, eps: float) -> tuple[Callable[[Array], Array], Any, Array, Whitener]:
-    """A nearly white basis Q for standardised rows Z: the product with Q, Z Q, and the whitener that finishes the job.
-
-    The first whitening comes from a Gram matrix, whose small eigenvalues are rounding. Repeating it on Z Q
-    recovers them. Wide rows use the Gram matrix of the rows, and a basis of their span.
-    """
-    xp, (n, p), c = namespace(z), z.shape[-2:], shrinkage[..., None]
-    least = eps ** (4 / 3)  # The squared singular value, relative to the largest, at which the rank ends.
-    clip = max(16 * epsilon(z), 100 * least)
-    beyond = None
-    if p >= n:
-        gram = z @ z.mT
-        values, vectors = eigh(stop_gradient(gram))
-        kept = values > max(_rank_cutoff(n, epsilon(z)), least) * values[..., -1:]
-        sizes = values * (values + stop_gradient(c) * (1 - values))
-        dual = vectors * reciprocal(root(sizes, kept), kept)[..., None, :]
-        scores = gram @ dual
-        lengths, weights = dual.mT @ scores, lambda a: z.mT @ (dual @ a)
-        null, inverse_c = vectors * as_float(~kept, values)[..., None, :], reciprocal(c, c > 0)[..., None]
-
-        def into_new_rows(v: Array) -> Array:
-            """Zero, with the first derivative of the weights along directions that the rows only begin to span."""
-            moved, frozen = change(z.mT @ stop_gradient(null @ (null.mT @ v) * inverse_c)), stop_gradient(z)
-            spanned = vectors.mT @ (frozen @ moved) * reciprocal(values, kept)[..., None]
-            return moved - frozen.mT @ (vectors @ spanned)
-
-        beyond = into_new_rows
-    else:
-        values, vectors = eigh(stop_gradient(_metric(z.mT @ z, shrinkage)))
-        basis = vectors / xp.sqrt(xp.maximum(values, clip * at_least(values[..., -1:], 1.0)))[..., None, :]
-        scores, lengths, weights = z @ basis, basis.mT @ basis, lambda a: basis @ a
-    metric = (1 - c[..., None]) * (scores.mT @ scores) + c[..., None] * lengths
-    return weights, beyond, scores, whiten(metric, least / clip, epsilon(z))
 
 
 def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Fields:
@@ -209,7 +165,7 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
     nuisance, rank = None, 0.0
     if len(rows) > 2:
         z, inverse_sd, _ = standardized(rows[2], rounding[2])
-        to_slopes, _, scores, whitener = _coordinates(z, xp.zeros_like(share[..., 0, 0]), eps)
+        (scores, _, whitener, *_), to_slopes = basis_of(z, xp.zeros_like(share[..., 0, 0]), eps)
         nuisance, rank = scores @ whitener.matrix, whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
     known = _known(
@@ -222,13 +178,13 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
             explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
             z, slopes = z - nuisance @ explained, to_slopes(whitener.matrix @ explained) * inverse_sd[..., None]
         z, own_inverse, varies = standardized(z, least)
-        to_weights, beyond, scores, own = _coordinates(z, known["shrinkage"][..., side], eps)
+        basis, to_weights = basis_of(z, known["shrinkage"][..., side], eps)
         varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
         scale = 1 / xp.where(varies, own_inverse, 1.0)
         block = _Block(
-            own, scale, varies, slopes, to_weights, lambda a: xp.sum((scores @ a) ** 2, axis=-2), scores, beyond
+            basis.whitener, scale, varies, slopes, to_weights, lambda a: xp.sum((basis.scores @ a) ** 2, axis=-2), basis
         )
-        return block, z, scores
+        return block, z, basis.scores
 
     (x, zx, x_scores), (y, zy, y_scores) = block_of(0), block_of(1)
 

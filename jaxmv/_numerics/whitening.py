@@ -19,6 +19,11 @@ class Whitener(NamedTuple):
     rough: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
 
 
+def rank_cutoff(order: int, eps: float) -> float:
+    """The share of the largest eigenvalue of a Gram matrix below which the others are rounding."""
+    return 8 * order**0.5 * eps
+
+
 def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
     """For a positive semi-definite M of about unit diagonal, whose entries have the rounding unit ``eps``.
 
