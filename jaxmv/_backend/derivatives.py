@@ -49,7 +49,7 @@ def _stopped(x: Any) -> Any:
 
 
 def stop_gradient(tree: T) -> T:
-    return _stopped(tree) if type(tree) is np.ndarray else jax.tree.map(_stopped, tree)
+    return _stopped(tree) if hasattr(tree, "dtype") else jax.tree.map(_stopped, tree)
 
 
 def change(x: Array) -> Array:
@@ -120,8 +120,32 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
     if is_torch(b):
         from . import torch_rules
 
-        return torch_rules.LinearMap.apply(b, apply, transpose)
+        return torch_rules.LinearMap.apply(b, lambda zero: zero, apply, transpose)
     return 1j * _COMPLEX_STEP * apply(b.imag / _COMPLEX_STEP) if _is_complex(b) else b
+
+
+def on_host(function: Callable[..., T], *frozen: Any) -> T:
+    """Work on stopped values, which NumPy does for CPU tensors: its overhead is a fraction of PyTorch's.
+
+    The result may hold functions of stopped values, which go the same way.
+    """
+    if not is_torch(first_array(frozen)):
+        return function(*frozen)
+    from . import torch_rules
+
+    return torch_rules.on_host(function, *frozen)
+
+
+def with_pull_back(function: Callable[..., tuple[tuple[Array, ...], Any]], *arrays: Array) -> tuple[Array, ...]:
+    """The values of a ``function`` that also returns the map from their cotangents to those of its arguments.
+
+    PyTorch uses that map in place of a graph, and differentiates it for second derivatives.
+    """
+    if not (is_torch(arrays[0]) and any(map(carries_derivative, arrays))):
+        return function(*arrays)[0]
+    from . import torch_rules
+
+    return torch_rules.with_pull_back(function, *arrays)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -144,11 +168,12 @@ def with_gradient(function: Stated, *matrices: Array) -> Array:
     """
     if is_jax(matrices[0]):
         return keeping_its_rule(partial(_with_gradient_jax, function))(*matrices)
-    if not any(map(carries_derivative, matrices)):
-        return function(*matrices)[0]
-    from . import torch_rules
 
-    return torch_rules.with_gradient(function, *matrices)
+    def stated(*matrices: Array) -> Any:
+        value, gradients = function(*matrices)
+        return (value,), lambda cotangent: [cotangent[..., None, None] * g for g in gradients()]
+
+    return with_pull_back(stated, *matrices)[0]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -167,11 +192,7 @@ def gram(z: Array, product: Linear = lambda z: z.mT @ z) -> Array:
     """z'z, with a derivative that uses its symmetry to take one product in place of two."""
     if is_jax(z):
         return _gram_jax(product, z)
-    if not (is_torch(z) and carries_derivative(z)):
-        return product(z)
-    from . import torch_rules
-
-    return torch_rules.Gram.apply(z)
+    return with_pull_back(lambda z: ((product(z),), lambda cotangent: [z @ (cotangent + cotangent.mT)]), z)[0]
 
 
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:

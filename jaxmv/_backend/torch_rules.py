@@ -1,6 +1,7 @@
 """PyTorch's side of ``derivatives``. It is imported when a tensor first needs a derivative."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,80 +10,76 @@ import torch
 
 from . import control
 from .arrays import Array, to_numpy
+from .control import first_array
 
 Linear = Callable[[Array], Array]
-
-
-class LinearMap(torch.autograd.Function):
-    @staticmethod
-    def forward(b: Array, apply: Linear, transpose: Linear) -> Array:
-        return apply(b).clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
-        _, ctx.map, ctx.transpose = inputs
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> Any:
-        return LinearMap.apply(cotangent, ctx.transpose, ctx.map), None, None
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Array, *_: Any) -> Array:
-        return LinearMap.apply(tangent, ctx.map, ctx.transpose)
 
 
 def _has_tangent(tensors: Iterable[Array]) -> bool:
     return any(torch.autograd.forward_ad.unpack_dual(a).tangent is not None for a in tensors)
 
 
-def _suits_numpy(tensor: Array) -> bool:
-    """NumPy's overhead is a fraction of PyTorch's, and on a CPU they share memory."""
-    return control.TENSORS_ON_HOST and tensor.is_cpu
+def _to_host(leaf: Any) -> Any:
+    return to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
-class _WithGradient(torch.autograd.Function):
-    """No graph is recorded, unless the gradient is to be differentiated again."""
+def _from_host(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray | np.generic):
+        return torch.from_numpy(np.require(leaf, requirements="W"))
+    return partial(_by_numpy, leaf) if callable(leaf) else leaf
+
+
+def _by_numpy(function: Callable[..., Any], *args: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return jax.tree.map(_from_host, function(*jax.tree.map(_to_host, args)))
+
+
+def on_host(function: Callable[..., Any], *args: Any) -> Any:
+    return _by_numpy(function, *args) if control.TENSORS_ON_HOST and first_array(args).is_cpu else function(*args)
+
+
+class LinearMap(torch.autograd.Function):
+    """``value`` is ``apply``, or a quicker way to the same result."""
 
     @staticmethod
-    def forward(function: Any, *matrices: Array) -> Any:
-        value, gradients = function(*(map(to_numpy, matrices) if _suits_numpy(matrices[0]) else matrices))
-        return torch.as_tensor(value), gradients
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.function, ctx.gradients = inputs[0], output[1]
-        ctx.save_for_backward(*inputs[1:])
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: Array, _: None) -> Any:
-        with np.errstate(all="ignore"):
-            gradients = ctx.function(*ctx.saved_tensors)[1]() if torch.is_grad_enabled() else ctx.gradients()
-        cotangent, wanted = cotangent[..., None, None], zip(gradients, ctx.needs_input_grad[1:], strict=True)
-        return None, *(cotangent * torch.as_tensor(g) if needed else None for g, needed in wanted)
-
-
-def with_gradient(function: Any, *matrices: Array) -> Array:
-    return (function(*matrices) if _has_tangent(matrices) else _WithGradient.apply(function, *matrices))[0]
-
-
-class Gram(torch.autograd.Function):
-    @staticmethod
-    def forward(z: Array) -> Array:
-        return z.mT @ z
+    def forward(b: Array, value: Linear, apply: Linear, transpose: Linear) -> Array:
+        return value(b).clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
+        ctx.map, ctx.transpose = inputs[2:]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: Array) -> Array:
-        return ctx.saved_tensors[0] @ (cotangent + cotangent.mT)
+    def backward(ctx: Any, cotangent: Array) -> Any:
+        return LinearMap.apply(cotangent, ctx.transpose, ctx.transpose, ctx.map), None, None, None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Array) -> Array:
-        half = ctx.saved_tensors[0].mT @ tangent
-        return half + half.mT
+    def jvp(ctx: Any, tangent: Array, *_: Any) -> Array:
+        return LinearMap.apply(tangent, ctx.map, ctx.map, ctx.transpose)
+
+
+class _WithPullBack(torch.autograd.Function):
+    """No graph is recorded, unless the gradient is to be differentiated again."""
+
+    @staticmethod
+    def forward(function: Any, *arrays: Array) -> Any:
+        values, pull_back = on_host(function, *arrays)
+        return pull_back, *values
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.function, ctx.pull_back = inputs[0], output[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, _: None, *cotangents: Array) -> Any:
+        arrays = ctx.saved_tensors  # This raises if one has been changed since.
+        pull_back = ctx.function(*arrays)[1] if torch.is_grad_enabled() else ctx.pull_back
+        return None, *pull_back(*cotangents)
+
+
+def with_pull_back(function: Any, *arrays: Array) -> tuple[Array, ...]:
+    return function(*arrays)[0] if _has_tangent(arrays) else _WithPullBack.apply(function, *arrays)[1:]
 
 
 class _Lazy(torch.autograd.Function):

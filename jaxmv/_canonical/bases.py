@@ -95,7 +95,7 @@ def _tilting_step(eps: float, *_: Any) -> Step:
             spans.append(span)
             whiteners.append(span @ as_whitener(as_float(stop_gradient(metric) > 0.5, metric), metric))
         whitened = (bases[0].scores @ whiteners[0]).mT @ (bases[1].scores @ whiteners[1])
-        left, right = as_singular_vectors(*stop_gradient(vectors), whitened)
+        left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), whitened)
         return _with_null_parts(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
 
     return step
