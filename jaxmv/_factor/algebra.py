@@ -1,20 +1,15 @@
 """The kernels behind the properties and methods of a factor model."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import (
-    Array,
-    constant,
-    namespace,
-    nan_unless,
-    outer,
-)
-from .._backend.control import kernel
+from .._backend.arrays import NUMPY, Array, constant, is_jax, namespace, nan_unless, outer
+from .._backend.control import kernel, slices
 from .._backend.linalg import cholesky
 from . import scores as scoring
-from .woodbury import LowRank, positive_part, seen_cells
+from .woodbury import positive_part, seen_cells
 
 Model = Any
 """A ``FactorModel`` in the working library, without names."""
@@ -80,29 +75,53 @@ def solve(model: Model, b: Array) -> Array:
     return result[..., 0] if b.ndim == 1 else result
 
 
+def by_rows(function: Callable[[Array], Array], x: Array, dtype: Any) -> Array:
+    """Map rows (..., n, p) to (..., n, k) a few at a time, so that they stay in the cache and are never copied whole.
+
+    XLA has its own plan, and may have them sharded.
+    """
+    xp = namespace(x)
+    cost = 32 if xp is NUMPY else 8  # Pieces of half a megabyte, or larger ones where each call costs more.
+    pieces = [] if is_jax(x) else slices(x.shape[-2], cost * x.shape[-1], least=8)
+    if len(pieces) < 2:
+        return function(xp.astype(x, dtype, copy=False))
+    return xp.concat([function(xp.astype(x[..., s, :], dtype, copy=False)) for s in pieces], axis=-2)
+
+
 @kernel
 def log_prob(model: Model, x: Array, *, gaps: bool) -> Array:
-    plain, scale = model._low_rank(), model.scale  # Rescaling the model spares a pass over the rows.
-    sigma = LowRank(plain.diagonal * scale * scale, plain.columns * scale[..., None], plain.core)
-    z = x - model.mean[..., None, :]
-    return sigma.log_prob(*(seen_cells(z) if gaps else (z, None)))
+    """As one column."""
+    mean = model.mean[..., None, :]
+    density = model._low_rank().scaled(model.scale).log_density()  # Rescaling the model spares a pass over the rows.
+
+    def of(x: Array) -> Array:
+        return (density(*seen_cells(x - mean)) if gaps else density(x - mean, None))[..., None]
+
+    return by_rows(of, x, mean.dtype)
 
 
 @kernel
 def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
     xp, weights = namespace(x), scoring.score_weights(model._ingredients(), method)
+    mean, scale = model.mean[..., None, :], model.scale[..., None, :]
     if not gaps:
-        return (x - model.mean[..., None, :]) @ (weights / model.scale[..., None])
-    z, seen = seen_cells((x - model.mean[..., None, :]) / model.scale[..., None, :])
+        weights = weights / scale.mT
+        return by_rows(lambda x: (x - mean) @ weights, x, mean.dtype)
     sigma = model._low_rank()
     if not model._scores_need_inverse():
         sigma = positive_part(sigma, _FILL_FLOOR)[0]
-    m = model.n_factors * (method == "bartlett")
-    found = sigma.filled(z, seen, m) @ weights
-    if m:
-        errors, usual = (sigma.unbiased_errors(a, m) for a in (seen, xp.ones_like(seen[..., :1, :])))
-        found = xp.where(errors > _BARTLETT_LIMIT * usual, xp.nan, found)
-    return nan_unless(xp.broadcast_to(xp.any(seen > 0, axis=-1), found.shape[:-1]), found)
+    complete = sigma.completion(model.n_factors * (method == "bartlett"))
+    usual = complete(xp.zeros_like(mean), xp.ones_like(mean))[1]
+
+    def of(x: Array) -> Array:
+        z, seen = seen_cells((x - mean) / scale)
+        filled, errors = complete(z, seen)
+        found = filled @ weights
+        if usual is not None:
+            found = xp.where(errors > _BARTLETT_LIMIT * usual, xp.nan, found)
+        return nan_unless(xp.broadcast_to(xp.any(seen > 0, axis=-1), found.shape[:-1]), found)
+
+    return by_rows(of, x, mean.dtype)
 
 
 @kernel

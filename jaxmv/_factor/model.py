@@ -1,6 +1,7 @@
 """``FactorModel``: x = μ + L f + ε, fitted or built by hand."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +19,6 @@ from .._backend.arrays import (
     to_numpy,
 )
 from .._backend.checks import Names, columns
-from .._backend.control import slices
 from .._backend.linalg import cholesky
 from .._backend.records import assemble, record, static, updated
 from .._backend.tables import Table, as_array, check_finite, read_new_rows, read_vector
@@ -181,7 +181,7 @@ class FactorModel(Summarized):
                 "A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values."
             )
         self._need_inverse("log_prob")
-        return self._on_rows(algebra.log_prob, x, missing)[1]
+        return self._on_rows(algebra.log_prob, x, missing)[1][..., 0]
 
     def scores(self, x: Any, *, method: str = "regression", missing: str = "auto") -> Any:
         """Factor scores (..., n, m), as the kind of table that ``x`` is.
@@ -250,19 +250,15 @@ class FactorModel(Summarized):
                 check_finite(table, "x")
                 gaps = True
 
-            def of(rows: Array) -> Array:
-                coding, rows = model._ordinal_coding(), work.array(rows)
-                return function(
-                    model, rows if coding is None else coding.latent(rows, self.names, "x"), gaps=gaps, **options
+            apply, coding = partial(function, model, gaps=gaps, **options), model._ordinal_coding()
+            if coding is None:
+                result = work.give(apply(rows))
+            else:
+                result = work.give(
+                    algebra.by_rows(lambda codes: apply(coding.latent(codes, self.names, "x")), rows, work.dtype)
                 )
-
-            # A few rows at a time, so that wide data are not copied. XLA has its own plan, and may have them sharded.
-            pieces = [] if is_jax(rows) else slices(rows.shape[-2], 8 * rows.shape[-1], least=8)
-            parts = [of(rows[..., s, :]) for s in pieces] if len(pieces) > 1 else [of(rows)]
-            result = work.give(parts[0] if len(parts) == 1 else work.xp.concat(parts, axis=-2 if options else -1))
-        if is_array(x) and x.ndim == 1 and x.shape[0] > 1 == table.shape[-2]:
-            result = result[..., 0, :] if options else result[..., 0]
-        return table, result
+        one_row = is_array(x) and x.ndim == 1 and x.shape[0] > 1 == table.shape[-2]
+        return table, result[..., 0, :] if one_row else result
 
     def _score_method(self, method: str) -> str:
         method = checks.choice("method", method, SCORE_METHODS)

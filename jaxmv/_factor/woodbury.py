@@ -5,6 +5,8 @@ M indefinite, so nothing here takes a root of M. With G = U'Ψ⁻¹U, Σ⁻¹ = 
 """
 
 import math
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +28,10 @@ class LowRank(NamedTuple):
     diagonal: Array
     columns: Array
     core: Array
+
+    def scaled(self, factors: Array) -> "LowRank":
+        """The covariance of the variables times ``factors``."""
+        return LowRank(self.diagonal * factors * factors, self.columns * factors[..., None], self.core)
 
     def with_pairs(self, pairs: Pairs, covariances: Array | None) -> "LowRank":
         if covariances is None:
@@ -70,48 +76,56 @@ class LowRank(NamedTuple):
         explained = total(self.core * solve(small, sample.times(weighted.mT) @ weighted))
         return self.log_det() + xp.sum(sample.diagonal / self.diagonal, axis=-1) - explained
 
-    def _row_grams(self, seen: Array) -> Array:
-        """G of each row's own observed variables, (..., n, r, r)."""
-        xp, r = namespace(seen), self.core.shape[-1]
-        terms = outer(self.columns / self.diagonal[..., None], self.columns)
-        grams = seen @ xp.reshape(terms, (*terms.shape[:-2], r * r))
-        return xp.reshape(grams, (*grams.shape[:-1], r, r))
+    def _posterior(self, unbiased: int = 0) -> Callable[[Array, Array | None], tuple[Array, Array, Array]]:
+        """From rows to a = U'Σ⁻¹z, the expected factors M a, and I + G M, each over the row's own variables.
 
-    def _posterior(self, z: Array, seen: Array | None, unshrunk: Array | None = None) -> tuple[Array, Array, Array]:
-        """For each row: a = U'Σ⁻¹z, the expected factors M a, and I + G M."""
-        weighted, small = self._parts()
-        if seen is None:
-            a = solve(small, (z @ weighted).mT).mT
-            return a, a @ self.core, small[..., None, :, :]
-        prior = eye(self.core.shape[-1], z) * (1.0 if unshrunk is None else unshrunk)
-        small = prior + self._row_grams(seen) @ self.core[..., None, :, :]
-        a = solve(small, (z @ weighted)[..., None])[..., 0]
-        return a, a @ self.core, small
+        The first ``unbiased`` factors get a flat prior.
+        """
+        xp, r, (weighted, whole) = namespace(self.core), self.core.shape[-1], self._parts()
+        prior = constant(np.diag(np.where(np.arange(r) < unbiased, 1e-9, 1.0)), self.core)
 
-    def log_prob(self, z: Array, seen: Array | None) -> Array:
-        """Of centred rows that hold zero where they are not ``seen``. The sum of squares has no cancellation."""
-        xp, (a, factors, small) = namespace(z), self._posterior(z, seen)
-        residual = factors @ self.columns.mT
-        residual -= z
-        logs = xp.log(2 * math.pi * self.diagonal)[..., None]
-        if seen is None:
-            constants = xp.sum(logs, axis=-2)
-        else:
-            residual, constants = residual * seen, (seen @ logs)[..., 0]
-        squares = xp.vecdot(residual, residual * (1 / self.diagonal)[..., None, :]) + xp.sum(a * factors, axis=-1)
-        return -(constants + general_log_det(small) + squares) / 2
+        @cache
+        def terms() -> Array:
+            return xp.reshape(outer(weighted, self.columns), (*weighted.shape[:-1], r * r))
 
-    def _flat_prior(self, unbiased: int, like: Array) -> Array | None:
-        return constant(np.where(np.arange(self.core.shape[-1]) < unbiased, 1e-9, 1.0), like) if unbiased else None
+        def of(z: Array, seen: Array | None) -> tuple[Array, Array, Array]:
+            if seen is None:
+                a, small = solve(whole, (z @ weighted).mT).mT, whole[..., None, :, :]
+            else:
+                grams = seen @ terms()
+                small = prior + xp.reshape(grams, (*grams.shape[:-1], r, r)) @ self.core[..., None, :, :]
+                a = solve(small, (z @ weighted)[..., None])[..., 0]
+            return a, a @ self.core, small
 
-    def filled(self, z: Array, seen: Array, unbiased: int = 0) -> Array:
-        """Rows with each empty cell predicted from the rest; the first ``unbiased`` factors get a flat prior."""
-        return z + (1 - seen) * (self._posterior(z, seen, self._flat_prior(unbiased, z))[1] @ self.columns.mT)
+        return of
 
-    def unbiased_errors(self, seen: Array, unbiased: int) -> Array:
-        """The error variances of those factors' estimates, for each row."""
-        small = self._posterior(seen, seen, self._flat_prior(unbiased, seen))[2]
-        return namespace(seen).abs(diagonal(self.core[..., None, :, :] @ inverse(small))[..., :unbiased])
+    def log_density(self) -> Callable[[Array, Array | None], Array]:
+        """Of centred rows that hold zero where they are not seen. The sum of squares has no cancellation."""
+        xp, posterior = namespace(self.core), self._posterior()
+        logs, inverse_sd = xp.log(2 * math.pi * self.diagonal)[..., None], 1 / xp.sqrt(self.diagonal)[..., None, :]
+
+        def of(z: Array, seen: Array | None) -> Array:
+            a, factors, small = posterior(z, seen)
+            residual = factors @ self.columns.mT
+            residual -= z  # In place, since a fresh array of this size costs more than the arithmetic.
+            residual *= inverse_sd if seen is None else inverse_sd * seen
+            constants = xp.sum(logs, axis=-2) if seen is None else (seen @ logs)[..., 0]
+            return -(constants + general_log_det(small) + xp.vecdot(residual, residual) + xp.vecdot(a, factors)) / 2
+
+        return of
+
+    def completion(self, unbiased: int) -> Callable[[Array, Array], tuple[Array, Array | None]]:
+        """From rows to the same with each empty cell predicted, and the error variances of the unbiased factors."""
+        xp, posterior = namespace(self.core), self._posterior(unbiased)
+
+        def of(z: Array, seen: Array) -> tuple[Array, Array | None]:
+            _, factors, small = posterior(z, seen)
+            filled = z + (1 - seen) * (factors @ self.columns.mT)
+            if not unbiased:
+                return filled, None
+            return filled, xp.abs(diagonal(self.core[..., None, :, :] @ inverse(small))[..., :unbiased])
+
+        return of
 
 
 def positive_part(structure: LowRank, least: float) -> tuple[LowRank, Array]:

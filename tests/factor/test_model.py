@@ -145,6 +145,25 @@ def test_woodbury_forms_no_square_matrix():
     assert peak_memory(lambda: (model.log_prob(x), model.solve(x.T), model.log_det, model.scores(x), repr(model))) < 5e6
 
 
+@pytest.mark.parametrize("share", [0, 0.1])
+def test_many_rows_give_what_each_gives_alone(share):
+    model = simple_model(3000, 3)
+    x = with_holes(model.sample(50), share).astype(np.float32)
+    for method in (model.log_prob, model.scores, lambda x: model.scores(x, method="bartlett")):
+        assert_allclose(method(x), [method(row) for row in x], rtol=1e-6)
+
+
+def test_the_density_keeps_its_digits_at_a_large_mean_and_tiny_uniquenesses():
+    """With equal loadings, the sum of a row and its contrasts are independent. The rows are exact in binary."""
+    p, uniqueness, contrast = 4000, 2.0**-40, np.resize([1.0, -1.0], 4000)
+    model = mv.FactorModel(np.ones((p, 1)), np.full(p, uniqueness), mean=np.full(p, 2.0**30))
+    factor, noise = np.arange(40.0) / 16, np.arange(40.0) % 3 * 2.0**-20
+    x = 2.0**30 + factor[:, None] + noise[:, None] * contrast
+    squares = p * factor**2 / (p + uniqueness) + p * noise**2 / uniqueness
+    log_det = np.log(p + uniqueness) + (p - 1) * np.log(uniqueness)
+    assert_allclose(model.log_prob(x), -(p * np.log(2 * np.pi) + log_det + squares) / 2, rtol=1e-12)
+
+
 def test_a_fit_is_frozen_and_survives_pickling():
     fit = mv.efa(table("holzinger"), 3, rotation="oblimin")
     copy = pickle.loads(pickle.dumps(fit))
