@@ -198,3 +198,8 @@ def test_a_missing_scikit_learn_names_its_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "jaxmv.sklearn")
     with pytest.raises(ImportError, match=r"jaxmv\[sklearn\]"):
         import jaxmv.sklearn  # noqa: F401
+
+
+@pytest.mark.parametrize("name", ["CCA", "FactorAnalysis", "_Columns", "_Side", "_Unidentified"])
+def test_the_classes_that_released_pickles_name_are_found(name):
+    assert isinstance(pickle.loads(f"cjaxmv.sklearn\n{name}\n.".encode()), type)

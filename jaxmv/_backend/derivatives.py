@@ -40,6 +40,11 @@ def carries_derivative(x: object) -> bool:
     return _is_complex(x)
 
 
+def is_constant(x: Any) -> bool:
+    """Whether ``x`` is one NumPy array that carries no derivative, which is the quickest case to tell."""
+    return type(x) is np.ndarray and x.dtype.kind != "c"
+
+
 def _stopped(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return x.real[:1] if x.dtype.kind == "c" else x
@@ -49,6 +54,8 @@ def _stopped(x: Any) -> Any:
 
 
 def stop_gradient(tree: T) -> T:
+    if is_constant(tree):
+        return tree
     return _stopped(tree) if hasattr(tree, "dtype") else jax.tree.map(_stopped, tree)
 
 
@@ -92,6 +99,8 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     true solutions are its fixed points, and its derivative in the first argument is zero. It is called only
     when a derivative is asked for, and may close over no array.
     """
+    if is_constant(inputs):
+        return solution
     if is_jax(first_array(solution)):
         return keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
     if not any(map(carries_derivative, jax.tree.leaves(inputs))):

@@ -5,50 +5,22 @@ from typing import Any
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import is_array, is_traced, to_numpy
+from .._backend.arrays import Array, is_traced, to_numpy
 from .._backend.checks import Names, columns
 from .._backend.records import assemble
-from .._backend.tables import Table, check_not_a_matrix, read_labels, read_table
+from .._backend.tables import Table, read_labels, read_table
 from .._backend.workspace import Workspace
-from .._moments.chunks import is_chunked, is_dask
+from .._moments.chunks import is_dask
 from .._moments.moments import Moments, data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .._moments.reading import check_moments, moments
+from .arguments import check_two_rows, n_pairs, read_blocks, read_shrinkage
 from .independence import likelihood_ratio
 from .pairs import Fields, Shape, from_moments, from_rows, from_rows_where
 from .result import CanonicalFit
 from .significance import CanonicalTests
 
 PER_PAIR = ("correlations", *(f"{side}_{what}" for side in "xy" for what in ("weights", "loadings", "cross_loadings")))
-
-
-def read_shrinkage(shrinkage: Any) -> tuple[Any, Any]:
-    if is_array(shrinkage) and shrinkage.shape == (2,):
-        shrinkage = (shrinkage[0], shrinkage[1])
-    pair = shrinkage if isinstance(shrinkage, list | tuple) else (shrinkage, shrinkage)
-    if len(pair) != 2:
-        raise ValueError("`shrinkage` must be one number, or a pair for x and y. To search a grid, use `cca_cv`.")
-    first, second = (checks.number("shrinkage", c, 0, 1, closed=True) for c in pair)
-    return first, second
-
-
-def n_pairs(n_components: Any, most: int) -> int:
-    if n_components is not None and checks.count("n_components", n_components) > most:
-        raise ValueError(f"`n_components` is {n_components}, but these blocks have at most {most} pairs.")
-    return most if n_components is None else int(n_components)
-
-
-def read_blocks(x: Any, y: Any, confounds: Any) -> dict[str, Table]:
-    given = {"x": x, "y": y} | ({} if confounds is None else {"confounds": confounds})
-    for argument, block in given.items():
-        if isinstance(block, Moments) or is_chunked(block):
-            raise TypeError(
-                f"`{argument}` must be one table of rows. For chunks or a matrix, use `moments` and `cca_from_moments`."
-            )
-    tables = {argument: read_table(block, argument, vector="column") for argument, block in given.items()}
-    for argument in "xy":
-        check_not_a_matrix(tables[argument], argument)
-    return tables
 
 
 def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: str) -> tuple[Fields, Observations]:
@@ -87,41 +59,46 @@ def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: s
     return fields | {"_moments": joint}, rows
 
 
+def _explain_failure(fields: Fields, crowded: Array, varies: Array, statics: dict[str, Any]) -> None:
+    """Raise if one concrete fit has no answer because of a constant column, or of too few rows."""
+    for side, flat in zip("xy", np.split(~to_numpy(varies), [fields["x_mean"].shape[-1]]), strict=True):
+        if flat.any():
+            after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
+            where = columns(statics[f"{side}_names"], flat) + after
+            raise ValueError(checks.CONSTANT.format(argument=f"`{side}`", columns=where))
+    if crowded:
+        x_rank, y_rank, n = (float(to_numpy(fields[name])) for name in ("x_rank", "y_rank", "n_obs"))
+        raise ValueError(
+            f"`x` and `y` have ranks {x_rank:.0f} and {y_rank:.0f} in {n:g} rows, so they would correlate "
+            "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
+        )
+
+
+def _within_ranks(fields: Fields, trim: bool) -> Fields:
+    """One concrete fit, without the pairs beyond the blocks' ranks."""
+    k, ranks = fields["correlations"].shape[-1], [int(fields["x_rank"]), int(fields["y_rank"])]
+    if k <= (most := min(ranks)):
+        return fields
+    if not trim:
+        raise ValueError(
+            f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {most} pairs."
+        )
+    return fields | {name: fields[name][..., :most] for name in PER_PAIR}
+
+
 def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> CanonicalFit:
-    """Raise for what can be seen to be wrong, and drop the pairs beyond the blocks' ranks."""
+    """The result, after raising or warning for what can be seen to be wrong."""
     crowded, varies, found = fields.pop("_crowded"), fields.pop("_varies"), fields["converged"]
     if (joint := fields["_moments"]) is not None and joint._converged is not None:
         fields["converged"] = found & joint._converged
-    if crowded.ndim == 0 and not is_traced(fields):
-        p, ranks = fields["x_mean"].shape[-1], [int(to_numpy(fields[f"{side}_rank"])) for side in "xy"]
-        for side, flat in zip("xy", np.split(~to_numpy(varies), [p]), strict=True):
-            if flat.any():
-                after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
-                raise ValueError(
-                    checks.CONSTANT.format(
-                        argument=f"`{side}`", columns=columns(statics[f"{side}_names"], flat) + after
-                    )
-                )
-        if crowded:
-            raise ValueError(
-                f"`x` and `y` have ranks {ranks[0]} and {ranks[1]} in {float(to_numpy(fields['n_obs'])):g} rows, "
-                "so they would correlate "
-                "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
-            )
-        if (k := fields["correlations"].shape[-1]) > min(ranks):
-            if not trim:
-                raise ValueError(
-                    f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {min(ranks)} "
-                    "pairs."
-                )
-            fields |= {name: fields[name][..., : min(ranks)] for name in PER_PAIR}
-    fit = assemble(
-        CanonicalFit,
-        **{"_likelihood_ratio": None, "_confound_names": None, "_missing": "auto"} | work.give(fields) | statics,
-    )
-    if crowded.ndim == 0 and not is_traced(fit) and not found:
-        checks.warn(["The leading pairs did not converge. Ask for all pairs, with `n_components=None`."])
-    return fit
+    if crowded.ndim == 0 and not is_traced(fields["correlations"]):
+        if not found:
+            _explain_failure(fields, crowded, varies, statics)
+        fields = _within_ranks(fields, trim)
+        if not found:
+            checks.warn(["The leading pairs did not converge. Ask for all pairs, with `n_components=None`."])
+    defaults = {"_likelihood_ratio": None, "_confound_names": None, "_missing": "auto"}
+    return assemble(CanonicalFit, **defaults | work.give(fields) | statics)
 
 
 def cca(
@@ -153,8 +130,7 @@ def cca(
     tables = read_blocks(x, y, confounds)
     rows = Observations.read(tables, weights, counts, also=shrinkage)
     (n, p), q = tables["x"].shape[-2:], tables["y"].shape[-1]
-    if n < 2:
-        raise ValueError("`x` has fewer than 2 rows, so it has no correlations.")
+    check_two_rows(tables["x"])
     fields, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing)
     if (joint := fields["_moments"]) is not None and joint.kind != "sample":
         if joint.kind == "em":

@@ -11,7 +11,8 @@ from .._backend.records import record, updated
 from .._backend.tables import read_labels
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
-from .cca import cca, n_pairs, read_blocks
+from .arguments import n_pairs, one_shrinkage, read_blocks
+from .cca import cca
 from .result import CanonicalFit
 from .spectra import Axes, complete_blocks, confound_basis, principal_axes
 
@@ -86,7 +87,7 @@ def _read_grids(shrinkage: Any) -> list[np.ndarray]:
     grids = [np.atleast_1d(to_numpy(grid)) for grid in (shrinkage if nested else (shrinkage, shrinkage))]
     if any(grid.ndim != 1 or not grid.size for grid in grids):
         raise ValueError("`shrinkage` must be a list of values to try, or a pair of such lists for x and y.")
-    return [np.array([checks.number("shrinkage", c, 0, 1, closed=True) for c in grid.tolist()]) for grid in grids]
+    return [np.array([one_shrinkage(c) for c in grid.tolist()]) for grid in grids]
 
 
 def cca_cv(

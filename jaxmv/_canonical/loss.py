@@ -5,15 +5,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend import checks
-from .._backend.arrays import Array, as_float, diagonal, eye, full, namespace, outer, total
+from .._backend.arrays import Array, diagonal, eye, full, namespace, outer, total
 from .._backend.control import kernel
 from .._backend.derivatives import stop_gradient, with_gradient
 from .._backend.linalg import inverse_factor
 from .._backend.tables import check_paired, read_table
 from .._backend.workspace import Workspace
 from .._moments.sample import on_any_sharding
-from .._numerics.matrix_functions import partial_polar, root, widened
-from .cca import n_pairs, read_shrinkage
+from .._numerics.matrix_functions import partial_polar, reciprocal_root, widened
+from .arguments import check_two_rows, n_pairs, read_shrinkage
 
 
 class _Block(NamedTuple):
@@ -32,7 +32,7 @@ class _Block(NamedTuple):
         products, identity = rows.mT @ rows, eye(p, rows)
         squares, apart = diagonal(products), 1 - identity
         alive = stop_gradient(squares) > float(xp.finfo(rows.dtype).smallest_normal) ** 0.5
-        inverse_sd = as_float(alive, rows) / root(squares, alive)
+        inverse_sd = reciprocal_root(squares, alive)
         between = products * apart
         factor = inverse_factor(widened(identity + between * outer(inverse_sd * (1 - shrinkage[..., 0]), inverse_sd)))
         whitener = xp.astype(factor, rows.dtype, copy=False).mT * inverse_sd[..., None]
@@ -82,8 +82,7 @@ def cca_loss(x: Any, y: Any, n_components: int | None = None, *, shrinkage: Any 
     check_paired(x=first, y=second)
     checks.batch_shape(x=first.shape[:-2], y=second.shape[:-2])
     checks.square_limit(max(first.shape[-1], second.shape[-1]), "`cca` takes wide blocks.")
-    if first.shape[-2] < 2:
-        raise ValueError("`x` has fewer than 2 rows, so it has no correlations.")
+    check_two_rows(first)
     k = n_pairs(n_components, min(first.shape[-1], second.shape[-1]))
     with Workspace(first.values, second.values, also=shrinkage, own_dtype=True) as work:
         return work.give(_loss(work.array(first.values), work.array(second.values), work.take(shrinkage), k=k))

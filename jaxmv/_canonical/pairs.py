@@ -11,7 +11,7 @@ from .._backend.arrays import Array, as_float, diagonal, epsilon, namespace, nan
 from .._backend.control import kernel, when
 from .._backend.derivatives import stop_gradient
 from .._moments.sample import on_any_sharding
-from .._numerics.matrix_functions import reciprocal, root
+from .._numerics.matrix_functions import reciprocal_root, root
 from .._numerics.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
 from .._rotation.arrangement import signs
 from .bases import Basis, basis_of, beyond_the_span, shrunken
@@ -38,7 +38,7 @@ class _Block(NamedTuple):
 
 def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
     varies = stop_gradient(variances) > least
-    return reciprocal(root(variances, varies), varies), varies
+    return reciprocal_root(variances, varies), varies
 
 
 def _pairs(
@@ -96,7 +96,7 @@ def _known(mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank:
         "y_mean": mean[..., p : p + q],
         "_confound_mean": mean[..., p + q :] if mean.shape[-1] > p + q else None,
         "n_obs": n_obs + zero,
-        "shrinkage": xp.stack([c + zero for c in shrinkage], axis=-1),
+        "shrinkage": xp.concat([c + zero[..., None] for c in shrinkage], axis=-1),
         "_confound_rank": confound_rank + zero,
     }
 

@@ -8,26 +8,16 @@ import jax
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import (
-    Array,
-    epsilon,
-    eye,
-    full,
-    is_array,
-    is_jax,
-    is_traced,
-    to_numpy,
-)
+from .._backend.arrays import Array, epsilon, eye, full, is_array, is_jax, is_traced, to_numpy
 from .._backend.checks import Names, columns
-from .._backend.linalg import cholesky
 from .._backend.records import assemble, record, static, updated
-from .._backend.tables import Table, as_array, check_finite, read_new_rows, read_vector
+from .._backend.tables import Table, as_array, check_finite, read_new_rows
 from .._backend.workspace import Workspace, compute
 from .._moments.coding import Coding
 from .._report.summary import Grid, Report, Summarized, row_labels
-from .._rotation.loadings import read_loadings
 from .._rotation.rotate import by_factor, factor_labels
 from . import algebra
+from .hand_built import read_fields
 from .scores import SCORE_METHODS, Ingredients
 from .woodbury import LowRank, Pairs
 
@@ -95,36 +85,14 @@ class FactorModel(Summarized):
         names: Sequence[str] | None = None,
         factor_names: Sequence[str] | None = None,
     ) -> None:
-        table = read_loadings(loadings, "loadings")
-        p, m = table.shape[-2:]
-        given = {
-            "loadings": (table.values, (p, m)),
-            "uniquenesses": (uniquenesses, (p,)),
-            "factor_correlation": (factor_correlation, (m, m)),
-            "mean": (mean, (p,)),
-            "scale": (scale, (p,)),
-            "residual_covariances": (residual_covariances, (len(residual_pairs),)),
-        }
         arrays = {
-            name: read_vector(a, name, table.names)
-            for name, (a, _) in given.items()
-            if a is not None or name == "uniquenesses"
+            "uniquenesses": uniquenesses,
+            "factor_correlation": factor_correlation,
+            "mean": mean,
+            "scale": scale,
+            "residual_covariances": residual_covariances,
         }
-        for name, a in arrays.items():
-            if tuple(a.shape[a.ndim - len(shape := given[name][1]) :]) != shape:
-                raise ValueError(f"`{name}` must end in shape {shape} to match `loadings`, not {tuple(a.shape)}.")
-        batch = checks.batch_shape(**{name: a.shape[: a.ndim - len(given[name][1])] for name, a in arrays.items()})
-        labels = {"names": table.names if names is None else names, "factor_names": factor_names}
-        for (name, label), size in zip(labels.items(), (p, m), strict=True):
-            if label is not None and (isinstance(label, str) or len(set(label)) != size):
-                raise ValueError(f"`{name}` must be {size} different names.")
-            vars(self)[name] = None if label is None else tuple(map(str, label))
-        with Workspace(arrays) as work:
-            arrays = {name: work.xp.broadcast_to(work.array(a), batch + given[name][1]) for name, a in arrays.items()}
-            if not batch:
-                _check_values({name: to_numpy(a) for name, a in arrays.items() if not is_traced(a)}, self.names)
-            arrays = work.give({name: a + 0 for name, a in arrays.items()})
-        vars(self).update(dict.fromkeys(given) | arrays, residual_pairs=tuple(map(tuple, residual_pairs)))
+        vars(self).update(read_fields(loadings, arrays, residual_pairs, names, factor_names))
 
     @property
     def n_factors(self) -> int:
@@ -286,22 +254,7 @@ class FactorModel(Summarized):
         return plain.with_pairs(self.residual_pairs, self.residual_covariances)
 
     def _ingredients(self) -> Ingredients:
-        structure, m = self._low_rank(), self.n_factors
-
-        def over_residuals() -> Array:
-            if self.residual_covariances is None:
-                return self.loadings / self.uniquenesses[..., None]
-            return LowRank(structure.diagonal, structure.columns[..., m:], structure.core[..., m:, m:]).solve(
-                self.loadings
-            )
-
-        return Ingredients(
-            self.loadings,
-            self.factor_correlation,
-            lambda: structure.solve_columns()[..., :m],
-            over_residuals,
-            structure.times,
-        )
+        return Ingredients.of(self.loadings, self.factor_correlation, self._low_rank())
 
     def _is_single(self) -> bool:
         return self.loadings.ndim == 2
@@ -344,13 +297,3 @@ def _warn_if_off_centre(z: np.ndarray) -> None:
 def _concrete_sum(x: Array) -> np.ndarray:
     with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
         return to_numpy(x.sum() if hasattr(x, "sum") else to_numpy(x).sum())
-
-
-def _check_values(arrays: dict[str, np.ndarray], names: Names) -> None:
-    for name, a in arrays.items():
-        if not np.isfinite(a).all():
-            raise ValueError(f"`{name}` has a value that is not finite.")
-        if name in ("uniquenesses", "scale") and (bad := a < 0 if name == "uniquenesses" else a <= 0).any():
-            raise ValueError(f"`{name}` must be positive, and is not for {columns(names, bad)}.")
-        if name == "factor_correlation" and (np.abs(a - a.T).max() > 1e-4 or np.isnan(cholesky(a)).any()):
-            raise ValueError("`factor_correlation` must be symmetric and positive definite.")

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from .._backend.arrays import Array, as_float, diagonal, eye, namespace, symmetric
 from .._backend.linalg import solve
-from .._numerics.matrix_functions import inverse_root, reciprocal, root
+from .._numerics.matrix_functions import inverse_root, reciprocal_root
+from .woodbury import LowRank
 
 SCORE_METHODS = ("regression", "bartlett", "anderson_rubin", "ten_berge")
 
@@ -19,6 +20,18 @@ class Ingredients(NamedTuple):
     over_covariance: Callable[[], Array]  # C⁻¹L.
     over_residuals: Callable[[], Array]  # Θ⁻¹L.
     times_covariance: Callable[[Array], Array]
+
+    @classmethod
+    def of(cls, loadings: Array, correlation: Array, sigma: LowRank) -> "Ingredients":
+        """With the model's own covariance, whose columns after the loadings are those of residual covariances."""
+        m = loadings.shape[-1]
+
+        def over_residuals() -> Array:
+            if sigma.columns.shape[-1] == m:
+                return loadings / sigma.diagonal[..., None]
+            return LowRank(sigma.diagonal, sigma.columns[..., m:], sigma.core[..., m:, m:]).solve(loadings)
+
+        return cls(loadings, correlation, lambda: sigma.solve_columns()[..., :m], over_residuals, sigma.times)
 
 
 def dual(loadings: Array, weighted: Array) -> Array:
@@ -46,4 +59,4 @@ def determinacy(parts: Ingredients, method: str) -> Array:
     xp, weights = namespace(parts.loadings), score_weights(parts, method)
     variances = xp.sum(weights * parts.times_covariance(weights), axis=-2)
     covariances = xp.sum(weights * (parts.loadings @ parts.correlation), axis=-2)
-    return covariances * reciprocal(root(variances, variances != 0), variances != 0)
+    return covariances * reciprocal_root(variances, variances != 0)

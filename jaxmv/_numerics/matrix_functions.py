@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, symmetric
-from .._backend.derivatives import Step, implicit, stop_gradient
+from .._backend.derivatives import Step, implicit, is_constant, stop_gradient
 from .._backend.linalg import eigh, svd
 
 
@@ -19,6 +19,11 @@ def root(x: Array, valid: Array) -> Array:
     """``√x`` where ``valid`` and one elsewhere, with a finite derivative everywhere."""
     xp = namespace(x)
     return xp.sqrt(xp.where(valid, x, 1.0))
+
+
+def reciprocal_root(x: Array, valid: Array) -> Array:
+    """``1 / √x`` where ``valid`` and zero elsewhere, with a finite derivative everywhere."""
+    return as_float(valid, x) / root(x, valid)
 
 
 def orthonormalized(q: Array) -> Array:
@@ -72,6 +77,8 @@ def _singular_step(start: Array, matrix: Array) -> Step:
 
 def as_singular_vectors(left: Array, right: Array, matrix: Array) -> tuple[Array, Array]:
     """Make known singular vectors differentiable, as eigenvectors of [[0, M], [M', 0]]."""
+    if is_constant(matrix):
+        return left, right
     both = implicit(namespace(left).concat([left, right], axis=-2) * 0.5**0.5, matrix, _singular_step) * 2**0.5
     return both[..., : left.shape[-2], :], both[..., left.shape[-2] :, :]
 
@@ -123,7 +130,7 @@ def inverse_root(matrix: Array) -> Array:
     """The symmetric inverse square root; zero on the null space."""
     values, vectors = eigh(stop_gradient(matrix))
     positive = values > 16 * epsilon(values) * values[..., -1:]
-    start = (vectors * reciprocal(root(values, positive), positive)[..., None, :]) @ vectors.mT
+    start = (vectors * reciprocal_root(values, positive)[..., None, :]) @ vectors.mT
     return implicit(start, matrix, _inverse_root_step)
 
 

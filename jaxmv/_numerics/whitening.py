@@ -6,7 +6,7 @@ from .._backend.arrays import Array, arange, as_float, epsilon, full, namespace,
 from .._backend.control import when, while_any
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import eigh, inverse_factor, svd
-from .matrix_functions import as_singular_vectors, as_whitener, reciprocal, root
+from .matrix_functions import as_singular_vectors, as_whitener, reciprocal_root, root
 from .subspace import GUARDS, generic_basis, refine
 
 _PARTIAL_FROM = 256
@@ -36,7 +36,7 @@ def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
     def spectral() -> tuple[Array, Array]:
         values, vectors = eigh(frozen)
         kept = values > cutoff * values[..., -1:]
-        return vectors * reciprocal(root(values, kept), kept)[..., None, :], xp.sum(as_float(kept, values), axis=-1)
+        return vectors * reciprocal_root(values, kept)[..., None, :], xp.sum(as_float(kept, values), axis=-1)
 
     factor, rank = when(rough, spectral, (factor, full(rough.shape, float(matrix.shape[-1]), frozen)))
     return Whitener(as_whitener(factor, matrix), rank, rough)

@@ -1,0 +1,46 @@
+"""The arguments that ``cca``, ``cca_loss`` and ``cca_cv`` share."""
+
+from typing import Any
+
+from .._backend import checks
+from .._backend.arrays import is_array
+from .._backend.tables import Table, check_not_a_matrix, read_table
+from .._moments.chunks import is_chunked
+from .._moments.moments import Moments
+
+
+def one_shrinkage(value: Any) -> Any:
+    return checks.number("shrinkage", value, 0, 1, closed=True)
+
+
+def read_shrinkage(shrinkage: Any) -> tuple[Any, Any]:
+    if not (isinstance(shrinkage, list | tuple) or (is_array(shrinkage) and shrinkage.shape == (2,))):
+        both = one_shrinkage(shrinkage)
+        return both, both
+    if isinstance(shrinkage, list | tuple) and len(shrinkage) != 2:
+        raise ValueError("`shrinkage` must be one number, or a pair for x and y. To search a grid, use `cca_cv`.")
+    return one_shrinkage(shrinkage[0]), one_shrinkage(shrinkage[1])
+
+
+def n_pairs(n_components: Any, most: int) -> int:
+    if n_components is not None and checks.count("n_components", n_components) > most:
+        raise ValueError(f"`n_components` is {n_components}, but these blocks have at most {most} pairs.")
+    return most if n_components is None else int(n_components)
+
+
+def read_blocks(x: Any, y: Any, confounds: Any) -> dict[str, Table]:
+    given = {"x": x, "y": y} | ({} if confounds is None else {"confounds": confounds})
+    for argument, block in given.items():
+        if isinstance(block, Moments) or is_chunked(block):
+            raise TypeError(
+                f"`{argument}` must be one table of rows. For chunks or a matrix, use `moments` and `cca_from_moments`."
+            )
+    tables = {argument: read_table(block, argument, vector="column") for argument, block in given.items()}
+    for argument in "xy":
+        check_not_a_matrix(tables[argument], argument)
+    return tables
+
+
+def check_two_rows(x: Table) -> None:
+    if x.shape[-2] < 2:
+        raise ValueError("`x` has fewer than 2 rows, so it has no correlations.")

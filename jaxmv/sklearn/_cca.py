@@ -1,0 +1,179 @@
+"""``CCA``, and the way from canonical weights to scikit-learn's."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from sklearn.base import (
+    MultiOutputMixin,
+    RegressorMixin,
+)
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from .._backend import checks
+from .._backend.tables import Table
+from .._canonical.arguments import read_shrinkage
+from .._canonical.cca import cca
+from .._canonical.result import CanonicalFit
+from ._base import FLOATS, Columns, Transformer, is_plain
+
+
+class Side(NamedTuple):
+    """One block of a CCA in scikit-learn's terms, with a row for every column."""
+
+    mean: np.ndarray
+    unit: np.ndarray
+    weights: np.ndarray
+    rotations: np.ndarray
+    loadings: np.ndarray
+    lengths: np.ndarray  # Signed: jaxmv's unit-variance variates are scikit-learn's scores times these.
+
+    @classmethod
+    def of(cls, fit: CanonicalFit, side: str, deviations: np.ndarray, columns: Columns, scale: bool) -> "Side":
+        """scikit-learn deflates a block after each pair, and takes the shortest weights of what remains.
+
+        That orthonormalises the canonical weights A: with A = QR, its weights are Q and its rotations A / diag(R).
+        """
+        unit = deviations if scale else np.ones_like(deviations)
+        canonical = getattr(fit, f"{side}_weights") * unit[:, None]
+        covariances = getattr(fit, f"{side}_loadings") * (deviations / unit)[:, None]
+        slopes = np.linalg.solve(canonical.T @ covariances, covariances.T).T  # Shrinkage correlates the variates.
+        q, r = np.linalg.qr(canonical)
+        lengths, signs = np.abs(r.diagonal()), np.sign(r.diagonal())
+        matrices = map(columns.spread, (q * signs, canonical / lengths, slopes * lengths))
+        mean = columns.spread(getattr(fit, f"{side}_mean"), columns.constants)
+        return cls(mean, columns.spread(unit, 1), *matrices, lengths=lengths)  # type: ignore[misc]
+
+    def reflected(self, signs: np.ndarray) -> "Side":
+        return Side(self.mean, self.unit, *(part * signs for part in self[2:]))
+
+    def rows(self, scores: Any, argument: str) -> np.ndarray:
+        scores = check_array(scores, input_name=argument, **FLOATS)
+        return scores @ self.loadings.T * self.unit + self.mean
+
+
+def _deviations(fit: CanonicalFit, x: Table, y: Table) -> list[np.ndarray]:
+    """The standard deviations behind the fit's loadings. A wide fit holds none, and used only complete rows."""
+    if fit._moments is not None:
+        both = np.sqrt(fit._moments.covariance.diagonal())
+        return [both[: x.shape[1]], both[x.shape[1] :]]
+    complete = ~np.isnan(x.values.sum(axis=1) + y.values.sum(axis=1))
+    blocks = (block.values if complete.all() else block.values[complete] for block in (x, y))
+    return [block.std(axis=0, ddof=1).astype(fit.correlations.dtype) for block in blocks]
+
+
+class CCA(RegressorMixin, MultiOutputMixin, Transformer):
+    """Canonical correlation analysis, in place of ``sklearn.cross_decomposition.CCA``.
+
+    Scores have scikit-learn's scale and signs. ``result_.transform`` gives variates of unit variance.
+
+    Args:
+        n_components: The number of pairs. None means all that the blocks' ranks allow; scikit-learn's default is 2.
+        scale: Whether the weights, rotations and loadings refer to standardised columns.
+        shrinkage: As for ``cca``. Blocks with as many columns as rows need it, and without it they warn.
+        missing: As for ``cca``. NaN cells are accepted.
+        max_iter, tol, copy: Accepted and unused: the pairs are found directly, and the input is never changed.
+
+    Attributes:
+        x_rotations_, y_rotations_: (n_features, n_components): the scores are the scaled rows times these.
+        x_weights_, y_weights_: The rotations, orthonormalised in order.
+        x_loadings_, y_loadings_: The slopes of the scaled columns on their block's scores.
+        coef_, intercept_: ``predict`` is the centred ``X`` times ``coef_.T``, plus ``intercept_``.
+        correlations_: The canonical correlations.
+        n_iter_: 1 for each pair.
+        result_: The ``CanonicalFit`` of the columns that vary.
+    """
+
+    def __init__(
+        self,
+        n_components: int | None = None,
+        *,
+        scale: bool = True,
+        max_iter: int = 500,
+        tol: float = 1e-6,
+        copy: bool = True,
+        shrinkage: Any = 0.0,
+        missing: str = "auto",
+    ) -> None:
+        self.n_components = n_components
+        self.scale = scale
+        self.max_iter = max_iter
+        self.tol = tol
+        self.copy = copy
+        self.shrinkage = shrinkage
+        self.missing = missing
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # It predicts each score of y by that of X, with no regression.
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit the rows of ``X`` and ``y``, which are paired by position."""
+        y_names, scale = getattr(y, "columns", None), checks.flag("scale", self.scale)
+        options = (FLOATS | {"ensure_min_samples": 2}, FLOATS | {"ensure_2d": False})
+        X, y = validate_data(self, X, y, skip_check_array=is_plain(X) and is_plain(y), validate_separately=options)
+        self._one_target, y = y.ndim == 1, y.reshape(len(y), -1).astype(X.dtype, copy=False)
+        self._columns = {
+            "x": Columns.of(X, getattr(self, "feature_names_in_", None), "X"),
+            "y": Columns.of(y, y_names, "y"),
+        }
+        blocks = self._columns["x"].pick(X), self._columns["y"].pick(y)
+        self.result_ = fit = cca(*blocks, self.n_components, shrinkage=self._shrinkage(*blocks), missing=self.missing)
+        first, second = (
+            Side.of(fit, side, deviations, self._columns[side], scale)
+            for side, deviations in zip("xy", _deviations(fit, *blocks), strict=True)
+        )
+        signs = np.sign(first.weights[np.abs(first.weights).argmax(axis=0), np.arange(fit.n_components)])
+        first, second = first.reflected(signs), second.reflected(signs)
+        self._sides = {"x": first, "y": second}
+        self.x_weights_, self.x_rotations_, self.x_loadings_ = first.weights, first.rotations, first.loadings
+        self.y_weights_, self.y_rotations_, self.y_loadings_ = second.weights, second.rotations, second.loadings
+        self.intercept_, self.correlations_ = second.mean, fit.correlations
+        self.n_iter_, self._n_features_out = [1] * fit.n_components, fit.n_components
+        return self
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """(n_targets, n_features). It is formed on request, since for two wide blocks it is large."""
+        check_is_fitted(self)
+        x, y = self._sides["x"], self._sides["y"]
+        return (y.loadings * y.unit[:, None]) @ (x.rotations.T / x.unit)
+
+    def transform(self, X: Any, y: Any = None, copy: bool = True) -> Any:
+        """The scores of ``X``, or those of both blocks if ``y`` is given."""
+        scores = self._scores("x", self._new_rows(X))
+        if y is None:
+            return scores
+        y = check_array(y, input_name="y", ensure_2d=False, **FLOATS)
+        y = y.reshape(len(y), -1)
+        if y.shape[1] != len(self.intercept_):
+            raise ValueError(f"`y` has {y.shape[1]} columns, but the fit had {len(self.intercept_)}.")
+        return scores, self._scores("y", y)
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Fit, and give the scores of both blocks. As in scikit-learn, that suits only a pipeline's last step."""
+        return self.fit(X, y).transform(X, y)
+
+    def inverse_transform(self, X: Any, y: Any = None) -> Any:
+        """Rows in the data's units, from the scores of ``X``, or of both blocks."""
+        check_is_fitted(self)
+        rows = self._sides["x"].rows(X, "X")
+        return rows if y is None else (rows, self._sides["y"].rows(y, "y"))
+
+    def predict(self, X: Any, copy: bool = True) -> np.ndarray:
+        """The rows of ``y`` whose scores equal those of ``X``."""
+        scores = self._scores("x", self._new_rows(X))
+        predicted = self._sides["y"].rows(scores, "X")
+        return predicted[:, 0] if self._one_target else predicted
+
+    def _scores(self, side: str, rows: np.ndarray) -> np.ndarray:
+        return self.result_.transform(**{side: self._columns[side].pick(rows)}) / self._sides[side].lengths
+
+    def _shrinkage(self, x: Table, y: Table) -> Any:
+        """Too few rows leave the pairs undetermined. A trace of shrinkage picks short weights among them."""
+        (n, p), q, shrinkage = x.shape, y.shape[1], read_shrinkage(self.shrinkage)
+        if p + q < n or any(shrinkage):
+            return shrinkage
+        checks.warn([f"{p} + {q} columns in {n} rows can correlate perfectly whatever the data. Set `shrinkage`."])
+        return float(np.finfo(x.values.dtype).eps) ** 0.5
