@@ -3,9 +3,10 @@
 import numpy as np
 
 from .._backend.arrays import Array, as_float, at_least, constant, nan_unless
-from .._moments.incomplete import arrange, plan_for
+from .._moments.incomplete import arrange
 from .._moments.moments import Moments
 from .._moments.observations import Observations, saturated
+from .._moments.patterns import plan_for
 
 
 def likelihood_ratio(rows: Observations, joint: Moments, p: int, q: int) -> Array:

@@ -4,21 +4,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._backend.control import best_of_starts, for_members, over_members, perhaps, select, when
+from .._backend.control import over_members
 from .._backend.derivatives import change, implicit, stop_gradient
-from .._backend.linalg import cholesky, inverse, inverse_factor, log_det
+from .._backend.linalg import cholesky, inverse, log_det
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
-from .._numerics.bounded import Minimum, improves
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Given, Plan, is_dense, resolved, rests_on_few, solve_profiled
+from .profiled import RUNAWAY, Given, Plan, is_dense, resolved
 from .sensitivity import Conditions, newton_step
-from .shortcut import shortcut
-from .survey import SURVEYED_UP_TO, n_starts, survey
+from .starts import best_minimum
+from .survey import n_starts
 
 FLOOR = 0.005
-_NEAR_DUPLICATE = 0.05  # A uniqueness, as a share.
-_SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
 
 
 class Method(NamedTuple):
@@ -91,72 +88,8 @@ def unexplained_variances(operator: Operator) -> Array:
     return 1 / diagonal(inverse(correlation + ridge * as_float(singular, frozen)[..., None, None] * eye(p, frozen)))
 
 
-def _first_guess(method: Method, operator: Operator, m: int, dense: bool) -> Array:
-    """Uniquenesses, as shares of the variances, to iterate from."""
-    variances = operator.diagonal
-    xp, p = namespace(variances), variances.shape[-1]
-    if not isinstance(operator, Dense):
-        return xp.ones_like(variances) * (1.0 if method.objective is Likelihood else 0.5)
-    if not dense:  # The best single predictor stands in for all of them, and still finds near duplicates.
-        squares = operator.matrix * operator.matrix / variances[..., None, :]
-        return at_least(1 - xp.max(xp.where(eye(p, squares) > 0, 0.0, squares), axis=-1) / variances, 1e-4)
-    ridge = epsilon(variances) ** 0.7
-    factor = inverse_factor(operator.matrix + eye(p, variances) * (ridge * variances)[..., None])
-    shares = 1 / (xp.sum(factor * factor, axis=-2) * variances)
-    # A variable that correlates with nothing starts at its answer, or it would be given a factor of its own.
-    shares = xp.where(shares < 1, shares * (1 - m / (2 * p) * method.bounded), 1.0 + 0 * shares)
-    return xp.where(shares > 16 * p * ridge, shares, 0.5)
-
-
-def _starting_point(method: Method, plan: Plan, searched: bool, given: Given, tol: Any) -> Given:
-    """From the caller's start or a first guess: the shortcut's answer where it has one, and else the survey's."""
-    xp, operator, loadings = namespace(given.x), given.operator, given.loadings
-    objective, m, p = plan.objective, plan.m, given.x.shape[-1]
-    surveyed = searched and p <= SURVEYED_UP_TO
-
-    def guess() -> Array:
-        return objective.variables(_first_guess(method, operator, m, plan.dense) * operator.diagonal)
-
-    x = guess() if loadings is None else when(~xp.all(xp.isfinite(given.x), axis=-1), guess, given.x)
-    floored = xp.maximum(x, given.lower)
-    if not isinstance(operator, Dense):
-        return given._replace(x=floored)
-
-    def explore(part: tuple[Array, ...]) -> tuple[Array, Array]:
-        matrix, x, lower, least = part
-        # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
-        lower = xp.maximum(xp.minimum(x, lower), least)
-        return survey(objective, m, matrix, xp.maximum(x, lower), lower)
-
-    problem = (operator.matrix, x, given.lower, given.least)
-    if p not in _SHORTCUT_SIZES:
-        x, loadings = explore(problem) if surveyed else (floored, loadings)
-        return given._replace(x=x, loadings=loadings)
-    found, useful = shortcut(objective, m, operator.matrix, floored, given.lower, loadings, tol)
-    if surveyed:  # Near duplicates hold a factor firmly, whether or not it would be of more use elsewhere.
-        doubles = xp.any(objective.uniquenesses(found[0]) < _NEAR_DUPLICATE * given.variances, axis=-1)
-        x, loadings = for_members(~useful | doubles, explore, problem, found)
-    else:
-        x, loadings = select(useful, found, (floored, xp.zeros_like(found[1]) if loadings is None else loadings))
-    return given._replace(x=x, loadings=loadings)
-
-
-def _from_start(plan: Plan, limits: tuple[Any, Any], given: Given, numbers: Array) -> Minimum:
-    """Start 0 is as given. That favours near duplicates, and start 1 favours no variable."""
-    xp, later = namespace(numbers), (numbers > 0)[:, None]
-    if perhaps(later):
-        loadings = None if given.loadings is None else xp.where(later[..., None], 0.0, given.loadings)
-        given = given._replace(
-            x=xp.where(later, plan.objective.variables(given.variances / 2), given.x), loadings=loadings
-        )
-    return solve_profiled(plan, given, limits)
-
-
 def _solve(method: Method, plan: Plan, searched: bool, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
-    if plan.iterated:
-        given = _starting_point(method, plan, searched, given, limits[0])
-    twice = searched and not plan.dense and isinstance(given.operator, Dense)
-    found = best_of_starts(partial(_from_start, plan, limits), given, 1 + twice, partial(rests_on_few, plan), improves)
+    found = best_minimum(plan, method.bounded, searched, given, limits)
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]

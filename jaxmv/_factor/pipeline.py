@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from .._backend.arrays import Array, at_least, diagonal, epsilon, eye, full, namespace, nan_unless, outer
-from .._backend.control import kernel, when
+from .._backend.arrays import Array, at_least, diagonal, epsilon, eye, full, is_torch, namespace, nan_unless, outer
+from .._backend.control import kernel, perhaps, when
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import cholesky
 from .._backend.records import updated
@@ -15,7 +15,7 @@ from .._moments.sample import on_any_sharding, unbiased
 from .._rotation.transform import Rotated
 from .estimator import Estimator, Sample, Solution, Warm
 from .model import FactorModel
-from .woodbury import LowRank, positive_part
+from .woodbury import positive_part
 
 Fields = dict[str, Any]
 
@@ -63,19 +63,17 @@ def _estimates(estimator: Estimator, solution: Solution, n_obs: Array, variances
 def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
     """NaN for a matrix that is singular within rounding, with a derivative that stays finite."""
     xp, p = namespace(correlation), correlation.shape[-1]
-    pivots = diagonal(cholesky(stop_gradient(correlation)))
+    first = correlation if is_torch(correlation) else stop_gradient(correlation)
+    pivots = diagonal(cholesky(first))
     regular = (xp.min(pivots, axis=-1) ** 2 > 16 * epsilon(pivots) * p**0.5) & ~(n_obs <= p)
-    if stop_gradient(correlation) is not correlation:
+    if first is not correlation or (is_torch(first) and perhaps(~regular)):
         pivots = diagonal(cholesky(xp.where(regular[..., None, None], correlation, eye(p, pivots))))
     return xp.where(regular, 2 * xp.sum(xp.log(pivots), axis=-1), xp.nan)
 
 
 def deviance_of(model: FactorModel, correlation: Any, deviations: Array) -> Array:
     """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
-    plain, ratio = model._low_rank(), model.scale / deviations
-    structure, sound = positive_part(
-        LowRank(plain.diagonal * ratio**2, plain.columns * ratio[..., None], plain.core), 64 * epsilon(ratio)
-    )
+    structure, sound = positive_part(model._low_rank().scaled(model.scale / deviations), 64 * epsilon(deviations))
     return nan_unless(sound, structure.deviance(correlation))
 
 

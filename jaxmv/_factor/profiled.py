@@ -180,12 +180,6 @@ def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum
     return minimize(problem, given, x, given.lower, warm, memory, *limits)
 
 
-def rests_on_few(plan: Plan, found: Minimum) -> Array:
-    """Whether a factor is spent on one or two variables. Two that share one have a leverage of about a half."""
-    xp, leading = namespace(found.x), found.warm.vectors[:, -plan.m :, :]
-    return xp.max(xp.sum(leading * leading, axis=-2), axis=-1) > 0.35
-
-
 def resolved(plan: Plan, found: Minimum, variances: Array, tol: Any) -> Array:
     """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
     be short of the answer when uniquenesses, or raw variances, differ enormously."""

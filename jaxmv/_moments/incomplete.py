@@ -34,7 +34,6 @@ from .._backend.linalg import inverse, inverse_factor, log_det
 from .._numerics.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins
 from .patterns import Plan, by_count, empty_first
-from .patterns import plan_for as plan_for
 
 _MAX_ITER = 2000
 

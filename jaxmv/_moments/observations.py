@@ -26,9 +26,10 @@ from .._backend.frames import as_frame
 from .._backend.records import updated
 from .._backend.tables import Table, as_array, check_finite, check_paired, read_table
 from .._backend.workspace import Workspace
-from .incomplete import Incomplete, arrange, first_step, maximize, plan_for
+from .incomplete import Incomplete, arrange, first_step, maximize
 from .moments import Moments, plain_moments
 from .pairwise import observed_margins, pairwise_moments
+from .patterns import plan_for
 from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")

@@ -1,21 +1,16 @@
-"""The search for a transform, by Barzilai–Borwein steps with the starts as a batch, and its derivative.
-
-Loadings are held transposed, (m, p). The rows of the (m, m) ``axes`` X are the new factors in terms of the old
-orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are X⁻ᵀ A.
-"""
+"""The search for the best axes, as ``geometry`` defines them, by Barzilai–Borwein steps with the starts as a batch."""
 
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace, skew
+from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace
 from .._backend.control import iterate, over_members, perhaps, select, take_members
-from .._backend.derivatives import Step, implicit, linear_map, linearize, stop_gradient
-from .._backend.linalg import inverse
-from .._numerics.conjugate_gradients import conjugate_gradients
+from .._backend.derivatives import implicit, stop_gradient
 from .._numerics.matrix_functions import orthonormalized, root
 from .criteria import Criterion, Custom, Target
+from .geometry import Measured, measure, newton_step, unit_rows
 
 _MAX_ITER = 3000
 _TOLERANCE = 1e-10  # On the gradient, relative to the criterion's own scale.
@@ -24,9 +19,9 @@ _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
 _APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
 _WIDENING = 1.002  # Of the tolerance, at each step.
-_FEW_STARTS = 4  # So few are all run to the end, which spares JAX a second loop to compile.
+_FEW_STARTS = 4  # So few go together until the best has arrived, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
-_TIE = 1e-9
+_TIE = 1e-9  # Values this close, relative to the scale, count as equal.
 _COLLAPSE = 1e3  # The trace of Φ⁻¹ at which two factors correlate 0.999.
 
 
@@ -50,39 +45,11 @@ class _Place(NamedTuple):
 class _State(NamedTuple):
     done: Array
     bound: Array  # On the slope of a start that has arrived.
-    odd: Array
+    odd: Array  # Which of the two step lengths is next.
     place: _Place
 
 
-def unit_rows(axes: Array) -> Array:
-    xp = namespace(axes)
-    return axes / xp.sqrt(xp.sum(axes * axes, axis=-1, keepdims=True))
-
-
-def _across(axes: Array, direction: Array) -> Array:
-    """The part of ``direction`` that keeps the rows of ``axes`` at unit length."""
-    return direction - axes * namespace(axes).sum(axes * direction, axis=-1, keepdims=True)
-
-
-class _Measured(NamedTuple):
-    value: Array
-    gradient: Array  # In C, for the allowed moves X + C X.
-    moment: Array  # The gradient among all linear maps of the loadings.
-    transform: Array  # X⁻ᵀ.
-    rotated: Array
-    curvature: Array | None  # In each loading.
-
-
-def _measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> _Measured:
-    transform = inverse(axes.mT) if oblique else axes
-    rotated = transform @ factors
-    value, gradient, curvature = criterion.with_curvature(rotated.mT)
-    moment = rotated @ gradient
-    relative = diagonal(moment)[..., None] * (axes @ axes.mT) - moment if oblique else skew(moment.mT)
-    return _Measured(value, relative, moment, transform, rotated, curvature)
-
-
-def _uphill(criterion: Criterion, oblique: bool, axes: Array, at: _Measured, scale: Array) -> Array:
+def _uphill(criterion: Criterion, oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
     """The gradient over a rough curvature, which lets weak factors turn as readily as strong ones.
 
     It is a change in X if that is oblique, and else in C.
@@ -129,7 +96,7 @@ def _descend(
     xp, eps, last = namespace(axes), epsilon(axes), tol * _WIDENING**max_iter
 
     def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
-        at = _measure(criterion, oblique, axes, factors)
+        at = measure(criterion, oblique, axes, factors)
         gradient = _uphill(criterion, oblique, axes, at, scale)
         if oblique:
             collapsed = _dots(at.transform, at.transform) > _COLLAPSE
@@ -176,7 +143,7 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, oblique)
 
     def with_scale(factors: Array) -> tuple[Array, Array]:
-        moment = _measure(criterion, False, generic, factors).moment
+        moment = measure(criterion, False, generic, factors).moment
         size = _dots(moment, moment)
         return factors, root(size, size > 0)
 
@@ -209,32 +176,9 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
     return Found(best.axes if oblique else orthonormalized(best.axes), converged, best.collapsed, n_best)
 
 
-def _newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:
-    dual = inverse(start.mT) if oblique else start
-
-    def retract(axes: Array) -> Array:
-        return unit_rows(axes) if oblique else orthonormalized(axes)
-
-    def tangent(direction: Array) -> Array:
-        return _across(start, direction) if oblique else skew(direction @ start.mT) @ start
-
-    def gradient(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
-        return tangent(_measure(inputs[1], oblique, axes, inputs[0]).gradient @ dual)
-
-    hessian = linearize(lambda axes: gradient(retract(axes), inputs), start)
-
-    def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
-        axes = retract(axes)
-        return axes - linear_map(
-            lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent), gradient(axes, inputs)
-        )
-
-    return step
-
-
 def search(factors: Array, starts: Array, generic: Array, criterion: Criterion, oblique: bool) -> Found:
     """The best axes reached from ``starts`` (..., count, m, m). ``generic`` axes set the criterion's scale."""
     frozen, fixed = stop_gradient((factors, criterion))
     size = 8 * starts.shape[-3] * frozen.shape[-2] * frozen.shape[-1]
     found = over_members(partial(_search, oblique), frozen.shape[:-2], (frozen, starts, generic), fixed, size)
-    return found._replace(axes=implicit(found.axes, (factors, criterion), partial(_newton_step, oblique)))
+    return found._replace(axes=implicit(found.axes, (factors, criterion), partial(newton_step, oblique)))

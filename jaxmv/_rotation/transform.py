@@ -12,7 +12,8 @@ from .._backend.linalg import eigh, inverse, solve
 from .._numerics.matrix_functions import polar, root
 from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
-from .search import search, unit_rows
+from .geometry import unit_rows
+from .search import search
 
 
 class Settings(NamedTuple):

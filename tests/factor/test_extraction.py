@@ -208,12 +208,12 @@ def test_too_few_iterations_are_reported():
 
 @pytest.mark.parametrize("p", [48, 120, 200, 420])
 def test_near_duplicates_do_not_take_a_factor_that_is_of_more_use_elsewhere(p):
-    """A factor for the pair gains −log(1 − r²) = 4.6, and each true one far more, so the truth bounds the optimum."""
-    loadings = 0.85 * (np.arange(p)[:, None] % 3 == np.arange(3))
-    loadings[1] = loadings[0]
-    truth = mv.FactorModel(loadings, np.full(p, 1 - 0.85**2))
+    """Any model bounds the optimum: here the true one, which leaves the pair's own correlation unexplained."""
+    loadings = np.array([0.8, 0.8, 0.55]) * (np.arange(p)[:, None] % 3 == np.arange(3))
+    loadings[1] = loadings[0] = 0.3 * loadings[0]
+    truth = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
     correlation = truth.covariance.copy()
-    correlation[0, 1] = correlation[1, 0] = 0.995
+    correlation[0, 1] = correlation[1, 0] = 0.99
     given = mv.Moments.from_covariance(correlation)
     with quietly():
         assert mv.efa(given, 3).discrepancy <= mv.discrepancy(truth, given)

@@ -1,0 +1,71 @@
+"""A criterion as a function of the axes: its value and gradient, and the Newton step that gives its derivative.
+
+Loadings are held transposed, (m, p). The rows of the (m, m) ``axes`` X are the new factors in terms of the old
+orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are X⁻ᵀ A.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from .._backend.arrays import Array, diagonal, namespace, skew
+from .._backend.derivatives import Linear, Step, linear_map, linearize, on_host
+from .._backend.linalg import inverse
+from .._numerics.conjugate_gradients import conjugate_gradients
+from .._numerics.matrix_functions import orthonormalized
+from .criteria import Criterion
+
+
+def unit_rows(axes: Array) -> Array:
+    xp = namespace(axes)
+    return axes / xp.sqrt(xp.sum(axes * axes, axis=-1, keepdims=True))
+
+
+class Measured(NamedTuple):
+    value: Array
+    gradient: Array  # In C, for the allowed moves X + C X.
+    moment: Array  # The gradient among all linear maps of the loadings.
+    transform: Array  # X⁻ᵀ.
+    rotated: Array
+    curvature: Array | None  # In each loading.
+
+
+def measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> Measured:
+    transform = inverse(axes.mT) if oblique else axes
+    rotated = transform @ factors
+    value, gradient, curvature = criterion.with_curvature(rotated.mT)
+    moment = rotated @ gradient
+    relative = diagonal(moment)[..., None] * (axes @ axes.mT) - moment if oblique else skew(moment.mT)
+    return Measured(value, relative, moment, transform, rotated, curvature)
+
+
+def _retract(oblique: bool, axes: Array) -> Array:
+    return unit_rows(axes) if oblique else orthonormalized(axes)
+
+
+def _tangent(oblique: bool, start: Array, direction: Array) -> Array:
+    """The part of ``direction`` that keeps the rows of ``start`` at unit length, or orthonormal."""
+    if oblique:
+        return direction - start * namespace(start).sum(start * direction, axis=-1, keepdims=True)
+    return skew(direction @ start.mT) @ start
+
+
+def _gradient_near(oblique: bool, start: Array) -> Step:
+    dual = inverse(start.mT) if oblique else start
+    return lambda axes, inputs: _tangent(oblique, start, measure(inputs[1], oblique, axes, inputs[0]).gradient @ dual)
+
+
+def _hessian_solver(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Linear:
+    tangent, gradient = partial(_tangent, oblique, start), _gradient_near(oblique, start)
+    hessian = linearize(lambda axes: gradient(_retract(oblique, axes), inputs), start)
+    return lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent)
+
+
+def newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:
+    """``inputs`` are the unrotated factors and the criterion."""
+    solve, gradient = on_host(partial(_hessian_solver, oblique), start, inputs), _gradient_near(oblique, start)
+
+    def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
+        axes = _retract(oblique, axes)
+        return axes - linear_map(solve, gradient(axes, inputs))
+
+    return step
