@@ -57,6 +57,29 @@ def kernel(function: F) -> F:
     return cast(F, run)
 
 
+def _goes_to_host(x: Array) -> bool:
+    return TENSORS_ON_HOST and is_torch(x) and x.is_cpu
+
+
+def _by_numpy(function: Callable[..., T], *args: Any) -> T:
+    """``function`` of CPU tensors, on their own memory. Any functions in its result go the same way."""
+    xp = namespace(first_array(args))
+
+    def back(leaf: Any) -> Any:
+        if not isinstance(leaf, np.ndarray | np.generic):
+            return partial(_by_numpy, leaf) if callable(leaf) else leaf
+        shareable = isinstance(leaf, np.ndarray) and leaf.flags.writeable and min(leaf.strides, default=0) >= 0
+        return xp.from_numpy(leaf if shareable else np.array(leaf))
+
+    with np.errstate(all="ignore"):
+        return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_torch(a) else a, args)))
+
+
+def on_host(function: Callable[..., T], *frozen: Any) -> T:
+    """Work on stopped values, which NumPy does for CPU tensors: its overhead is a fraction of PyTorch's."""
+    return _by_numpy(function, *frozen) if _goes_to_host(first_array(frozen)) else function(*frozen)
+
+
 def perhaps(mask: Array) -> bool:
     """False only if no entry is true, which lets work be skipped. JAX cannot tell while it traces."""
     xp = namespace(mask)
@@ -171,9 +194,8 @@ def over_members(function: Callable[[Any, Any], T], batch: tuple[int, ...], data
     xp = namespace(like)
     if xp is jnp and not SOLVES_SIDE_BY_SIDE and jax.default_backend() == "cpu":
         return each_member(partial(_alone, function), len(batch))(data, shared)
-    if TENSORS_ON_HOST and is_torch(like) and like.device.type == "cpu":  # NumPy's overhead is a fraction of PyTorch's.
-        data, shared = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, (data, shared))
-        return jax.tree.map(lambda a: xp.asarray(np.array(a)), over_members(function, batch, data, shared, size))
+    if _goes_to_host(like):
+        return _by_numpy(lambda data, shared: over_members(function, batch, data, shared, size), data, shared)
     if xp is jnp:
         function = _with_one_batch_axis(function)
     if not batch:

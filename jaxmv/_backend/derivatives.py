@@ -133,18 +133,6 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
     return 1j * _COMPLEX_STEP * apply(b.imag / _COMPLEX_STEP) if _is_complex(b) else b
 
 
-def on_host(function: Callable[..., T], *frozen: Any) -> T:
-    """Work on stopped values, which NumPy does for CPU tensors: its overhead is a fraction of PyTorch's.
-
-    The result may hold functions of stopped values, which go the same way.
-    """
-    if not is_torch(first_array(frozen)):
-        return function(*frozen)
-    from . import torch_rules
-
-    return torch_rules.on_host(function, *frozen)
-
-
 def with_pull_back(function: Callable[..., tuple[tuple[Array, ...], Any]], *arrays: Array) -> tuple[Array, ...]:
     """The values of a ``function`` that also returns the map from their cotangents to those of its arguments.
 

@@ -1,41 +1,19 @@
 """PyTorch's side of ``derivatives``. It is imported when a tensor first needs a derivative."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 
-from . import control
-from .arrays import Array, to_numpy
-from .control import first_array
+from .arrays import Array
+from .control import on_host
 
 Linear = Callable[[Array], Array]
 
 
 def _has_tangent(tensors: Iterable[Array]) -> bool:
     return any(torch.autograd.forward_ad.unpack_dual(a).tangent is not None for a in tensors)
-
-
-def _to_host(leaf: Any) -> Any:
-    return to_numpy(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _from_host(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray | np.generic):
-        return torch.from_numpy(np.require(leaf, requirements="W"))
-    return partial(_by_numpy, leaf) if callable(leaf) else leaf
-
-
-def _by_numpy(function: Callable[..., Any], *args: Any) -> Any:
-    with np.errstate(all="ignore"):
-        return jax.tree.map(_from_host, function(*jax.tree.map(_to_host, args)))
-
-
-def on_host(function: Callable[..., Any], *args: Any) -> Any:
-    return _by_numpy(function, *args) if control.TENSORS_ON_HOST and first_array(args).is_cpu else function(*args)
 
 
 class LinearMap(torch.autograd.Function):

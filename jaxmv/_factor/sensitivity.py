@@ -9,7 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 from .._backend.arrays import Array, arange, as_float, at_least, epsilon, eye, namespace
-from .._backend.derivatives import Step, linear_map, on_host
+from .._backend.control import on_host
+from .._backend.derivatives import Step, linear_map
 from .._backend.linalg import eigh
 from .._moments.operators import Operator
 from .._numerics.conjugate_gradients import conjugate_gradients

@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from .._backend.arrays import Array, diagonal, namespace, skew
-from .._backend.derivatives import Linear, Step, linear_map, linearize, on_host
+from .._backend.control import on_host
+from .._backend.derivatives import Linear, Step, linear_map, linearize
 from .._backend.linalg import inverse
 from .._numerics.conjugate_gradients import conjugate_gradients
 from .._numerics.matrix_functions import orthonormalized
