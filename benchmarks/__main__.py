@@ -6,4 +6,4 @@ from .targets import catalogue
 if __name__ == "__main__":
     options = command.parse_jobs(__doc__, catalogue)
     workers.configure(options.threads)
-    command.benchmark("Benchmarks", catalogue, options, report.by_group)
+    command.benchmark("Benchmarks", catalogue, options, report.against_targets)

@@ -28,7 +28,9 @@ def _report(groups: dict[str, list[Outcome]], *, quick: bool) -> list[str]:
         "Data are on the device before the clock starts, and memory is the host's."
         if accelerated
         else "No accelerator was found. These figures say nothing of a GPU, and its targets are not judged.",
-        *report.by_group({name: [_with_targets(one, accelerated) for one in group] for name, group in groups.items()}),
+        *report.against_targets(
+            {name: [_with_targets(one, accelerated) for one in group] for name, group in groups.items()}
+        ),
         "## Round trips inside a fit on JAX arrays",
         table(
             ["Job", "Calls to the host in the program", "Target: none"],

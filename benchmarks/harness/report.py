@@ -61,11 +61,13 @@ def notes(outcomes: list[Outcome]) -> list[str]:
     return ["## Notes", bullets(lines)] if lines else []
 
 
-def by_group(groups: dict[str, list[Outcome]]) -> list[str]:
-    """A table for each group, then the targets that were missed."""
+def against_targets(groups: dict[str, list[Outcome]]) -> list[str]:
+    """One table of every measurement, then the targets that were missed."""
     header = ["Job", "Contender", *TIMING_HEADER, "Speed over the fastest peer", "Targets"]
-    sections = [LEGEND]
-    for group, outcomes in groups.items():
-        sections += [f"## {group.capitalize()}", table(header, [row for each in outcomes for row in _rows(each)])]
-    everything = [outcome for outcomes in groups.values() for outcome in outcomes]
-    return sections + _summary(everything) + notes(everything)
+    outcomes = [outcome for members in groups.values() for outcome in members]
+    return [
+        LEGEND,
+        table(header, [row for each in outcomes for row in _rows(each)]),
+        *_summary(outcomes),
+        *notes(outcomes),
+    ]
