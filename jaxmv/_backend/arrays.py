@@ -159,8 +159,8 @@ def as_float(mask: Array, like: Array) -> Array:
 
 def diagonal(matrix: Array) -> Array:
     xp = namespace(matrix)
-    if xp is jnp:  # XLA fuses a masked sum with its neighbours, and cannot fuse a gather.
-        return jnp.sum(jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0), axis=-1)
+    if xp is jnp:  # XLA fuses a strided slice with its neighbours, and cannot fuse a gather.
+        return jax.lax.slice_in_dim(jax.lax.collapse(matrix, -2), 0, None, matrix.shape[-1] + 1, axis=-1)
     return matrix.diagonal(0, -2, -1) if xp is NUMPY else xp.linalg.diagonal(matrix)
 
 

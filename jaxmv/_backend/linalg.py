@@ -119,6 +119,11 @@ def solve_definite(matrix: Array, b: Array) -> Array:
     return solve(matrix, b) + 0 * cholesky(matrix)[..., -1:, -1:]
 
 
+def solve_symmetric(matrix: Array, b: Array) -> Array:
+    """``matrix⁻¹ b`` for many small matrices that should be positive definite, by each library's quickest way."""
+    return jax_linalg.solve_definite(matrix, b) if namespace(matrix) is jnp else inverse(matrix) @ b
+
+
 def general_log_det(matrix: Array) -> Array:
     """Of a matrix that need not be symmetric; NaN unless the determinant is positive."""
     xp = namespace(matrix)

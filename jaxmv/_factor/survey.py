@@ -24,7 +24,7 @@ from .._backend.arrays import (
     namespace,
 )
 from .._backend.control import for_members, while_any
-from .._backend.linalg import eigh, inverse, inverse_factor, solve_definite
+from .._backend.linalg import eigh, inverse_factor, solve_definite, solve_symmetric
 from .._numerics.directions import capped
 from .objectives import Objective, Spectrum, matrix_of
 
@@ -90,7 +90,7 @@ def _descend(objective: Objective, matrix: Array, x: Array, basis: Array, lower:
         count, x, basis, x_step, basis_step = state
         product = _times(objective, matrix, x, basis)
         shifted = product + margin * basis
-        dual = inverse(shifted @ basis.mT) @ shifted  # It spans the next subspace, and dual U' = I.
+        dual = solve_symmetric(shifted @ basis.mT, shifted)  # It spans the next subspace, and dual U' = I.
         leverage, explained = column_products(dual, basis), column_products(dual, product)
         downhill = (objective.diagonal(x, variances) - explained) / at_least(1 - leverage, 1e-4)
         step = xp.maximum(xp.minimum(_MOMENTUM * x_step + _RATE * downhill, cap), -cap)
@@ -103,7 +103,7 @@ def _descend(objective: Objective, matrix: Array, x: Array, basis: Array, lower:
 
 
 def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Array]:
-    """The x and the loadings of the start that has come lowest."""
+    """The x of the start that has come lowest, and rows that span its loadings."""
     matrix, x, lower, leading = given
     xp, (members, m, p) = namespace(x), leading.shape
     multipliers, bases = (constant(table, x) for table in _starts(p, m))
@@ -114,19 +114,18 @@ def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Arra
     x, basis = _descend(objective, matrix, x, basis, lower[:, None, None, :])
 
     basis = inverse_factor(basis @ basis.mT) @ basis
-    values, rotation = eigh(_times(objective, matrix, x, basis) @ basis.mT)
+    values = eigh(_times(objective, matrix, x, basis) @ basis.mT)[0]
     diagonals = objective.diagonal(x[..., 0, :], diagonal(matrix)[:, None, :])
     value = objective.value(x[..., 0, :], diagonals, Spectrum(values, basis, values > 0))
     handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)
     value = xp.where(number[:, 0] > 0, value + handicap, value)
     best = xp.argmin(xp.where(xp.isfinite(value), value, xp.inf), axis=-1)[:, None, None, None]
-    loadings = (rotation * xp.sqrt(at_least(values, 0.0))[..., None, :]).mT @ basis / objective.scale_and_shift(x)[0]
-    x, loadings = (xp.take_along_axis(a, best, axis=1)[:, 0, ...] for a in (x, loadings))
-    return x[:, 0, :], loadings
+    x, basis = (xp.take_along_axis(a, best, axis=1)[:, 0, ...] for a in (x, basis))
+    return x[:, 0, :], basis / objective.scale_and_shift(x)[0]
 
 
 def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) -> tuple[Array, Array]:
-    """For a flat batch: a better x than the first guess, and loadings as rows.
+    """For a flat batch: a better x than the first guess, and rows that span its loadings.
 
     Where the last factor stands well clear of the next, there is one optimum, and this is just a scoring step.
     """
@@ -138,7 +137,7 @@ def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) 
     gradient = xp.sum(loadings * loadings, axis=-2) - objective.diagonal(x, variances)
     step = solve_definite((identity - projector) ** 2 + _RIDGE * identity, gradient[..., None])[..., 0]
     step = objective.straightened(capped(step, objective.unit(variances) * (objective.longest_step / 3)))
-    scored = xp.maximum(x - step, lower), loadings / scale[:, None, :]
+    scored = xp.maximum(x - step, lower), leading / scale[:, None, :]
 
     last, following = values[:, p - m], values[:, p - m - 1]
     gap = at_most(at_least(2.5 * xp.max(diagonal(projector), axis=-1) ** 2, _GAPS[0]), _GAPS[1])
