@@ -173,11 +173,18 @@ def total(matrix: Array) -> Array:
     return namespace(matrix).sum(matrix, axis=(-2, -1))
 
 
+def column_sums(x: Array) -> Array:
+    """As a row. On a CPU, XLA takes a product with ones up to ten times as fast as a sum over a short, inner axis."""
+    if namespace(x) is jnp:
+        return jnp.ones((1, x.shape[-2]), x.dtype) @ x
+    return namespace(x).sum(x, axis=-2, keepdims=True)
+
+
 def column_products(a: Array, b: Array) -> Array:
     """The sums of a∘b down the columns, as a row. NumPy then makes no array of their size."""
     if type(a) is np.ndarray and a.size > 512:
         return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
-    return namespace(a).sum(a * b, axis=-2, keepdims=True)
+    return column_sums(a * b)
 
 
 def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:

@@ -13,6 +13,7 @@ from .._backend.arrays import (
     arange,
     as_float,
     column_products,
+    column_sums,
     constant,
     diagonal,
     epsilon,
@@ -64,10 +65,6 @@ def _row_sums(x: Array) -> Array:
     return namespace(x).sum(x, axis=-1, keepdims=True)
 
 
-def _column_sums(x: Array) -> Array:
-    return namespace(x).sum(x, axis=-2, keepdims=True)
-
-
 def _quartic(loadings: Array, squares: Array, weights: Array) -> tuple[Array, Array]:
     """A criterion ΣS∘W / 4 whose W is a symmetric linear function of S."""
     return total(column_products(squares, weights)) / 4, loadings * weights
@@ -96,7 +93,7 @@ class Varimax(_Orthomax):
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         squares = loadings * loadings
-        return _quartic(loadings, squares, _column_sums(squares) / loadings.shape[-2] - squares)
+        return _quartic(loadings, squares, column_sums(squares) / loadings.shape[-2] - squares)
 
 
 @record
@@ -137,7 +134,7 @@ class CrawfordFerguson(Criterion):
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         squares = loadings * loadings
-        weights = (1 - self.kappa) * _row_sums(squares) + self.kappa * _column_sums(squares) - squares
+        weights = (1 - self.kappa) * _row_sums(squares) + self.kappa * column_sums(squares) - squares
         return _quartic(loadings, squares, weights)
 
 
@@ -159,7 +156,7 @@ class Oblimin(Criterion):
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         squares = loadings * loadings
         others = _row_sums(squares) - squares
-        return _quartic(loadings, squares, others - self.gamma / loadings.shape[-2] * _column_sums(others))
+        return _quartic(loadings, squares, others - self.gamma / loadings.shape[-2] * column_sums(others))
 
 
 @record
@@ -206,7 +203,7 @@ class Infomax(Criterion):
         squares = loadings * loadings
         size = total(squares)[..., None, None]
         cells = squares / size + epsilon(stop_gradient(loadings)) ** 2  # So that 0 log 0 is 0.
-        surprise = xp.log(cells / _row_sums(cells) / _column_sums(cells))
+        surprise = xp.log(cells / _row_sums(cells) / column_sums(cells))
         information = total(cells * surprise)
         value = xp.log(constant(float(loadings.shape[-1]), loadings)) - information
         return value, 2 * loadings * (information[..., None, None] - surprise) / size
