@@ -29,9 +29,8 @@ def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: s
     shape, shrinkage = Shape(p, q, k, work.epsilon), work.take(shrinkage)
 
     def row_arguments(rows: Observations) -> tuple[Any, ...]:
-        weights, _, _, n_obs = rows.totals
-        blocks = [work.array(block) for block in rows.blocks]
-        return work.array(np.ones(n) if weights is None else weights), blocks, work.array(n_obs), shrinkage
+        weights, n_obs = rows.weights_and_size()
+        return weights, [work.array(block) for block in rows.blocks], n_obs, shrinkage
 
     if max(p, q) >= n:
         checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")

@@ -14,11 +14,7 @@ from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replic
 
 
 def _margins(rows: Observations) -> tuple[Any, Array]:
-    weights, _, _, n_obs = rows.totals
-    weights, n_obs = (
-        rows.work.array(np.ones(rows.blocks[0].shape[-2]) if weights is None else weights),
-        rows.work.array(n_obs),
-    )
+    weights, n_obs = rows.weights_and_size()
     return wide_margins(weights, rows.blocks[0], n_obs), n_obs
 
 

@@ -28,8 +28,8 @@ def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarra
     A row whose cells are u and v, standardised on a pair's own rows, moves their correlation r by
     u v − r (u² + v²)/2. It moves the logarithm of a standard deviation by (z² − 1)/2.
     """
-    assert subject.moments is not None and rows.totals[0] is not None
-    covariance, weights = subject.moments.covariance, rows.totals[0] / rows.totals[0].sum()
+    assert subject.moments is not None and rows.totals.relative is not None
+    covariance, weights = subject.moments.covariance, rows.totals.relative / rows.totals.relative.sum()
     (seen, _, _, z), scale = observed_margins(rows.values, weights), standardized(covariance)[1]
     pairs, (j, k) = shared_rows(z, seen, weights), np.triu_indices(len(scale))
     r = pairs.correlation[j, k]
@@ -54,8 +54,8 @@ def _row_sums(rows: Observations, z: np.ndarray, model: np.ndarray, scatter: np.
     y is a completed row after a leading one, and C its conditional covariance. Each matrix is an upper triangle, so
     that the mean comes first and then the scatter.
     """
-    assert rows.empty is not None and rows.totals[0] is not None
-    p, sizes, shares = len(model), row_sizes(rows), rows.totals[0][:, None] / rows.totals[0].sum()
+    assert rows.empty is not None and rows.totals.relative is not None
+    p, sizes, shares = len(model), row_sizes(rows), rows.totals.relative[:, None] / rows.totals.relative.sum()
     (first, second), places = np.triu_indices(p + 1), positions(p + 1)[1:, 1:].ravel()
     halves, expected = np.where(first == second, 1, 0.5), np.pad(scatter, (1, 0))[first, second]
     gram, spread = np.zeros((2, len(first), len(first)))

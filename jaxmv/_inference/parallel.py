@@ -76,7 +76,7 @@ def _matrix_and_null(table: Table, missing: str) -> tuple[Array, Null] | None:
     how, x = "complete", rows.values
     if not np.isfinite(x).all():
         rows, how = rows.resolve(missing)
-        x = rows.values[to_numpy(rows.totals[0]) > 0]
+        x = rows.values[to_numpy(rows.totals.relative) > 0]
     if how == "complete" and not _is_discrete(x) and not is_wide(n, p, checks.MAX_VARIABLES):
         return None
     checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")

@@ -95,7 +95,7 @@ def _fit_of_rows(rows: Observations, estimator: Exploratory, missing: str, count
 
 def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, folds: np.ndarray) -> float:
     """The folds are one batch of fits, each with counts of zero on its own rows."""
-    x, weights = rows.values, np.ones(len(folds)) if rows.totals[0] is None else rows.totals[0]
+    x, weights = rows.values, np.ones(len(folds)) if rows.totals.relative is None else rows.totals.relative
     train = folds != np.arange(_FOLDS)[:, None]
     with np.errstate(all="ignore"):
         if estimator is None:

@@ -257,7 +257,7 @@ def check_own_rows(subject: Subject, rows: Observations) -> Observations:
     moments, (used, how) = subject.moments, rows.resolve(subject.missing)
     if not used.visible or is_traced(subject):
         return used
-    n_obs, own = float(to_numpy(used.totals[3])), float(to_numpy(subject.fit.n_obs))
+    n_obs, own = float(to_numpy(used.totals.n_obs)), float(to_numpy(subject.fit.n_obs))
     same = abs(n_obs - own) <= 1e-4 * own
     if same and how == "complete" and moments is not None and moments.kind == "sample":
         seen, known = (to_numpy(m.covariance) for m in (used.complete_moments(), moments))

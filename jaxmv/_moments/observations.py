@@ -10,77 +10,28 @@ from .._backend import checks
 from .._backend.arrays import (
     Array,
     as_float,
-    constant,
     diagonal,
     full,
     is_array,
     is_jax,
     is_traced,
-    namespace,
     nan_unless,
     to_numpy,
 )
-from .._backend.checks import Names, columns, label
+from .._backend.checks import columns, label
 from .._backend.control import kernel
-from .._backend.frames import as_frame
 from .._backend.records import updated
-from .._backend.tables import Table, as_array, check_finite, check_paired, read_table
+from .._backend.tables import Table, check_finite, check_paired
 from .._backend.workspace import Workspace
 from .incomplete import Incomplete, arrange, first_step, maximize
 from .moments import Moments, plain_moments
 from .pairwise import observed_margins, pairwise_moments
 from .patterns import plan_for
 from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
+from .weights import Totals, read_weights, totals_of
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
 MAX_INCOMPLETE = 3_000  # Variables. EM keeps some thirty p×p matrices.
-
-
-def read_weights(given: Any, argument: str, tables: dict[str, Table]) -> Array | None:
-    """``weights`` or ``counts``: (..., n), non-negative and finite."""
-    if given is None:
-        return None
-    frame = None if is_array(given) else as_frame(given, argument)
-    if frame is None:
-        values = as_array(given, argument)
-        whole_numbers = namespace(values).isdtype(values.dtype, "integral")
-    else:
-        table = read_table(frame.rename({frame.columns[0]: argument}).to_native(), argument)
-        check_paired(**tables, **{argument: table})
-        values = table.values[:, 0] if table.shape[1] == 1 else table.values.ravel()
-        whole_numbers = frame.schema.dtypes()[0].is_integer()
-    if whole_numbers and argument == "weights":
-        raise TypeError(
-            "Integer `weights` could be frequencies or relative weights. "
-            "Pass frequencies as `counts`, or convert relative `weights` to floats."
-        )
-    n = next(iter(tables.values())).shape[-2]
-    if values.shape[-1:] != (n,):
-        raise ValueError(f"`{argument}` must have one entry for each of {n:,} rows, not shape {tuple(values.shape)}.")
-    if values.ndim == 1 and not is_traced(values):
-        seen = to_numpy(values)
-        if np.isnan(seen).any() and all(t.values.ndim == 2 and not is_traced(t.values) for t in tables.values()):
-            blank = np.all([np.isnan(to_numpy(t.values)).all(axis=1) for t in tables.values()], axis=0)
-            values = namespace(values).where(constant(blank, values), 0.0, values)  # An empty row has no weight either.
-            seen = to_numpy(values)
-        if (bad := ~(np.isfinite(seen) & (seen >= 0))).any():
-            row = np.argmax(bad)
-            raise ValueError(f"`{argument}` must be finite and not negative, but row {row} has {seen[row]}.")
-    return values
-
-
-@kernel
-def _totals(weights: Array, counts: Array) -> tuple[Array, Array, Array, Array]:
-    """Each row's weight and its term in the sum of squared weights; the total weight; the effective size."""
-    xp = namespace(weights)
-    sound = xp.all((weights >= 0) & (counts >= 0), axis=-1, keepdims=True)
-    combined = xp.where(sound, weights * counts, xp.nan)
-    weight = xp.sum(combined, axis=-1)
-    unit = weight / xp.sum(xp.where(weights > 0, counts, 0.0), axis=-1)  # Squares of raw weights could overflow.
-    relative = combined / unit[..., None]
-    squares = relative * weights / unit[..., None]
-    size = xp.sum(relative, axis=-1)
-    return relative, squares, weight, size * (size / xp.sum(squares, axis=-1))
 
 
 @kernel
@@ -131,12 +82,11 @@ class Observations:
         return on_any_sharding(side_by_side, [self.work.array(block) for block in self.blocks])
 
     @cached_property
-    def totals(self) -> tuple[Array | None, Array | None, Any, Any]:
-        """The rows' weights (None if equal) and their squares, on one scale; the total weight; the effective size."""
+    def totals(self) -> Totals:
         n = self.blocks[0].shape[-2]
         if self.weights is None and self.counts is None:
-            return None, None, float(n), float(n)
-        return _totals(*(self.work.array(np.ones(n) if a is None else a) for a in (self.weights, self.counts)))
+            return Totals(None, None, float(n), float(n))
+        return totals_of(*(self.work.array(np.ones(n) if a is None else a) for a in (self.weights, self.counts)))
 
     @cached_property
     def batch(self) -> tuple[int, ...]:
@@ -151,10 +101,10 @@ class Observations:
         """Whether this is one concrete data set, so that bad values raise."""
         return not self.batch and not is_traced(self.blocks, self.totals)
 
-    @property
-    def names(self) -> Names:
-        tables = self.tables.values()
-        return tuple(name for t in tables for name in t.names or ()) if all(t.names for t in tables) else None
+    def weights_and_size(self) -> tuple[Array, Array]:
+        """The rows' relative weights, which are ones if none were given, and the effective size, for a kernel."""
+        weights, n = self.totals.relative, self.blocks[0].shape[-2]
+        return self.work.array(np.ones(n) if weights is None else weights), self.work.array(self.totals.n_obs)
 
     def refuse(self, mask: Array, message: str) -> None:
         """Raise for the first table with a column in ``mask``; ``message`` has {columns} and {argument}."""
@@ -228,7 +178,7 @@ class Observations:
 
     def _check_overlap(self, missing: str) -> None:
         assert self.empty is not None
-        used = to_numpy(self.totals[0]) > 0
+        used = to_numpy(self.totals.relative) > 0
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
         x, seen = to_numpy(self.values)[used], (~self.empty[used]).astype(np.float32)
@@ -258,7 +208,7 @@ class Observations:
     @cached_property
     def incomplete(self) -> Incomplete:
         plan = None if self.empty is None else plan_for(self.values, self.empty)
-        return arrange(self.values, self.totals[0], plan)
+        return arrange(self.values, self.totals.relative, plan)
 
     def estimate(self, missing: str, *, saturate: bool = True) -> tuple[Moments, "Observations", str]:
         """The moments, the rows behind them, and how empty cells were treated.
@@ -269,7 +219,7 @@ class Observations:
         if missing in ("auto", "raise") or not is_traced(self.blocks):
             moments = self.complete_moments()
             if is_traced(self.blocks) or (
-                not has_nan(self.blocks) if is_traced(moments) else np.isfinite(variances(moments)).all()
+                not _has_nan(self.blocks) if is_traced(moments) else np.isfinite(variances(moments)).all()
             ):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
@@ -311,5 +261,5 @@ def _shows_nan(x: Array) -> bool:
     return bool(np.isnan(np.min(np.asarray(x))))
 
 
-def has_nan(blocks: list[Array]) -> bool:
+def _has_nan(blocks: list[Array]) -> bool:
     return any(np.isnan(to_numpy(block)).any() for block in blocks)
