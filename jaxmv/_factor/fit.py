@@ -1,4 +1,4 @@
-"""``FactorFit``, and the path from users' data to one."""
+"""``FactorFit``, and the two calls that make one."""
 
 from typing import Any
 
@@ -6,32 +6,30 @@ import jax
 import numpy as np
 
 from .._backend import checks
-from .._backend.arrays import Array, eye, is_traced, namespace, outer, to_numpy
+from .._backend.arrays import Array, is_traced, namespace, outer, to_numpy
 from .._backend.checks import Names
 from .._backend.control import kernel, select
 from .._backend.linalg import inverse, solve
 from .._backend.records import assemble, record, static, updated
-from .._backend.tables import Table, find_columns
+from .._backend.tables import Table
 from .._backend.workspace import Workspace
 from .._moments.coding import Coding
 from .._moments.moments import Moments, data_problems
-from .._moments.observations import Observations
-from .._moments.operators import is_wide
-from .._moments.reading import check_moments, polychoric, read_rows, summarized
+from .._moments.reading import polychoric, read_rows
 from .._report.summary import Report
 from .._rotation.loadings import read_target
 from .._rotation.options import read_rotation
-from .._rotation.rotate import aligning, rotation_problems
+from .._rotation.rotate import rotation_problems
 from . import diagnosis
-from .algebra import implied_deviations, orthogonal_loadings
+from .algebra import implied_deviations
 from .confirmatory import Confirmatory
-from .estimator import Estimator, Recipe, Solution, Warm
+from .estimator import Estimator, Recipe
 from .exploratory import Exploratory
 from .goodness import GoodnessOfFit, goodness
-from .model import FactorModel, bare_model
+from .model import FactorModel
 from .modification import ModificationIndices, modification_indices
-from .pipeline import Fields, fit_estimated, rotation_fields, turned
-from .routes import fit_rows
+from .orientation import align_fit, rotate_fit
+from .routes import fit_data
 from .scores import Ingredients, dual
 from .table import loadings_table
 
@@ -111,7 +109,7 @@ class FactorFit(FactorModel):
         ) as work:
             model = work.take(self.model._bare())
             fields = work.give(
-                _rotate(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
+                rotate_fit(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
             )
         fit = updated(self, **fields, _recipe=Recipe(estimator, recipe.missing, recipe.columns, recipe.library))
         if fit.converged.ndim == 0 and not is_traced(fit):
@@ -134,7 +132,7 @@ class FactorFit(FactorModel):
         if target.ndim > self.loadings.ndim:
             raise ValueError("`target` has batch axes that the fit lacks.")
         with Workspace(self.loadings, also=target) as work:
-            fields = _align(work.take(self.model._bare()), work.array(self._target), work.array(target), how=how)
+            fields = align_fit(work.take(self.model._bare()), work.array(self._target), work.array(target), how=how)
             return updated(self, **work.give(fields))
 
     def pattern(self, threshold: float = 0.3) -> np.ndarray:
@@ -249,45 +247,6 @@ def _residuals(fit: FactorFit) -> Array:
     return fit._moments.covariance / outer(fit.scale, fit.scale) - fit._low_rank().dense()
 
 
-@kernel
-def _rotate(model: FactorModel, extracted: Array, estimator: Exploratory) -> Fields:
-    model = updated(model, loadings=orthogonal_loadings(model))
-    rotated = estimator.orient(Solution(model, None, None, None, None), None)
-    model = turned(model, rotated)
-    return rotation_fields(rotated) | {
-        "loadings": model.loadings,
-        "factor_correlation": model.factor_correlation,
-        "converged": extracted & rotated.converged,
-        "_target": namespace(extracted).zeros_like(model.loadings),
-    }
-
-
-def aligned(model: FactorModel, target: Array, how: str) -> tuple[FactorModel, Array]:
-    """The aligned model, and the transform from its own, or for Procrustes its orthogonal, loadings."""
-    loadings = model.loadings if how == "permute" else orthogonal_loadings(model)
-    transform = aligning(loadings, target, how)
-    identity = eye(loadings.shape[-1], loadings) + namespace(loadings).zeros_like(transform)
-    correlation = transform.mT @ model.factor_correlation @ transform if how == "permute" else identity
-    return updated(model, loadings=loadings @ transform, factor_correlation=correlation), transform
-
-
-@kernel
-def _align(model: FactorModel, earlier: Array, target: Array, *, how: str) -> Fields:
-    model, transform = aligned(model, target, how)
-    target = earlier @ transform if how == "permute" else target + 0 * earlier
-    return {"loadings": model.loadings, "factor_correlation": model.factor_correlation, "_target": target}
-
-
-def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
-    if init is None:
-        return None
-    if tuple(init.loadings.shape) not in (shape, shape[-2:]):
-        raise ValueError(f"`init` has loadings of shape {tuple(init.loadings.shape)}, but this fit's are {shape}.")
-    if names and init.names and names != init.names:
-        raise ValueError("`init` was fitted to other columns, or to the same columns in another order.")
-    return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
-
-
 def quiet_fit(
     data: Any,
     estimator: Estimator,
@@ -300,38 +259,7 @@ def quiet_fit(
     chosen: tuple[int, ...] | None = None,
 ) -> FactorFit:
     """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
-
-    def options(p: int) -> dict[str, Any]:
-        return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax}
-
-    given = summarized(data, weights, counts, missing)
-    if given is None:
-        table = read_rows(data, "data", names)
-        table = table if names and table.names else table.chosen(chosen)
-        # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
-        wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
-        rows = Observations.read({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
-        names, library = table.names or names, table.library
-        estimator = estimator.for_variables(names)
-        with rows.work as work:
-            ready = estimator.prepared(table.shape[-1], work)
-            warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
-            fields = work.give(fit_rows(rows, ready, missing, warm))
-    else:
-        if names and given.names:
-            given = given if names == given.names else given._pick(find_columns(given.names, names, "`data`"))
-        elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
-            given = given._pick(chosen)
-        check_moments(given, "data")
-        names, library = given.names or names, given._library
-        estimator = estimator.for_variables(names)
-        with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
-            moments = work.take(given._bare())
-            warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
-            ready = estimator.prepared(moments.mean.shape[-1], work)
-            fields = work.give(fit_estimated(moments, ready, warm))
-    statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
-    return assemble(FactorFit, **{"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs})
+    return assemble(FactorFit, **fit_data(data, estimator, missing, weights, counts, init, names, chosen))
 
 
 def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:

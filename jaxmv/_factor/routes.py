@@ -1,4 +1,4 @@
-"""Which kernel a table of rows goes to: through its moments, as wide rows, or by full information."""
+"""The path from users' data to a kernel: through their moments, as wide rows, or by full information."""
 
 from typing import Any
 
@@ -6,10 +6,15 @@ import numpy as np
 
 from .._backend import checks
 from .._backend.arrays import Array, is_traced, to_numpy
+from .._backend.checks import Names
+from .._backend.tables import find_columns
+from .._backend.workspace import Workspace
 from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
-from .estimator import Estimator, Warm
+from .._moments.reading import check_moments, read_rows, summarized
+from .estimator import Estimator, Recipe, Warm
 from .exploratory import Exploratory
+from .model import bare_model
 from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
 
 
@@ -49,3 +54,58 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
             "_full_information": True,
         }
     return fit_estimated(moments, estimator, warm)
+
+
+def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
+    if init is None:
+        return None
+    if tuple(init.loadings.shape) not in (shape, shape[-2:]):
+        raise ValueError(f"`init` has loadings of shape {tuple(init.loadings.shape)}, but this fit's are {shape}.")
+    if names and init.names and names != init.names:
+        raise ValueError("`init` was fitted to other columns, or to the same columns in another order.")
+    return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
+
+
+def fit_data(
+    data: Any,
+    estimator: Estimator,
+    missing: str,
+    weights: Any,
+    counts: Any,
+    init: Any,
+    names: Names,
+    chosen: tuple[int, ...] | None,
+) -> Fields:
+    """Every field of a fit, in the caller's library, from rows, chunks or a ``Moments``."""
+
+    def options(p: int) -> dict[str, Any]:
+        return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax}
+
+    given = summarized(data, weights, counts, missing)
+    if given is None:
+        table = read_rows(data, "data", names)
+        table = table if names and table.names else table.chosen(chosen)
+        # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
+        wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
+        rows = Observations.read({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
+        names, library = table.names or names, table.library
+        estimator = estimator.for_variables(names)
+        with rows.work as work:
+            ready = estimator.prepared(table.shape[-1], work)
+            warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
+            fields = work.give(fit_rows(rows, ready, missing, warm))
+    else:
+        if names and given.names:
+            given = given if names == given.names else given._pick(find_columns(given.names, names, "`data`"))
+        elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
+            given = given._pick(chosen)
+        check_moments(given, "data")
+        names, library = given.names or names, given._library
+        estimator = estimator.for_variables(names)
+        with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
+            moments = work.take(given._bare())
+            warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
+            ready = estimator.prepared(moments.mean.shape[-1], work)
+            fields = work.give(fit_estimated(moments, ready, warm))
+    statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
+    return {"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs}

@@ -16,8 +16,9 @@ from .._canonical.result import CanonicalFit, pair_labels
 from .._factor.algebra import communalities, residual_correlations
 from .._factor.confirmatory import Confirmatory, rescaled
 from .._factor.estimator import Estimator, Warm
-from .._factor.fit import FactorFit, aligned
+from .._factor.fit import FactorFit
 from .._factor.model import FactorModel, bare_model
+from .._factor.orientation import aligned
 from .._factor.pipeline import Fields, fit_moments, restrict
 from .._factor.routes import fit_rows
 from .._moments.moments import Moments
