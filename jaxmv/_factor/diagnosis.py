@@ -15,6 +15,7 @@ from .exploratory import Exploratory
 from .extraction import METHODS
 
 NOT_CONVERGED = "the fit did not converge"
+SIZE_UNKNOWN = "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
 
 
 def no_theory(fit: Any) -> str:
@@ -36,7 +37,7 @@ def no_test(fit: Any) -> str:
     if not fit._extracted:
         return NOT_CONVERGED
     if np.isnan(n := to_numpy(fit.n_obs)):
-        return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
+        return SIZE_UNKNOWN
     if n > p and fit._full_information and np.isnan(to_numpy(fit.discrepancy)):
         return "the unrestricted model has no maximum"
     if n <= p or np.isnan(to_numpy(fit.discrepancy)):
@@ -64,7 +65,7 @@ def problems(fit: Any) -> list[str]:
         if fit._rotation_converged is not None:
             found += rotation_problems(fit._rotation_converged, fit._collapsed)
     if (heywood := to_numpy(fit.heywood)).any():
-        what = "is on its floor" if estimator.method in ("ml", "minres") else "is not positive"
+        what = "is on its floor" if METHODS[estimator.method].bounded else "is not positive"
         found.append(f"Heywood case in {columns(fit.names, heywood)}: the uniqueness {what}.")
     if isinstance(estimator, Confirmatory) and (idle := ~np.any(estimator.pattern.loadings, axis=1)).any():
         found.append(f"The pattern gives {columns(fit.names, idle)} no factor, and so no correlation with any other.")

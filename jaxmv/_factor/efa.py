@@ -10,9 +10,7 @@ from .._backend import checks
 from .._backend.arrays import Array, at_least, is_traced
 from .._backend.control import kernel
 from .._backend.derivatives import carries_derivative
-from .._backend.tables import find_columns
 from .._backend.workspace import Workspace
-from .._moments.moments import Moments
 from .._moments.observations import MISSING
 from .._moments.operators import Dense
 from .._moments.reading import usable_moments
@@ -106,9 +104,7 @@ def discrepancy(model: FactorModel, data: Any) -> Array:
     if not isinstance(model, FactorModel):
         raise TypeError(f"`model` must be a FactorModel or a fit, not {type(model).__name__}.")
     model._need_inverse("discrepancy")
-    moments: Moments = usable_moments(data, names=model.names)
-    if model.names and moments.names and model.names != moments.names:
-        moments = moments._pick(find_columns(moments.names, model.names, "`data`"))
+    moments = usable_moments(data, names=model.names)._matched(model.names, "`data`")
     if moments.mean.shape[-1] != (p := model.loadings.shape[-2]):
         raise ValueError(f"`data` has {moments.mean.shape[-1]} variables, but the model has {p}.")
     with Workspace(model.loadings, moments.covariance, also=model) as work:

@@ -7,7 +7,6 @@ import numpy as np
 from .._backend import checks
 from .._backend.arrays import Array, is_traced, to_numpy
 from .._backend.checks import Names
-from .._backend.tables import find_columns
 from .._backend.workspace import Workspace
 from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
@@ -96,7 +95,7 @@ def fit_data(
             fields = work.give(fit_rows(rows, ready, missing, warm))
     else:
         if names and given.names:
-            given = given if names == given.names else given._pick(find_columns(given.names, names, "`data`"))
+            given = given._matched(names, "`data`")
         elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
             given = given._pick(chosen)
         check_moments(given, "data")

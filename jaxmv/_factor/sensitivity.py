@@ -4,13 +4,12 @@ The conditions are B K = K K' K, and a zero gradient for the free uniquenesses. 
 two kept factors appears: inside their span, K moves by a symmetric matrix, which is right at ties too.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from .._backend.arrays import Array, arange, as_float, at_least, epsilon, eye, namespace
 from .._backend.control import on_host
-from .._backend.derivatives import Step, linear_map
+from .._backend.derivatives import Linear, Step, linear_map
 from .._backend.linalg import eigh
 from .._moments.operators import Operator
 from .._numerics.conjugate_gradients import conjugate_gradients
@@ -18,8 +17,6 @@ from .._numerics.directions import pseudo_inverse, restricted
 from .._numerics.matrix_functions import reciprocal, root
 from .objectives import hessian, matrix_of, product_of
 from .profiled import Plan
-
-Linear = Callable[[Array], Array]
 
 
 class Conditions(NamedTuple):

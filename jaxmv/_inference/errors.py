@@ -15,6 +15,7 @@ from .._backend.control import kernel, slices
 from .._backend.derivatives import directional_derivatives
 from .._backend.tables import Table, as_array
 from .._backend.workspace import Workspace
+from .._factor.diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
 from .directions import Directions, empirical_directions, normal_directions
@@ -74,7 +75,7 @@ def _why_not(fit: Any, robust: bool) -> str:
     if kind != "sample" and not robust:
         return f"{NO_THEORY[kind]}; pass the rows for robust errors, or use `bootstrap`"
     if not is_traced(fit.n_obs) and np.isnan(to_numpy(fit.n_obs)).all():
-        return "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
+        return SIZE_UNKNOWN
     return ""
 
 
@@ -114,7 +115,7 @@ def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any
             for name, a in variances.items()
         }
         if not why and not is_traced(fit.converged) and not fit.converged:
-            why = "the fit did not converge"
+            why = NOT_CONVERGED
         title = "normal-theory standard errors" if tables is None else "robust standard errors"
         return work.give(StandardErrors(errors, layout_of(fit), estimates, title, why))
 

@@ -16,6 +16,7 @@ from .._canonical.result import CanonicalFit, pair_labels
 from .._factor.algebra import communalities, residual_correlations
 from .._factor.confirmatory import Confirmatory, rescaled
 from .._factor.estimator import Estimator, Warm
+from .._factor.extraction import METHODS
 from .._factor.fit import FactorFit
 from .._factor.model import FactorModel, bare_model
 from .._factor.orientation import aligned
@@ -123,7 +124,7 @@ class FactorSubject:
 
     def invalid(self) -> dict[str, Array]:
         """Masks of the estimates that are on a bound, where the delta method says nothing."""
-        on_floor = self.fit.heywood & (self.estimator.method in ("ml", "minres"))
+        on_floor = self.fit.heywood & METHODS[self.estimator.method].bounded
         return {"uniquenesses": on_floor, "communalities": on_floor}
 
 

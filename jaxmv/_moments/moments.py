@@ -107,8 +107,7 @@ class Moments(Summarized):
                 raise ValueError(f"Only moments of complete rows merge exactly, and these are {part.kind} estimates.")
             if not is_traced(part.n_obs) and np.isnan(to_numpy(part.n_obs)).all():
                 raise ValueError("Moments cannot be merged without `n_obs`.")
-        if self.names and other.names and self.names != other.names:
-            other = other._pick(find_columns(other.names, self.names, "`other`"))
+        other = other._matched(self.names, "`other`")
         if self.names and other.names and levels(self.names) != levels(other.names):
             raise ValueError("`other` has different categories in an ordered column, so its codes mean something else.")
         return merged(self, other)
@@ -131,6 +130,12 @@ class Moments(Summarized):
             _coding=self._coding and self._coding.pick(numbers),
             _log_likelihood=None,
         )
+
+    def _matched(self, names: Names, where: str) -> "Moments":
+        """The variables of these ``names``, in their order, if both sides have names."""
+        if not names or not self.names or names == self.names:
+            return self
+        return self._pick(find_columns(self.names, names, where))
 
     def _is_single(self) -> bool:
         return self.covariance.ndim == 2
