@@ -24,7 +24,7 @@ from .incomplete import em_directions, pairwise_directions
 from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
 from .sufficient import saves_work, sufficient_directions
 
-MAX_VARIABLES = 250  # The work grows with the fourth power.
+MAX_DELTA_VARIABLES = 250  # The work grows with the fourth power.
 _INCOMPLETE = ("em", "pairwise")
 _AT_ONCE = 32  # Directions, at the least: each piece pays for one fit and its curvature.
 
@@ -134,9 +134,9 @@ def standard_errors(
         confounds, weights, counts: Those of the fit, when its rows are given.
     """
     check_fit(fit)
-    if fit._moments is None or fit._moments.mean.shape[-1] > MAX_VARIABLES:
+    if fit._moments is None or fit._moments.mean.shape[-1] > MAX_DELTA_VARIABLES:
         raise ValueError(
-            f"The delta method is limited to {MAX_VARIABLES} variables, and to more rows than variables. "
+            f"The delta method is limited to {MAX_DELTA_VARIABLES} variables, and to more rows than variables. "
             "Use `bootstrap`."
         )
     if not rows and any(a is not None for a in (confounds, weights, counts)):

@@ -14,7 +14,7 @@ from .._moments.sample import standardized, unbiased
 from .directions import Directions, gram_root, positions, row_directions, row_sizes, unpacked
 from .subjects import Subject
 
-MAX_INCOMPLETE = 80  # Variables: EM's Jacobian has a row and a column for each moment.
+MAX_DELTA_EM_VARIABLES = 80  # EM's Jacobian has a row and a column for each moment.
 
 
 def _repaired_covariance(covariance: np.ndarray) -> np.ndarray:
@@ -104,9 +104,9 @@ def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Dir
     J is the Jacobian of that step.
     """
     data, n_obs = rows.incomplete, subject.fit.n_obs
-    if (p := len(data.scale)) > MAX_INCOMPLETE:
+    if (p := len(data.scale)) > MAX_DELTA_EM_VARIABLES:
         raise ValueError(
-            f"With empty cells the delta method is limited to {MAX_INCOMPLETE} variables. Use `bootstrap`."
+            f"With empty cells the delta method is limited to {MAX_DELTA_EM_VARIABLES} variables. Use `bootstrap`."
         )
     units, (mean, covariance) = outer(data.scale, data.scale), subject.em_model()
     mean, model = (mean - data.centre) / data.scale, covariance * (1 - 1 / n_obs) / units

@@ -31,7 +31,7 @@ from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
 from .weights import Totals, read_weights, totals_of
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
-MAX_INCOMPLETE = 3_000  # Variables. EM keeps some thirty p×p matrices.
+MAX_EM_VARIABLES = 3_000  # EM keeps some thirty p×p matrices.
 
 
 @kernel
@@ -166,9 +166,9 @@ class Observations:
             filled = xp.where(used[..., None], x, stand_in)  # With no weight; any finite row would do.
             return self._with_values(filled, counts=self._counting(used), n_missing=n_missing), "complete"
         checks.square_limit(x.shape[-1], "Empty cells need it; complete wide data do not.")
-        if missing != "pairwise" and x.shape[-1] > MAX_INCOMPLETE:
+        if missing != "pairwise" and x.shape[-1] > MAX_EM_VARIABLES:
             raise ValueError(
-                f"With empty cells the limit for EM is {MAX_INCOMPLETE:,} variables, and there are {x.shape[-1]:,}. "
+                f"With empty cells the limit for EM is {MAX_EM_VARIABLES:,} variables, and there are {x.shape[-1]:,}. "
                 'Use `missing="pairwise"` or "listwise".'
             )
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
