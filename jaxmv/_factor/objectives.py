@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 from .._backend.arrays import Array, at_least, namespace
 from .._moments.operators import Wide
 
+CLEAR_GAP = 0.3
+"""Relative. On 1,250 hard problems, one start missed the best optimum in a third of those whose gap at the first guess
+was under 0.1. From this gap up, every miss had a leverage of over a half."""
+
 
 class Spectrum(NamedTuple):
     """Rising eigenvalues of B, with the squares of their vectors as rows: all p of them, or the leading few."""
@@ -152,6 +156,11 @@ def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) ->
     """B, from a whole R."""
     scale, shift = objective.scale_and_shift(x)
     return matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]
+
+
+def stands_clear(last: Array, following: Array, shift: Array, gap: Any = CLEAR_GAP) -> Array:
+    """Whether the last kept eigenvalue of B is so far above the next that no other choice of factors competes."""
+    return last - following >= gap * (following + namespace(shift).sum(shift, axis=-1) / shift.shape[-1])
 
 
 def product_of(objective: Objective, operator: Any, x: Array) -> Any:

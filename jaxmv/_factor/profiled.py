@@ -34,6 +34,7 @@ RUNAWAY = 20.0
 """An unbounded uniqueness this many variances below zero is on its way to infinity, and is stopped."""
 
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
+_TIE = 0.01  # Eigenvalues this close, as a share, need not be told apart.
 _DENSE_UP_TO = 60
 _VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
@@ -120,7 +121,7 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     scale, shift = plan.objective.scale_and_shift(x)
     stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times = product_of(plan.objective, operator, x)
-    values, vectors, error, value_error = refine(
+    values, vectors, error, value_error, gain = refine(
         times, warm.vectors * stretch, plan.m, -xp.max(shift, axis=-1), given.rounding[:, 0], accuracy
     )
     noise = 16 * given.rounding[:, 0] * at_least(values[:, -1], 1.0)
@@ -129,7 +130,11 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     curvature = _unexplained(spectrum.kept, spectrum.squares) ** 2
     point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise), curvature)
     effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
-    return point._replace(noise=point.noise + effect, error=error)
+    # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.
+    gap = xp.min(values[:, first:], axis=-1) - xp.max(values[:, :first], axis=-1)
+    unranked = largest(gain) > xp.maximum(gap, _TIE * xp.abs(values[:, first]))
+    waiting = unranked & xp.all(x == xp.maximum(given.x, given.lower), axis=-1)
+    return point._replace(noise=point.noise + effect, error=xp.where(waiting, xp.inf, error))
 
 
 def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: Secants) -> Any:

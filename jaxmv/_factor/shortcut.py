@@ -8,11 +8,11 @@ still checked, and if need be finished, by the optimiser.
 
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, diagonal, full, largest, namespace
+from .._backend.arrays import Array, diagonal, full, largest, namespace, total
 from .._backend.control import iterate
-from .._backend.linalg import inverse_factor
+from .._backend.linalg import eigenvalues, inverse_factor
 from .._numerics.subspace import generic_basis
-from .objectives import Objective
+from .objectives import Objective, stands_clear
 
 _CONTRACTION = 0.55  # The error must stay under a bound that shrinks by this much at each step.
 _FIRST_BOUND = 8.0
@@ -29,6 +29,17 @@ class _State(NamedTuple):
 
 def _improved(k: Array, product: Array) -> Array:
     return inverse_factor(k @ product.mT) @ product
+
+
+def _leads(objective: Objective, matrix: Array, x: Array, loadings: Array) -> Array:
+    """Whether, at the first guess, every factor found stands clear of what they leave. With too few factors, the
+    iteration settles on whichever it meets first."""
+    xp, (scale, shift) = namespace(x), objective.scale_and_shift(x[:, None, :])
+    k, v = loadings * scale, generic_basis(2, x.shape[-1], x)
+    for _ in range(3):
+        before, v = v, (v * scale) @ matrix * scale - v * shift - (v @ k.mT) @ k
+    following = xp.sqrt(total(v * v) / total(before * before))
+    return stands_clear(eigenvalues(k @ k.mT)[:, 0], following, shift[:, 0, :])
 
 
 def shortcut(
@@ -58,4 +69,7 @@ def shortcut(
 
     bound = full(x.shape[:1], _FIRST_BOUND, x)
     found = iterate(advance, _State(bound < 0, k / scale, x, bound, bound), (matrix, variances, rate, lower))
-    return (found.x, found.loadings), found.error < _USEFUL
+    useful = found.error < _USEFUL
+    if loadings is None:
+        useful = useful & _leads(objective, matrix, x, found.loadings)
+    return (found.x, found.loadings), useful

@@ -11,9 +11,8 @@ from .._numerics.bounded import Minimum, improves
 from .objectives import Likelihood
 from .profiled import Given, Plan, solve_profiled
 from .shortcut import shortcut
-from .survey import SURVEYED_UP_TO, survey
+from .survey import SURVEYED_UP_TO, is_lopsided, survey
 
-_NEAR_DUPLICATE = 0.05  # A uniqueness, as a share.
 _SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
 
 
@@ -59,9 +58,8 @@ def _starting_point(plan: Plan, bounded: bool, searched: bool, given: Given, tol
         x, loadings = explore(problem) if surveyed else (floored, loadings)
         return given._replace(x=x, loadings=loadings)
     found, useful = shortcut(objective, m, operator.matrix, floored, given.lower, loadings, tol)
-    if surveyed:  # Near duplicates hold a factor firmly, whether or not it would be of more use elsewhere.
-        doubles = xp.any(objective.uniquenesses(found[0]) < _NEAR_DUPLICATE * given.variances, axis=-1)
-        x, loadings = for_members(~useful | doubles, explore, problem, found)
+    if surveyed:
+        x, loadings = for_members(~useful | is_lopsided(objective, x, given.variances), explore, problem, found)
     else:
         x, loadings = select(useful, found, (floored, xp.zeros_like(found[1]) if loadings is None else loadings))
     return given._replace(x=x, loadings=loadings)

@@ -26,10 +26,10 @@ from .._backend.arrays import (
 from .._backend.control import for_members, while_any
 from .._backend.linalg import eigh, inverse_factor, solve_definite, solve_symmetric
 from .._numerics.directions import capped
-from .objectives import Objective, Spectrum, matrix_of
+from .objectives import CLEAR_GAP, Objective, Spectrum, matrix_of, stands_clear
 
 SURVEYED_UP_TO = 150
-"""Variables. With more, local optima are rare."""
+"""Variables. With more, a survey would cost several times the fit."""
 
 _STEPS = 44
 _STILL = 4  # Steps before x moves, in which each basis finds the variables that its start has made strong.
@@ -38,10 +38,8 @@ _RATE = 1.8  # Stable with that momentum, since 1 − h bounds the sum of a row 
 _SHIFT = 0.45  # Of the bound below the spectrum of B. It centres the eigenvalues that a step should damp.
 _RIDGE = 1e-3  # On the expected Hessian, which is singular where a model is not identified.
 _HANDICAP = 3e-5  # By which another start must beat the first, which so settles a fit that is exact in many ways.
-
-# On 1,250 hard problems, one start missed the best optimum in a third of those whose gap at the first guess was
-# under 0.1, and in none where it was over 0.7. From 0.3 up, every miss had a leverage of over a half.
-_GAPS = (0.3, 0.75)
+_WIDEST_GAP = 0.75  # No first guess with a gap of over 0.7 led astray, unless it had near duplicates.
+_LOPSIDED = 0.3  # Of the mean share. A uniqueness guessed to be smaller suggests near duplicates.
 
 
 class _State(NamedTuple):
@@ -109,7 +107,7 @@ def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Arra
     multipliers, bases = (constant(table, x) for table in _starts(p, m))
     guess, number = objective.uniquenesses(x[:, None, :]), arange(multipliers.shape[0], x)[:, None]
     neutral = xp.maximum(guess, diagonal(matrix)[:, None, :] / 2)  # It favours no near duplicates.
-    x = objective.variables(xp.where(number % 8 == 4, neutral, guess) * multipliers)[:, :, None, :]
+    x = objective.variables(xp.where((number % 2 == 0) & (number > 0), neutral, guess) * multipliers)[:, :, None, :]
     basis = xp.concat([leading[:, None, ...], xp.broadcast_to(bases, (members, *bases.shape))], axis=1)
     x, basis = _descend(objective, matrix, x, basis, lower[:, None, None, :])
 
@@ -122,6 +120,12 @@ def _lowest(objective: Objective, given: tuple[Array, ...]) -> tuple[Array, Arra
     best = xp.argmin(xp.where(xp.isfinite(value), value, xp.inf), axis=-1)[:, None, None, None]
     x, basis = (xp.take_along_axis(a, best, axis=1)[:, 0, ...] for a in (x, basis))
     return x[:, 0, :], basis / objective.scale_and_shift(x)[0]
+
+
+def is_lopsided(objective: Objective, x: Array, variances: Array) -> Array:
+    """Whether a guess favours a few variables. They then hold a factor firmly, even if it is of more use elsewhere."""
+    xp, shares = namespace(x), objective.uniquenesses(x) / variances
+    return xp.min(shares, axis=-1) < (_LOPSIDED / x.shape[-1]) * xp.sum(shares, axis=-1)
 
 
 def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) -> tuple[Array, Array]:
@@ -139,7 +143,6 @@ def survey(objective: Objective, m: int, matrix: Array, x: Array, lower: Array) 
     step = objective.straightened(capped(step, objective.unit(variances) * (objective.longest_step / 3)))
     scored = xp.maximum(x - step, lower), leading / scale[:, None, :]
 
-    last, following = values[:, p - m], values[:, p - m - 1]
-    gap = at_most(at_least(2.5 * xp.max(diagonal(projector), axis=-1) ** 2, _GAPS[0]), _GAPS[1])
-    in_doubt = last - following < gap * (following + xp.sum(shift, axis=-1) / p)
+    gap = at_most(at_least(2.5 * xp.max(diagonal(projector), axis=-1) ** 2, CLEAR_GAP), _WIDEST_GAP)
+    in_doubt = ~stands_clear(values[:, p - m], values[:, p - m - 1], shift, gap) | is_lopsided(objective, x, variances)
     return for_members(in_doubt, partial(_lowest, objective), (matrix, x, lower, leading), scored)

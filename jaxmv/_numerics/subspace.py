@@ -25,6 +25,7 @@ class Refined(NamedTuple):
     vectors: Array
     error: Array  # In the wanted vectors, each scaled by the root of its eigenvalue.
     value_error: Array  # In each eigenvalue.
+    gain: Array  # What the correction added to each eigenvalue.
 
 
 @cache
@@ -101,4 +102,4 @@ def refine(
     error = xp.max(before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:], axis=-1)
     vectors += correction
     vectors *= 1 / xp.sqrt(1 + lengths)[..., None]
-    return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths))
+    return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths), gain)

@@ -219,6 +219,27 @@ def test_near_duplicates_do_not_take_a_factor_that_is_of_more_use_elsewhere(p):
         assert mv.efa(given, 3).discrepancy <= mv.discrepancy(truth, given)
 
 
+@pytest.mark.parametrize("p", [30, 120])
+def test_near_duplicates_do_not_take_the_only_factor(p):
+    truth = mv.FactorModel(np.full((p, 1), 0.6), np.full(p, 0.64))
+    correlation = truth.covariance.copy()
+    correlation[0, 1] = correlation[1, 0] = 0.995
+    given = mv.Moments.from_covariance(correlation)
+    assert mv.efa(given, 1).discrepancy <= mv.discrepancy(truth, given)
+
+
+@pytest.mark.parametrize("p", [45, 117, 198, 450, 1800])
+@pytest.mark.parametrize("strongest", range(3))
+def test_too_few_factors_keep_the_strongest(p, strongest):
+    """With uncorrelated clusters, each cluster's own factor is a local optimum."""
+    own = np.arange(p)[:, None] % 9 == np.arange(9)
+    loadings = np.where(np.arange(9) == strongest, 0.66, 0.6) * own
+    random = np.random.default_rng(0)
+    x = random.standard_normal((1000, 9)) @ loadings.T
+    x += random.standard_normal(x.shape) * np.sqrt(1 - (loadings**2).sum(axis=1))
+    assert_allclose(mv.efa(x, 1).loadings[:, 0], loadings[:, strongest], atol=0.15)
+
+
 def test_a_warm_start_reaches_the_same_fit_sooner():
     x = rows("bfi_complete")
     earlier, cold = mv.efa(x, 5, rotation="oblimin", standardize=False), mv.efa(x[5:], 5)
