@@ -361,3 +361,33 @@ def test_pytorchs_float32_loss_ignores_dead_units_and_passes_on_a_nan(torch):
     value.sum().backward()
     assert_allclose(value.detach(), [mv.cca_loss(X[:, :1], X[:, 3:]), np.nan], atol=1e-5)
     assert given.grad[0].isfinite().all() and not given.grad[0, :, 1:3].any()
+
+
+@pytest.mark.parametrize("name", ["moments", "cca_loss"])
+def test_pytorchs_batched_and_repeated_backward_passes_agree(name, torch):
+    job = {"moments": lambda x: mv.moments(x).covariance, "cca_loss": JOBS["cca_loss"]}[name]
+    x, jacobian = torch.tensor(X, requires_grad=True), torch.autograd.functional.jacobian
+    assert_allclose(jacobian(job, x, vectorize=True), jacobian(job, x), atol=1e-12)
+    value = job(x).sum()
+    assert_allclose(*(torch.autograd.grad(value, x, retain_graph=True)[0] for _ in range(2)), atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["rows", "weights", "batch", "log_prob"])
+def test_pytorchs_backward_pass_is_linear_in_the_rows(name, torch, monkeypatch):
+    """The gradient of each piece of a table must not be as large as the table."""
+    monkeypatch.setattr("jaxmv._backend.control.CHUNK", 2**12)
+    fit = mv.efa(torch.tensor(X), 2)
+    job = {
+        "rows": lambda x: mv.moments(x).covariance,
+        "weights": lambda x: mv.moments(x, weights=1 + x[:, 0] ** 2).covariance,
+        "batch": lambda x: mv.moments(x.reshape(-1, 80, 6)).covariance,
+        "log_prob": fit.log_prob,
+    }[name]
+
+    def allocated(copies):
+        value = job(torch.tensor(np.tile(X, (copies, 1)), requires_grad=True)).sum()
+        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+            value.backward()
+        return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    assert 0 < allocated(128) < 5 * allocated(32)

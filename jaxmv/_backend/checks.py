@@ -3,6 +3,7 @@
 import inspect
 import numbers
 import operator
+import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ MAX_VARIABLES = 30_000
 
 CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
 
-_PACKAGE = str(Path(__file__).parents[1])
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LISTED = 8
 
 

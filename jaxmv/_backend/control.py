@@ -1,8 +1,8 @@
 """Compilation and control flow. JAX traces these once; other libraries run them, and skip finished work."""
 
 import math
-from collections.abc import Callable
-from functools import partial, wraps
+from collections.abc import Callable, Sequence
+from functools import partial, reduce, wraps
 from typing import Any, TypeVar, cast
 
 import jax
@@ -57,19 +57,29 @@ def kernel(function: F) -> F:
     return cast(F, run)
 
 
+def on_any_sharding(function: Any, *args: Any) -> Any:
+    """Call ``function`` on arrays whose rows may lie along explicit mesh axes; its result is replicated."""
+    meshes = [jax.typeof(a).sharding.mesh for a in jax.tree.leaves(args) if isinstance(a, jax.Array)]
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=jax.P())(*args)
+
+
 def _goes_to_host(x: Array) -> bool:
     return TENSORS_ON_HOST and is_torch(x) and x.is_cpu
 
 
 def _by_numpy(function: Callable[..., T], *args: Any) -> T:
     """``function`` of CPU tensors, on their own memory. Any functions in its result go the same way."""
-    xp = namespace(first_array(args))
+    import torch
 
     def back(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | np.generic):
             return partial(_by_numpy, leaf) if callable(leaf) else leaf
         shareable = isinstance(leaf, np.ndarray) and leaf.flags.writeable and min(leaf.strides, default=0) >= 0
-        return xp.from_numpy(leaf if shareable else np.array(leaf))
+        return torch.from_numpy(leaf if shareable else np.array(leaf))
 
     with np.errstate(all="ignore"):
         return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_torch(a) else a, args)))
@@ -159,13 +169,17 @@ def iterate(step: Callable[[T, Any], T], state: T, given: Any = None) -> T:
     return _join([*parts, current], [*places, active]) if parts else current
 
 
-def each_member(function: Callable[[Any, Any], T], depth: int) -> Callable[[Any, Any], T]:
-    """A JAX ``function(member, shared)`` over ``depth`` leading axes. A CPU takes members one at a time, under a
-    caller's ``vmap`` too, so that none waits for the slowest or pays for another's branches."""
-    mapped = sequential_vmap(function) if jax.default_backend() == "cpu" else function
+def over_batch(function: Callable[[Any, Any], T], depth: int) -> Callable[[Any, Any], T]:
+    """A JAX ``function(member, shared)`` over ``depth`` leading axes."""
     for _ in range(depth):
-        mapped = jax.vmap(mapped, in_axes=(0, None))
-    return mapped
+        function = jax.vmap(function, in_axes=(0, None))
+    return function
+
+
+def each_member(function: Callable[[Any, Any], T], depth: int) -> Callable[[Any, Any], T]:
+    """As ``over_batch``, for solvers. A CPU takes members one at a time, under a caller's ``vmap`` too, so that none
+    waits for the slowest or pays for another's branches."""
+    return over_batch(sequential_vmap(function) if jax.default_backend() == "cpu" else function, depth)
 
 
 def _with_one_batch_axis(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
@@ -217,29 +231,37 @@ def slices(count: int, size: int, least: int = 1, like: Array | None = None) -> 
     return [slice(start, min(start + width, count)) for start in range(0, count, width)]
 
 
+def cut(x: Array, pieces: list[slice], axis: int) -> Sequence[Array]:
+    """Views of all the ``slices`` of an axis. PyTorch would give each slice a gradient as large as the whole."""
+    if len(pieces) == 1:
+        return [x]
+    if is_torch(x):
+        return x.split([where.stop - where.start for where in pieces], axis)
+    before = (slice(None),) * (axis % x.ndim)
+    return [x[(*before, where, ...)] for where in pieces]
+
+
 def sum_over_rows(function: Callable[[Any], T], rows: Any, size: int) -> T:
     """Add up ``function`` of pieces of ``rows``, whose leaves are (..., n, columns), in bounded memory."""
     first = first_array(rows)
     pieces = slices(first.shape[-2], size, like=first)
-
-    def piece(where: slice) -> T:
-        return function(jax.tree.map(lambda a: a[..., where, :], rows))
+    if len(pieces) == 1:
+        return function(rows)
 
     def add(a: T, b: T) -> T:
         return jax.tree.map(lambda a, b: a + b, a, b)
 
-    result = piece(pieces[-1])
-    if is_jax(first) and len(pieces) > 1:
-        width = pieces[0].stop
+    if not is_jax(first):
+        leaves, structure = jax.tree.flatten(rows)
+        parts = zip(*(cut(a, pieces, -2) for a in leaves), strict=True)
+        return reduce(add, (function(jax.tree.unflatten(structure, part)) for part in parts))
+    last, width = function(jax.tree.map(lambda a: a[..., pieces[-1], :], rows)), pieces[0].stop
 
-        @jax.checkpoint
-        def numbered(number: Array) -> T:
-            return function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * width, width, -2), rows))
+    @jax.checkpoint
+    def numbered(number: Array) -> T:
+        return function(jax.tree.map(lambda a: jax.lax.dynamic_slice_in_dim(a, number * width, width, -2), rows))
 
-        return jax.lax.scan(lambda sums, i: (add(sums, numbered(i)), None), result, jnp.arange(len(pieces) - 1))[0]
-    for where in pieces[:-1]:
-        result = add(result, piece(where))
-    return result
+    return jax.lax.scan(lambda sums, i: (add(sums, numbered(i)), None), last, jnp.arange(len(pieces) - 1))[0]
 
 
 def best_of_starts(

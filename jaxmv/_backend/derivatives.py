@@ -133,18 +133,6 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
     return 1j * _COMPLEX_STEP * apply(b.imag / _COMPLEX_STEP) if _is_complex(b) else b
 
 
-def with_pull_back(function: Callable[..., tuple[tuple[Array, ...], Any]], *arrays: Array) -> tuple[Array, ...]:
-    """The values of a ``function`` that also returns the map from their cotangents to those of its arguments.
-
-    PyTorch uses that map in place of a graph, and differentiates it for second derivatives.
-    """
-    if not (is_torch(arrays[0]) and any(map(carries_derivative, arrays))):
-        return function(*arrays)[0]
-    from . import torch_rules
-
-    return torch_rules.with_pull_back(function, *arrays)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_gradient_jax(function: Stated, *matrices: Array) -> Array:
     return function(*matrices)[0]
@@ -165,12 +153,11 @@ def with_gradient(function: Stated, *matrices: Array) -> Array:
     """
     if is_jax(matrices[0]):
         return keeping_its_rule(partial(_with_gradient_jax, function))(*matrices)
+    if not (is_torch(matrices[0]) and any(map(carries_derivative, matrices))):
+        return function(*matrices)[0]
+    from . import torch_rules
 
-    def stated(*matrices: Array) -> Any:
-        value, gradients = function(*matrices)
-        return (value,), lambda cotangent: [cotangent[..., None, None] * g for g in gradients()]
-
-    return with_pull_back(stated, *matrices)[0]
+    return torch_rules.with_gradient(function, *matrices)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -189,7 +176,11 @@ def gram(z: Array, product: Linear = lambda z: z.mT @ z) -> Array:
     """z'z, with a derivative that uses its symmetry to take one product in place of two."""
     if is_jax(z):
         return _gram_jax(product, z)
-    return with_pull_back(lambda z: ((product(z),), lambda cotangent: [z @ (cotangent + cotangent.mT)]), z)[0]
+    if not (is_torch(z) and carries_derivative(z)):
+        return product(z)
+    from . import torch_rules
+
+    return torch_rules.gram(product, z)
 
 
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:

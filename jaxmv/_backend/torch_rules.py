@@ -36,28 +36,53 @@ class LinearMap(torch.autograd.Function):
         return LinearMap.apply(tangent, ctx.map, ctx.map, ctx.transpose)
 
 
-class _WithPullBack(torch.autograd.Function):
+class _Gram(torch.autograd.Function):
+    @staticmethod
+    def forward(product: Linear, z: Array) -> Array:
+        return on_host(product, z)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Array) -> None:
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Array) -> Any:
+        return None, ctx.saved_tensors[0] @ (cotangent + cotangent.mT)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, tangent: Array) -> Array:
+        half = ctx.saved_tensors[0].mT @ tangent
+        return half + half.mT
+
+
+def gram(product: Linear, z: Array) -> Array:
+    return product(z) if _has_tangent([z]) else _Gram.apply(product, z)
+
+
+class _WithGradient(torch.autograd.Function):
     """No graph is recorded, unless the gradient is to be differentiated again."""
 
     @staticmethod
-    def forward(function: Any, *arrays: Array) -> Any:
-        values, pull_back = on_host(function, *arrays)
-        return pull_back, *values
+    def forward(function: Any, *matrices: Array) -> Any:
+        return on_host(function, *matrices)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.function, ctx.pull_back = inputs[0], output[0]
+        ctx.function, ctx.gradients = inputs[0], output[1]
         ctx.save_for_backward(*inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, _: None, *cotangents: Array) -> Any:
-        arrays = ctx.saved_tensors  # This raises if one has been changed since.
-        pull_back = ctx.function(*arrays)[1] if torch.is_grad_enabled() else ctx.pull_back
-        return None, *pull_back(*cotangents)
+    def backward(ctx: Any, cotangent: Array, _: None) -> Any:
+        matrices = ctx.saved_tensors  # This raises if one has been changed since.
+        gradients, ctx.gradients = ctx.gradients, None  # A loss that is kept must not keep its working arrays.
+        if gradients is None or torch.is_grad_enabled():
+            gradients = ctx.function(*matrices)[1]
+        return None, *(cotangent[..., None, None] * g for g in gradients())
 
 
-def with_pull_back(function: Any, *arrays: Array) -> tuple[Array, ...]:
-    return function(*arrays)[0] if _has_tangent(arrays) else _WithPullBack.apply(function, *arrays)[1:]
+def with_gradient(function: Any, *matrices: Array) -> Array:
+    return (function(*matrices) if _has_tangent(matrices) else _WithGradient.apply(function, *matrices))[0]
 
 
 class _Lazy(torch.autograd.Function):

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._backend.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
-from .._backend.control import kernel, when
+from .._backend.control import kernel, on_any_sharding, when
 from .._backend.derivatives import stop_gradient
-from .._moments.sample import on_any_sharding
 from .._numerics.matrix_functions import reciprocal_root, root
 from .._numerics.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
 from .._rotation.arrangement import signs

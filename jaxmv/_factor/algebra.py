@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._backend.arrays import NUMPY, Array, constant, is_jax, namespace, nan_unless, outer
-from .._backend.control import kernel, slices
+from .._backend.control import cut, kernel, slices
 from .._backend.linalg import cholesky
 from . import scores as scoring
 from .woodbury import positive_part, seen_cells
@@ -82,10 +82,10 @@ def by_rows(function: Callable[[Array], Array], x: Array, dtype: Any) -> Array:
     """
     xp = namespace(x)
     cost = 32 if xp is NUMPY else 8  # Pieces of half a megabyte, or larger ones where each call costs more.
-    pieces = [] if is_jax(x) else slices(x.shape[-2], cost * x.shape[-1], least=8)
+    pieces = [] if is_jax(x) else slices(x.shape[-2], cost * x.shape[-1], least=8, like=x)
     if len(pieces) < 2:
         return function(xp.astype(x, dtype, copy=False))
-    return xp.concat([function(xp.astype(x[..., s, :], dtype, copy=False)) for s in pieces], axis=-2)
+    return xp.concat([function(xp.astype(rows, dtype, copy=False)) for rows in cut(x, pieces, -2)], axis=-2)
 
 
 @kernel

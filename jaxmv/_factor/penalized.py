@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, constant, epsilon, skew, total
-from .._backend.control import each_member
+from .._backend.control import each_member, over_batch
 from .._backend.derivatives import Step, implicit, linear_map, stop_gradient
 from .._backend.functions import UserFunction
 from .._moments.operators import Operator
@@ -119,13 +119,6 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     return theta, held, found.converged[0], found.n_iter[0], pinned, given.gauge
 
 
-def _over_batch(function: Any, depth: int) -> Any:
-    """``function(batched, shared)`` over ``depth`` leading axes."""
-    for _ in range(depth):
-        function = jax.vmap(function, in_axes=(0, None))
-    return function
-
-
 def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> Step:
     def one(member: Any, penalties: tuple[UserFunction, UserFunction]) -> Array:
         theta, given, start, frozen, free = member
@@ -133,7 +126,7 @@ def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> St
         solve = partial(_solve_hessian, start, frozen, penalties[1], free, None)
         return theta - linear_map(solve, jax.grad(_objective)(theta, given, penalties[0]))
 
-    batched = _over_batch(one, start.ndim - 2)
+    batched = over_batch(one, start.ndim - 2)
     return lambda theta, live: batched((theta, live[0], start, *frozen[:2]), (live[2], frozen[2]))
 
 
@@ -150,7 +143,7 @@ def penalized(
     data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
     theta, held, converged, n_iter, pinned, gauge = each_member(_search, floor.ndim - 1)(data, shared)
     loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
-    value = _over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
+    value = over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
         (frame, loadings, uniquenesses), penalty
     )
     return Extracted(loadings, uniquenesses, held[..., -1], converged, n_iter, None), value, pinned

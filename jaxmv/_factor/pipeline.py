@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from .._backend.arrays import Array, at_least, diagonal, epsilon, eye, full, is_torch, namespace, nan_unless, outer
-from .._backend.control import kernel, perhaps, when
+from .._backend.control import kernel, on_any_sharding, perhaps, when
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import cholesky
 from .._backend.records import updated
 from .._moments.incomplete import Incomplete, first_step, maximize
 from .._moments.moments import Moments
 from .._moments.operators import Dense, wide_operator
-from .._moments.sample import on_any_sharding, unbiased
+from .._moments.sample import unbiased
 from .._rotation.transform import Rotated
 from .estimator import Estimator, Sample, Solution, Warm
 from .model import FactorModel

@@ -34,7 +34,7 @@ RUNAWAY = 20.0
 """An unbounded uniqueness this many variances below zero is on its way to infinity, and is stopped."""
 
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
-_TIE = 0.01  # Eigenvalues this close, as a share, need not be told apart.
+_TIE = 0.03  # Eigenvalues this close, as a share, need not be told apart.
 _DENSE_UP_TO = 60
 _VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
@@ -132,7 +132,7 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
     # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.
     gap = xp.min(values[:, first:], axis=-1) - xp.max(values[:, :first], axis=-1)
-    unranked = largest(gain) > xp.maximum(gap, _TIE * xp.abs(values[:, first]))
+    unranked = largest(gain) > 0.3 * xp.maximum(gap, _TIE * xp.abs(values[:, first]))
     waiting = unranked & xp.all(x == xp.maximum(given.x, given.lower), axis=-1)
     return point._replace(noise=point.noise + effect, error=xp.where(waiting, xp.inf, error))
 

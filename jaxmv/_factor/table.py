@@ -20,10 +20,8 @@ def by_strongest_factor(loadings: np.ndarray) -> np.ndarray:
 def loadings_table(
     fit: Any, library: str | None, sort: bool, threshold: float, intervals: Any, level: float, digits: int | None
 ) -> Any:
-    shown = (
-        np.abs(fit.loadings)
-        >= checks.number("threshold", threshold, 0, np.inf, closed=True) * implied_deviations(fit)[:, None]
-    )
+    deviations = implied_deviations(fit)[:, None]
+    shown = np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, np.inf, closed=True) * deviations
     if digits is not None:  # For a paper, a loading that a pattern fixes is left empty.
         shown &= np.array(getattr(getattr(fit._recipe.estimator, "pattern", None), "loadings", True))
     parts = {"": fit.loadings}
@@ -52,6 +50,6 @@ def loadings_table(
         if digits is None
         else {k: np.array([figure(v, digits) for v in a], dtype=object) for k, a in totals.items()}
     )
-    order = by_strongest_factor(fit.loadings) if checks.flag("sort", sort) else slice(None)
+    order = by_strongest_factor(fit.loadings / deviations) if checks.flag("sort", sort) else slice(None)
     table = {name: a[order].tolist() if a.dtype == object else a[order] for name, a in table.items()}
     return make_frame(table, library, "variable")

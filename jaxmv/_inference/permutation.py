@@ -18,6 +18,7 @@ from .._report.summary import Grid, Report, Summarized, figure
 from .exchange import exchangeable, shuffles
 
 _RIDGE = 1e-12  # Keeps Λ positive at a correlation of one.
+_ROUNDING = 1e-14  # In a squared correlation.
 _HOPELESS = 0.5  # Under shrinkage each step costs its own permutations, so they stop at a p-value above this.
 
 
@@ -74,8 +75,13 @@ class _Permuter(NamedTuple):
     n_resamples: int
     random: np.random.Generator
 
-    def test(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, statistic: Any) -> tuple[np.ndarray, np.ndarray]:
-        """A statistic of u'v, and its p-values. What u and v owe to the blocks and the nuisance stays fixed."""
+    def test(
+        self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, statistic: Any, slack: Any = _ROUNDING
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A statistic of u'v, and its p-values, in which values within ``slack`` of it count as ties.
+
+        What u and v owe to the blocks and the nuisance stays fixed.
+        """
         whole, labels = u.T @ v, self.labels
         if nuisance.shape[1]:
             both, labels = exchangeable(np.hstack([u, v]), nuisance, labels)
@@ -83,7 +89,7 @@ class _Permuter(NamedTuple):
         fixed, observed, exceeded = whole - u.T @ v, statistic(whole), np.zeros(1)
         for where in progress(slices(self.n_resamples, 4 * max(u.shape) * v.shape[1]), "Permutations"):
             cross = fixed + u.T @ v.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
-            exceeded = exceeded + (statistic(cross) >= observed * (1 - 1e-10)).sum(axis=0)
+            exceeded = exceeded + (statistic(cross) >= observed * (1 - 1e-10) - slack).sum(axis=0)
         return observed, (1 + exceeded) / (1 + self.n_resamples)
 
     def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
@@ -146,5 +152,6 @@ def permutation_test(
     if shrinkage.any():
         statistic, p_value = permuter.shrunken(u, v, basis, steps)
     else:
-        statistic, p_value = permuter.test(u, v, basis, partial(_wilks, steps=steps))
+        slack = _ROUNDING * v.shape[1] / (1 + _RIDGE - diagonal(u[:, :steps].T @ v[:, :steps]) ** 2)
+        statistic, p_value = permuter.test(u, v, basis, partial(_wilks, steps=steps), slack)
     return rows.work.give(PermutationTest(np.maximum.accumulate(p_value), statistic, correlations, n_resamples))

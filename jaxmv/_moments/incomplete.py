@@ -28,7 +28,7 @@ from .._backend.arrays import (
     symmetric,
     total,
 )
-from .._backend.control import kernel, slices, sum_over_rows
+from .._backend.control import cut, kernel, slices, sum_over_rows
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import inverse, inverse_factor, log_det
 from .._numerics.fixed_point import as_fixed_point, fixed_point
@@ -155,8 +155,9 @@ def conditional_rows(z: Array, covariance: Array, empty: np.ndarray, size: int =
     xp, precision = namespace(z), inverse(covariance)
     counts = empty.sum(axis=-1).reshape(-1, empty.shape[-2]).max(axis=0, initial=1)
     for rows in by_count(z, counts):
-        for s in slices(len(rows), max(size, counts[rows].max() ** 2)):
-            some, cells = xp.take(z, constant(rows[s], z), axis=-2), constant(empty_first(empty[..., rows[s], :]), z)
+        pieces = slices(len(rows), max(size, counts[rows].max() ** 2), like=z)
+        for s, some in zip(pieces, cut(xp.take(z, constant(rows, z), axis=-2), pieces, -2), strict=True):
+            cells = constant(empty_first(empty[..., rows[s], :]), z)
             holes = xp.take_along_axis(as_float(xp.isnan(some), z), cells, axis=-1)
             group = _Group(xp.where(xp.isnan(some), 0.0, some), None, cells, holes)
             yield rows[s], _conditional(xp.zeros_like(precision[..., 0]), precision, group)

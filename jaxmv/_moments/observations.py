@@ -19,7 +19,7 @@ from .._backend.arrays import (
     to_numpy,
 )
 from .._backend.checks import columns, label
-from .._backend.control import kernel
+from .._backend.control import kernel, on_any_sharding
 from .._backend.records import updated
 from .._backend.tables import Table, check_finite, check_paired
 from .._backend.workspace import Workspace
@@ -27,7 +27,7 @@ from .incomplete import Incomplete, arrange, first_step, maximize
 from .moments import Moments, plain_moments
 from .pairwise import observed_margins, pairwise_moments
 from .patterns import plan_for
-from .sample import mean_and_scatter, on_any_sharding, side_by_side, unbiased
+from .sample import mean_and_scatter, side_by_side, unbiased
 from .weights import Totals, read_weights, totals_of
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from .._backend.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
-from .._backend.control import kernel, slices
+from .._backend.control import cut, kernel, on_any_sharding, slices
 from .._backend.derivatives import stop_gradient
-from .sample import on_any_sharding
 
 _WIDE_FROM = 1000
 
@@ -52,7 +51,7 @@ class Wide(NamedTuple):
         if self.x.dtype == rows.dtype or is_jax(rows):
             scores = rows @ self.x.mT
         else:
-            scores = sum(rows[..., where] @ block.mT for where, block in self._blocks(rows))
+            scores = sum(some @ block.mT for some, block in self._blocks(rows, rows))
         return scores - scores @ self.share[..., None]
 
     def covariances(self, scores: Array) -> Array:
@@ -60,7 +59,7 @@ class Wide(NamedTuple):
         scores = scores * (self.share * self.inflation[..., None])[..., None, :]
         if self.x.dtype == scores.dtype or is_jax(scores):
             return scores @ self.x * self.factors[..., None, :]
-        parts = [scores @ block * self.factors[..., None, where] for where, block in self._blocks(scores)]
+        parts = [scores @ block * some for some, block in self._blocks(self.factors[..., None, :], scores)]
         return namespace(scores).concat(parts, axis=-1)
 
     def times(self, rows: Array) -> Array:
@@ -69,10 +68,11 @@ class Wide(NamedTuple):
     def scaled(self, factors: Array) -> "Wide":
         return self._replace(factors=self.factors * factors, diagonal=self.diagonal * factors * factors)
 
-    def _blocks(self, like: Array) -> Array:
-        """Rows of another dtype are converted a few columns at a time."""
-        for where in slices(self.x.shape[-1], 16 * self.x.shape[-2], 64, like):
-            yield where, namespace(like).astype(self.x[..., where], like.dtype)
+    def _blocks(self, beside: Array, like: Array) -> Array:
+        """Rows of another dtype are converted a few columns at a time. Each block comes with those of ``beside``."""
+        pieces = slices(self.x.shape[-1], 16 * self.x.shape[-2], 64, like)
+        for some, block in zip(cut(beside, pieces, -1), cut(self.x, pieces, -1), strict=True):
+            yield some, namespace(like).astype(block, like.dtype)
 
 
 Operator = Dense | Wide
@@ -92,12 +92,14 @@ def _margins_in_blocks(x: Array, share: Array) -> tuple[Array, Array]:
     n, p = x.shape[-2:]
     by_columns = getattr(x, "strides", (1, 0))[-2] < getattr(x, "strides", (1, 0))[-1]
     means, variances = [], []
-    for across in slices(p, 32 * n if by_columns else 256, like=x):
+    across = slices(p, 32 * n if by_columns else 256, like=x)
+    for columns, origin in zip(cut(x, across, -1), cut(shift, across, -1), strict=True):
         first = second = 0.0
-        for down in slices(n, 32 * (across.stop - across.start), like=x):
-            centred = xp.astype(x[..., down, across], share.dtype, copy=False) - shift[..., across]
-            first, second = first + weights[..., down] @ centred, second + weights[..., down] @ (centred * centred)
-        means.append(shift[..., across] + first)
+        down = slices(n, 32 * columns.shape[-1], like=x)
+        for block, some in zip(cut(columns, down, -2), cut(weights, down, -1), strict=True):
+            centred = xp.astype(block, share.dtype, copy=False) - origin
+            first, second = first + some @ centred, second + some @ (centred * centred)
+        means.append(origin + first)
         variances.append(second - first * first)
     return xp.concat(means, axis=-1)[..., 0, :], xp.concat(variances, axis=-1)[..., 0, :]
 

@@ -1,6 +1,7 @@
 """The pass over complete rows: a mean and a covariance with the total weight as divisor."""
 
 import math
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backend.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
-from .._backend.control import kernel, slices
+from .._backend.control import cut, kernel, on_any_sharding, slices
 from .._backend.derivatives import gram, stop_gradient
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
@@ -29,23 +30,25 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
     """Shift by a typical row, which keeps a large mean from costing digits, and sum a few rows at a time."""
     xp, n = namespace(blocks[0]), blocks[0].shape[-2]
 
-    def rows(where: slice) -> Array:
-        return side_by_side([xp.astype(block[..., where, :], dtype, copy=False) for block in blocks])
+    def joined(parts: Iterable[Array]) -> Array:
+        return side_by_side([xp.astype(part, dtype, copy=False) for part in parts])
 
     if weights is None:
-        head = stop_gradient(rows(slice(0, min(n, 32))))
+        head = stop_gradient(joined(block[..., : min(n, 32), :] for block in blocks))
         shift = head[..., :1, :] + xp.sum(head - head[..., :1, :], axis=-2, keepdims=True) / head.shape[-2]
     else:
         heaviest = int(xp.argmax(xp.sum(xp.reshape(weights, (-1, n)), axis=0)))
-        shift = stop_gradient(rows(slice(heaviest, heaviest + 1)))
+        shift = stop_gradient(joined(block[..., heaviest : heaviest + 1, :] for block in blocks))
     p = shift.shape[-1]
     members = math.prod(
         np.broadcast_shapes(tuple(shift.shape[:-2]), () if weights is None else tuple(weights.shape[:-1]))
     )
     sums = products = None
-    for where in slices(n, 16 * p * members, max(512, 2 * p), shift):
-        centred = rows(where) - shift
-        share = xp.ones_like(centred[..., :, 0]) if weights is None else weights[..., where]
+    pieces = slices(n, 16 * p * members, max(512, 2 * p), shift)
+    shares = None if weights is None else cut(weights, pieces, -1)
+    for number, parts in enumerate(zip(*(cut(block, pieces, -2) for block in blocks), strict=True)):
+        centred = joined(parts) - shift
+        share = xp.ones_like(centred[..., :, 0]) if shares is None else shares[number]
         part = gram(centred) if weights is None else (centred * share[..., None]).mT @ centred
         part, row = (xp.astype(a, xp.float64, copy=False) for a in (part, share[..., None, :] @ centred))
         sums, products = (row, part) if sums is None else (sums + row, products + part)
@@ -70,16 +73,6 @@ def _products(z: Array, share: Array | None) -> Array:
     if z.shape[-1] < _NARROW:
         return jnp.sum(outer(weighted, z), axis=-3)
     return gram(z, _by_upper_blocks) if share is None else weighted.mT @ z
-
-
-def on_any_sharding(function: Any, *args: Any) -> Any:
-    """Call ``function`` on arrays whose rows may lie along explicit mesh axes; its result is replicated."""
-    meshes = [jax.typeof(a).sharding.mesh for a in jax.tree.leaves(args) if isinstance(a, jax.Array)]
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
-        return function(*args)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=jax.P())(*args)
 
 
 def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Array, Array]:
@@ -115,7 +108,8 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
         if weights is None and first.ndim > 2 and all(block.shape[:-1] == first.shape[:-1] for block in blocks):
             pieces = slices(first.shape[0], 16 * math.prod(first.shape[1:]), like=first)  # Members go in pieces too.
             if len(pieces) > 1:
-                parts = [mean_and_scatter([block[s, ...] for block in blocks], None, dtype) for s in pieces]
+                members = zip(*(cut(block, pieces, 0) for block in blocks), strict=True)
+                parts = [mean_and_scatter(list(some), None, dtype) for some in members]
                 return xp.concat([part[0] for part in parts]), xp.concat([part[1] for part in parts])
         with np.errstate(all="ignore"):
             return _in_blocks(blocks, weights, dtype)

@@ -228,16 +228,13 @@ def test_near_duplicates_do_not_take_the_only_factor(p):
     assert mv.efa(given, 1).discrepancy <= mv.discrepancy(truth, given)
 
 
-@pytest.mark.parametrize("p", [45, 117, 198, 450, 1800])
+@pytest.mark.parametrize("p", [45, 120, 201])
 @pytest.mark.parametrize("strongest", range(3))
 def test_too_few_factors_keep_the_strongest(p, strongest):
     """With uncorrelated clusters, each cluster's own factor is a local optimum."""
-    own = np.arange(p)[:, None] % 9 == np.arange(9)
-    loadings = np.where(np.arange(9) == strongest, 0.66, 0.6) * own
-    random = np.random.default_rng(0)
-    x = random.standard_normal((1000, 9)) @ loadings.T
-    x += random.standard_normal(x.shape) * np.sqrt(1 - (loadings**2).sum(axis=1))
-    assert_allclose(mv.efa(x, 1).loadings[:, 0], loadings[:, strongest], atol=0.15)
+    loadings = np.where(np.arange(3) == strongest, 0.63, 0.6) * (np.arange(p)[:, None] % 3 == np.arange(3))
+    given = mv.Moments.from_covariance(mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance)
+    assert_allclose(mv.efa(given, 1).loadings[:, 0], loadings[:, strongest], atol=1e-5)
 
 
 def test_a_warm_start_reaches_the_same_fit_sooner():

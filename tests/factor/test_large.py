@@ -71,6 +71,14 @@ def test_hard_wide_fits_converge_at_least_as_high_as_scikit_learn(trouble):
         assert fit.goodness_of_fit().log_likelihood / 60 >= peer.score(x) - 1e-7
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_too_few_wide_factors_are_chosen_as_well_as_by_scikit_learn(seed):
+    x = simulate(150, 1100, 7, seed)
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    peer = FactorAnalysis(2, svd_method="lapack").fit(x)
+    assert mv.efa(x, 2).goodness_of_fit().log_likelihood >= peer.loglike_[-1] - 1e-5
+
+
 @pytest.mark.parametrize("convert", [np.asarray, np.asfortranarray, np.float32])
 def test_a_wide_fit_copies_no_data(convert):
     x = convert(simulate(700, 10_000, 3))

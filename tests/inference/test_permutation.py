@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import rows, simulate, with_holes
+from tests.support import quietly, rows, simulate, with_holes
 
 
 def test_permutation_agrees_with_normal_theory_on_normal_rows():
@@ -12,6 +12,15 @@ def test_permutation_agrees_with_normal_theory_on_normal_rows():
     result = mv.permutation_test(fit, x, y, n_resamples=9999)
     assert_allclose(result.statistic, -np.log(fit.tests().wilks))
     assert_allclose(result.p_value, np.maximum.accumulate(fit.tests().p_value), atol=0.02)
+
+
+def test_ties_count_at_a_correlation_of_one_and_of_zero():
+    """Of the 20 ways to split six rows in half, 2 match the groups. No split does worse than a correlation of zero."""
+    group = np.arange(6.0)[:, None] % 2
+    for y, exact in ((3 * group + 0.1, 0.1), (np.array([[0.1, 0.1, 0.7, 0.7, 0.3, 0.3]]).T, 1.0)):
+        with quietly():
+            result = mv.permutation_test(mv.cca(group, y), group, y, n_resamples=9999)
+        assert_allclose(result.p_value, exact, atol=0.01)
 
 
 def rejection_rate(draw, runs=500):
