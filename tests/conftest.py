@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 # Test workers share the cores, and BLAS threads that wait on each other make small products a hundred times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -11,6 +12,14 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_to_compile():
+    """What the tests compile themselves also counts toward the limit that ``_backend/programs.py`` describes."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
 
 
 @pytest.fixture

@@ -369,7 +369,7 @@ def test_pytorchs_batched_and_repeated_backward_passes_agree(name, torch):
     x, jacobian = torch.tensor(X, requires_grad=True), torch.autograd.functional.jacobian
     assert_allclose(jacobian(job, x, vectorize=True), jacobian(job, x), atol=1e-12)
     value = job(x).sum()
-    assert_allclose(*(torch.autograd.grad(value, x, retain_graph=True)[0] for _ in range(2)), atol=1e-12)
+    assert torch.equal(*(torch.autograd.grad(value, x, retain_graph=True)[0] for _ in range(2)))
 
 
 @pytest.mark.parametrize("name", ["rows", "weights", "batch", "log_prob"])

@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from .arrays import Array, arange, expand, is_array, is_jax, is_on_accelerator, is_torch, namespace, to_numpy
+from .programs import compiled
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,17 +41,10 @@ def first_array(tree: Any) -> Array:
 def kernel(function: F) -> F:
     """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
 
-    def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
-        with jax.default_matmul_precision("highest"):  # A GPU would round float32 products to TF32.
-            return function(*args, **dict(options))
-
-    traced.__name__ = function.__name__
-    compiled = jax.jit(traced, static_argnums=0)
-
     @wraps(function)
     def run(*args: Any, **options: Any) -> Any:
         if is_jax(first_array(args[0])):
-            return compiled(tuple(options.items()), *args)
+            return compiled(function)(tuple(options.items()), *args)
         with np.errstate(all="ignore"):  # Kernels report through flags, as they must on JAX.
             return function(*args, **options)
 

@@ -76,8 +76,10 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Array, _: None) -> Any:
         matrices = ctx.saved_tensors  # This raises if one has been changed since.
         gradients, ctx.gradients = ctx.gradients, None  # A loss that is kept must not keep its working arrays.
-        if gradients is None or torch.is_grad_enabled():
+        if torch.is_grad_enabled():
             gradients = ctx.function(*matrices)[1]
+        elif gradients is None:
+            gradients = on_host(ctx.function, *matrices)[1]
         return None, *(cotangent[..., None, None] * g for g in gradients())
 
 

@@ -134,6 +134,8 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     gap = xp.min(values[:, first:], axis=-1) - xp.max(values[:, :first], axis=-1)
     unranked = largest(gain) > 0.3 * xp.maximum(gap, _TIE * xp.abs(values[:, first]))
     waiting = unranked & xp.all(x == xp.maximum(given.x, given.lower), axis=-1)
+    if given.loadings is not None:
+        waiting = waiting & xp.all(given.loadings[:, 0, :] == 0, axis=-1)
     return point._replace(noise=point.noise + effect, error=xp.where(waiting, xp.inf, error))
 
 

@@ -58,8 +58,9 @@ def _starting_point(plan: Plan, bounded: bool, searched: bool, given: Given, tol
         x, loadings = explore(problem) if surveyed else (floored, loadings)
         return given._replace(x=x, loadings=loadings)
     found, useful = shortcut(objective, m, operator.matrix, floored, given.lower, loadings, tol)
+    useful = useful & ~is_lopsided(objective, x, given.variances) if searched else useful
     if surveyed:
-        x, loadings = for_members(~useful | is_lopsided(objective, x, given.variances), explore, problem, found)
+        x, loadings = for_members(~useful, explore, problem, found)
     else:
         x, loadings = select(useful, found, (floored, xp.zeros_like(found[1]) if loadings is None else loadings))
     return given._replace(x=x, loadings=loadings)
@@ -76,10 +77,15 @@ def _from_start(plan: Plan, limits: tuple[Any, Any], given: Given, numbers: Arra
     return solve_profiled(plan, given, limits)
 
 
-def _rests_on_few(plan: Plan, found: Minimum) -> Array:
-    """Whether a factor is spent on one or two variables. Two that share one have a leverage of about a half."""
+def _misled(plan: Plan, given: Given, found: Minimum) -> Array:
+    """Whether the start favoured near duplicates, or a factor is spent on one or two variables.
+
+    Two that share a factor have a leverage of about a half.
+    """
     xp, leading = namespace(found.x), found.warm.vectors[:, -plan.m :, :]
-    return xp.max(xp.sum(leading * leading, axis=-2), axis=-1) > 0.35
+    squares = xp.where(found.warm.values[:, -plan.m :, None] > 0.1, leading * leading, 0.0)  # No empty factor counts.
+    rests_on_few = xp.max(xp.sum(squares, axis=-2), axis=-1) > 0.35
+    return rests_on_few | is_lopsided(plan.objective, given.x, given.variances)
 
 
 def best_minimum(plan: Plan, bounded: bool, searched: bool, given: Given, limits: tuple[Any, Any]) -> Minimum:
@@ -87,4 +93,4 @@ def best_minimum(plan: Plan, bounded: bool, searched: bool, given: Given, limits
     if plan.iterated:
         given = _starting_point(plan, bounded, searched, given, limits[0])
     twice = searched and not plan.dense and isinstance(given.operator, Dense)
-    return best_of_starts(partial(_from_start, plan, limits), given, 1 + twice, partial(_rests_on_few, plan), improves)
+    return best_of_starts(partial(_from_start, plan, limits), given, 1 + twice, partial(_misled, plan, given), improves)

@@ -120,4 +120,6 @@ def minimize(
 def improves(new: Minimum, old: Minimum) -> Array:
     """Whether ``new`` is lower by more than rounding, or converged where ``old`` did not and is no higher."""
     margin = old.noise + 1e-9
-    return (new.value < old.value - margin) | new.converged & ~old.converged & ~(new.value > old.value + margin)
+    return (new.value + new.noise < old.value - margin) | new.converged & ~old.converged & ~(
+        new.value > old.value + margin
+    )

@@ -99,7 +99,9 @@ def refine(
     _, correction, _, _, damping = while_any(unfinished, raise_degree, start)
 
     lengths, gain = norms(correction), xp.vecdot(residual, correction)
-    error = xp.max(before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:], axis=-1)
+    error = before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:]
+    # A vector of next to no weight, like a spare factor of an exact fit, may point anywhere among its equals.
+    error = xp.max(xp.minimum(error, 10 * size**3), axis=-1)
     vectors += correction
     vectors *= 1 / xp.sqrt(1 + lengths)[..., None]
     return Refined(values + gain, vectors, error, xp.abs(gain) * (damping + lengths), gain)

@@ -168,7 +168,7 @@ def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterio
         )
     values = _ranked(places, count)
     level = xp.min(values, axis=-1, keepdims=True) + _SAME_VALUE * scale
-    n_best = xp.sum(xp.astype((values <= level) & xp.isfinite(level), xp.int32), axis=-1, dtype=xp.int32)
+    n_best = xp.sum(xp.astype(values <= level, xp.int32), axis=-1, dtype=xp.int32)
     best = take_members(places, arange(members, factors) * count + _leaders(values, scale))
     if surveyed:
         best = descend(criterion, best.axes, whole, tol, _MAX_ITER)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, largest, namespace, total
-from .._backend.control import select
+from .._backend.control import perhaps, select
 from .._backend.derivatives import stop_gradient
 from .._backend.linalg import eigh, inverse, solve
 from .._numerics.matrix_functions import polar, root
@@ -68,6 +68,17 @@ def _starts(loadings: Array, criterion: Criterion, settings: Settings, anchor: A
     return starts, generic
 
 
+def _told_apart(loadings: Array) -> Array:
+    """Varimax is flat on rows that are all alike, as when all factors but one are empty. Rows of rank one are
+    therefore given different lengths, which makes it keep that factor whole."""
+    xp, frozen, p = namespace(loadings), stop_gradient(loadings), loadings.shape[-2]
+    gram = frozen.mT @ frozen
+    alike = total(gram * gram) > (1 - max(1e-7, 100 * epsilon(gram))) * xp.sum(diagonal(gram), axis=-1) ** 2
+    if not perhaps(alike):
+        return loadings
+    return loadings * (1 + as_float(alike, gram)[..., None, None] * constant(np.arange(p)[:, None] % 2.0, gram))
+
+
 def _promax(loadings: Array, power: Array) -> Array:
     xp, frozen = namespace(loadings), stop_gradient(loadings)
     sign = xp.sign(frozen)
@@ -109,7 +120,8 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
             anchor = anchor / stop_gradient(lengths)
         start_settings = settings._replace(oblique=oblique)
         starts, generic = _starts(stop_gradient(normalized), stop_gradient(searched), start_settings, anchor)
-        axes, *flags = search(eye(m, generic) @ normalized.mT, starts, generic, searched, oblique)
+        rows = _told_apart(normalized) if settings.normalize and isinstance(searched, Varimax) else normalized
+        axes, *flags = search(eye(m, generic) @ rows.mT, starts, generic, searched, oblique)
         correlation = axes @ axes.mT if oblique else eye(m, generic) + xp.zeros_like(generic)
         result = Rotated(inverse(axes) if oblique else axes.mT, correlation, None, *flags)
     else:

@@ -1,7 +1,9 @@
 """One text on every array library: types, batches, transformations and compilation."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import array_api_strict
 import jax
@@ -176,7 +178,8 @@ def test_numpy_input_compiles_nothing():
 
 
 @pytest.mark.quick
-def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options():
+def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options(monkeypatch):
+    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 1)  # Whatever other tests have compiled.
     x = float32(HS[:, :5])
     covariance, left, right = float32(np.cov(HS[:, :5].T)), x[:, :2], x[:, 2:]
 
@@ -195,6 +198,21 @@ def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options()
     with quietly(), compilations() as second:
         calls("vwxyz", 0.2, min_uniqueness=0.01, tol=1e-3, max_iter=50)
     assert first and not second
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="counts Linux's memory maps")
+def test_a_crowded_process_gets_back_the_memory_maps_of_compiled_kernels(monkeypatch):
+    def maps_after(sizes):
+        for n in sizes:
+            mv.moments(jax.device_put(HS[:n].astype(np.float32)))
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    monkeypatch.setattr("jaxmv._backend.programs._compiled", {})
+    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 1)
+    before, crowded = maps_after([30]), maps_after(range(31, 51))
+    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 0)
+    assert maps_after([51]) < (before + crowded) / 2
 
 
 def test_a_fit_is_the_carry_of_a_scan():

@@ -237,6 +237,14 @@ def test_too_few_factors_keep_the_strongest(p, strongest):
     assert_allclose(mv.efa(given, 1).loadings[:, 0], loadings[:, strongest], atol=1e-5)
 
 
+@pytest.mark.parametrize("p", [12, 40, 80])
+@pytest.mark.parametrize("method", ["ml", "minres"])
+def test_a_spare_factor_of_an_exact_model_stays_empty(p, method):
+    fit = mv.efa(mv.Moments.from_covariance(0.36 + 0.64 * np.eye(p), 1000), 2, method=method)
+    assert fit.converged
+    assert_allclose(fit.loadings, np.tile([0.6, 0], (p, 1)), atol=1e-3)
+
+
 def test_a_warm_start_reaches_the_same_fit_sooner():
     x = rows("bfi_complete")
     earlier, cold = mv.efa(x, 5, rotation="oblimin", standardize=False), mv.efa(x[5:], 5)

@@ -1,0 +1,42 @@
+"""The compiled form of each kernel, kept for as long as the process has room.
+
+On a CPU, a compiled fit takes about a thousand memory maps. Linux allows a process 65,530 by default, and XLA
+crashes at that limit, so a loop over a hundred model sizes must let go of some.
+"""
+
+import gc
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+_MAPS, _LIMIT = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
+_CROWDED = 0.6  # Of that limit.
+_FEW = 12  # So many programs are always kept, or maps that are not jaxmv's could make every call compile.
+
+_compiled: dict[Callable[..., Any], Callable[..., Any]] = {}
+_traces = 0
+
+
+def _make_room() -> None:
+    global _traces
+    _traces += 1
+    if _traces > _FEW and _LIMIT.exists() and _MAPS.read_bytes().count(b"\n") > _CROWDED * int(_LIMIT.read_text()):
+        _traces = 0
+        _compiled.clear()
+        gc.collect()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """``function`` under ``jit``. Its keyword arguments come first, as a static tuple of pairs."""
+    if (found := _compiled.get(function)) is not None:
+        return found
+
+    def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+        _make_room()
+        with jax.default_matmul_precision("highest"):  # A GPU would round float32 products to TF32.
+            return function(*args, **dict(options))
+
+    traced.__name__ = function.__name__
+    return _compiled.setdefault(function, jax.jit(traced, static_argnums=0))
