@@ -99,6 +99,11 @@ def test_generated_problems_get_a_right_answer_a_flag_or_a_clear_error(single):
     assert outcomes.count("right") >= 0.85 * len(outcomes)
 
 
+def test_a_variance_that_float32_leaves_unmatched_is_flagged():
+    """Thirteen uniquenesses are under 0.001, and the largest eigenvalue's rounding hides part of the gradient."""
+    assert run(1789, (4,))[0] in ("right", "flagged")
+
+
 if __name__ == "__main__":
     from collections import Counter
 

@@ -93,7 +93,7 @@ def _solve(method: Method, plan: Plan, searched: bool, given: Given, limits: tup
     xp, leading = namespace(found.x), found.warm
     values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
     factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
-    converged = found.converged & resolved(plan, found, given.variances, limits[0])
+    converged = found.converged & resolved(plan, found, factors, given.variances, limits[0])
     return factors, found.x, found.at_bound, converged, found.n_iter, found.value
 
 

@@ -187,14 +187,15 @@ def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum
     return minimize(problem, given, x, given.lower, warm, memory, *limits)
 
 
-def resolved(plan: Plan, found: Minimum, variances: Array, tol: Any) -> Array:
+def resolved(plan: Plan, found: Minimum, factors: Array, variances: Array, tol: Any) -> Array:
     """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
     be short of the answer when uniquenesses, or raw variances, differ enormously."""
     xp, leading, smallest = namespace(variances), found.warm, namespace(variances).min(variances, axis=-1)
-    unmatched = found.slopes * (plan.objective.uniquenesses(found.x) if plan.objective.slope else 1 / variances)
-    matched = xp.max(unmatched, axis=-1) <= epsilon(variances) ** 0.38 + 10 * tol
-    if plan.objective.slope:
-        return matched
+    limit = epsilon(variances) ** 0.38 + 10 * tol
+    if plan.objective.slope:  # From the factors themselves: the gradient has the rounding of the largest eigenvalue.
+        excess = (xp.sum(factors * factors, axis=-2) + 1) * plan.objective.uniquenesses(found.x) - variances
+        return xp.max(xp.where(found.at_bound, -excess, xp.abs(excess)), axis=-1) <= limit
+    matched = xp.max(found.slopes / variances, axis=-1) <= limit
     if not plan.iterated:
         smallest = xp.maximum(smallest, leading.values[:, -plan.m])
     return matched & (leading.noise <= 1e-2 * smallest) & (largest(found.x / variances) < 0.99 * RUNAWAY)
