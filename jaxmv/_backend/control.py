@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap, sequential_vmap
 
 from .arrays import Array, arange, expand, is_array, is_jax, is_on_accelerator, is_torch, namespace, to_numpy
-from .programs import compiled
+from .programs import call_compiled
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,7 +44,7 @@ def kernel(function: F) -> F:
     @wraps(function)
     def run(*args: Any, **options: Any) -> Any:
         if is_jax(first_array(args[0])):
-            return compiled(function)(tuple(options.items()), *args)
+            return call_compiled(function, args, options)
         with np.errstate(all="ignore"):  # Kernels report through flags, as they must on JAX.
             return function(*args, **options)
 

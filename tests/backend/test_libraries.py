@@ -202,14 +202,17 @@ def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options(m
 
 @pytest.mark.quick
 @pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="counts Linux's memory maps")
-def test_a_crowded_process_gets_back_the_memory_maps_of_compiled_kernels(monkeypatch):
+@pytest.mark.parametrize("mapped", [False, True], ids=["rows", "members under vmap"])
+def test_a_crowded_process_gets_back_the_memory_maps_of_compiled_kernels(mapped, monkeypatch):
     def maps_after(sizes):
         for n in sizes:
-            mv.moments(jax.device_put(HS[:n].astype(np.float32)))
+            x = jax.device_put((np.tile(HS[:20], (n, 1, 1)) if mapped else HS[:n]).astype(np.float32))
+            (jax.vmap(mv.moments) if mapped else mv.moments)(x)
         return Path("/proc/self/maps").read_text().count("\n")
 
     monkeypatch.setattr("jaxmv._backend.programs._compiled", {})
     monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 1)
+    monkeypatch.setattr("jaxmv._backend.programs._SLOW", 0)  # However fast the machine compiles.
     before, crowded = maps_after([30]), maps_after(range(31, 51))
     monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 0)
     assert maps_after([51]) < (before + crowded) / 2
