@@ -22,7 +22,9 @@ _WIDENING = 1.002  # Of the tolerance, at each step.
 _FEW_STARTS = 4  # So few go together until the best has arrived, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
 _TIE = 1e-9  # Values this close, relative to the scale, count as equal.
-_COLLAPSE = 1e3  # The trace of Φ⁻¹ at which two factors correlate 0.999.
+
+COLLAPSE = 1e3
+"""The trace of Φ⁻¹ at which two factors correlate 0.999."""
 
 
 class Found(NamedTuple):
@@ -99,7 +101,7 @@ def _descend(
         at = measure(criterion, oblique, axes, factors)
         gradient = _uphill(criterion, oblique, axes, at, scale)
         if oblique:
-            collapsed = _dots(at.transform, at.transform) > _COLLAPSE
+            collapsed = _dots(at.transform, at.transform) > COLLAPSE
         return gradient, xp.sqrt(_dots(gradient, gradient)), at.value, collapsed
 
     def finished(arrived: Array, place: _Place, scale: Array) -> Array:

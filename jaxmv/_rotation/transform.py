@@ -13,7 +13,7 @@ from .._numerics.matrix_functions import polar, root
 from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
 from .geometry import unit_rows
-from .search import search
+from .search import COLLAPSE, search
 
 
 class Settings(NamedTuple):
@@ -68,23 +68,32 @@ def _starts(loadings: Array, criterion: Criterion, settings: Settings, anchor: A
     return starts, generic
 
 
+def _empty_share(like: Array) -> float:
+    """The share of the sum of squared loadings under which a factor counts as empty."""
+    return max(1e-7, 100 * epsilon(like)) / 2
+
+
 def _told_apart(loadings: Array) -> Array:
     """Varimax is flat on rows that are all alike, as when all factors but one are empty. Rows of rank one are
     therefore given different lengths, which makes it keep that factor whole."""
     xp, frozen, p = namespace(loadings), stop_gradient(loadings), loadings.shape[-2]
     gram = frozen.mT @ frozen
-    alike = total(gram * gram) > (1 - max(1e-7, 100 * epsilon(gram))) * xp.sum(diagonal(gram), axis=-1) ** 2
+    alike = total(gram * gram) > (1 - 2 * _empty_share(gram)) * xp.sum(diagonal(gram), axis=-1) ** 2
     if not perhaps(alike):
         return loadings
     return loadings * (1 + as_float(alike, gram)[..., None, None] * constant(np.arange(p)[:, None] % 2.0, gram))
 
 
 def _promax(loadings: Array, power: Array) -> Array:
-    xp, frozen = namespace(loadings), stop_gradient(loadings)
+    """An empty factor takes no part: a regression on it would blow its rounding up into a copy of another factor."""
+    xp, squares = namespace(loadings), stop_gradient(loadings) ** 2
+    unused = xp.sum(squares, axis=-2, keepdims=True) <= _empty_share(squares) * total(squares)[..., None, None]
+    loadings = xp.where(unused, 0.0, loadings)
+    frozen = stop_gradient(loadings)
     sign = xp.sign(frozen)
     size = xp.where(frozen == 0, 1.0, sign * loadings / largest(frozen, (-2, -1))[..., None, None])
     gram = loadings.mT @ loadings
-    empty = eye(frozen.shape[-1], frozen) * as_float(diagonal(stop_gradient(gram)) == 0, frozen)[..., None]
+    empty = eye(frozen.shape[-1], frozen) * as_float(unused, frozen)
     transform = solve(gram + empty, loadings.mT @ (sign * size**power) + empty)
     back = inverse(transform)
     return transform * xp.sqrt(xp.sum(back * back, axis=-1))[..., None, :]
@@ -135,11 +144,12 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         transform = transform @ _promax(loadings @ transform, criterion.power)
         back = inverse(transform)
         correlation = back @ back.mT
+        result = result._replace(collapsed=total(stop_gradient(transform) ** 2) > COLLAPSE)
     rotated = normalized @ transform
     order = _arrangement(*stop_gradient((rotated if lengths is None else rotated * lengths, rotated, criterion)))
     if settings.oblique:
         identity = eye(m, order)
         correlation = order.mT @ correlation @ order * (1 - identity) + identity
     value = full(order.shape[:-2], float("nan"), order) if promax else criterion(rotated)
-    finite = xp.isfinite(total(stop_gradient(transform)))
-    return Rotated(transform @ order, correlation, value, result.converged & finite, result.collapsed, result.n_best)
+    sound = xp.isfinite(total(stop_gradient(transform))) & ~result.collapsed
+    return Rotated(transform @ order, correlation, value, result.converged & sound, result.collapsed, result.n_best)

@@ -96,6 +96,22 @@ def test_a_collapse_is_never_returned_as_converged():
         assert not mv.efa(rows("holzinger"), 3, rotation=criteria.Oblimin(1.5)).converged
 
 
+def test_promax_flags_a_collapse():
+    nearly_rank_one = np.linspace(0.4, 0.8, 12)[:, None] * [1, 0] + [0, 0.002] * np.cos(np.arange(12))[:, None]
+    with pytest.warns(mv.FitWarning, match="collapsed"):
+        result = mv.rotate(nearly_rank_one, "promax", normalize=False)
+    assert abs(result.factor_correlation[0, 1]) > 0.999 and result.collapsed and not result.converged
+
+
+@pytest.mark.parametrize("true", [1, 2])
+def test_promax_leaves_the_spare_factor_of_an_exact_model_empty(true):
+    loadings = np.linspace(0.8, 0.4, 12)[:, None] * (np.arange(12)[:, None] % true == range(true + 1))
+    matrix = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance
+    fit = mv.efa(mv.Moments.from_covariance(matrix, 1000), true + 1, rotation="promax")
+    assert_allclose(fit.loadings, loadings, atol=1e-3)
+    assert_allclose(fit.factor_correlation, np.eye(true + 1), atol=1e-6)
+
+
 def test_the_result_counts_the_starts_that_reach_the_best_value():
     assert mv.rotate(HOLZINGER.loadings, "varimax", n_starts=7).n_best == 7
     case = min((c for c in load_cases("rotation") if c["criterion"] == "geomin"), key=lambda c: c["starts_at_best"])
