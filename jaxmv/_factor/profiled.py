@@ -21,7 +21,9 @@ from .._backend.arrays import (
     is_jax,
     largest,
     namespace,
+    total,
 )
+from .._backend.control import perhaps, when
 from .._backend.derivatives import value_and_gradient
 from .._backend.linalg import eigh
 from .._moments.operators import Dense, Operator
@@ -35,6 +37,7 @@ RUNAWAY = 20.0
 
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _TIE = 0.03  # Eigenvalues this close, as a share, need not be told apart.
+_FAINT = 0.01  # A weaker factor turns as x moves, so its leverage would make steps far too long.
 _DENSE_UP_TO = 60
 _VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
@@ -116,18 +119,32 @@ def _unexplained(kept: Array, squares: Array) -> Array:
     return 1 - (as_float(kept, squares)[:, None, :] @ squares)[:, 0, :]
 
 
+def _squared_norm(objective: Objective, operator: Operator, x: Array, close: Array) -> Array | None:
+    """Of B. It takes a pass over the matrix, which only a ``close`` fit repays; the others get infinity."""
+    if not isinstance(operator, Dense) or not perhaps(close):
+        return None
+    return when(
+        close,
+        lambda: total(matrix_of(objective, operator.matrix, x, eye(x.shape[-1], x)) ** 2),
+        full(close.shape, float("inf"), x),
+    )
+
+
 def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array, *, tol: Any) -> Point:
     xp, operator, accuracy = namespace(x), given.operator, at_least(0.1 * slope, tol)
     scale, shift = plan.objective.scale_and_shift(x)
     stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
-    times = product_of(plan.objective, operator, x)
+    times, bottom = product_of(plan.objective, operator, x), -xp.max(shift, axis=-1)
+    close = (slope < 1) & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
+    squared_norm = _squared_norm(plan.objective, operator, x, close)
     values, vectors, error, value_error, gain = refine(
-        times, warm.vectors * stretch, plan.m, -xp.max(shift, axis=-1), given.rounding[:, 0], accuracy
+        times, warm.vectors * stretch, plan.m, bottom, given.rounding[:, 0], accuracy, squared_norm
     )
     noise = 16 * given.rounding[:, 0] * at_least(values[:, -1], 1.0)
     first = values.shape[-1] - plan.m
     spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
-    curvature = _unexplained(spectrum.kept, spectrum.squares) ** 2
+    firm = spectrum.values > _FAINT * xp.vecdot(spectrum.squares, given.unit[:, None, :])
+    curvature = _unexplained(spectrum.kept & firm, spectrum.squares) ** 2
     point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise), curvature)
     effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
     # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.

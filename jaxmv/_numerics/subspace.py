@@ -42,13 +42,20 @@ def generic_basis(count: int, size: int, like: Array) -> Array:
 
 
 def refine(
-    times: Callable[[Array], Array], basis: Array, wanted: int, bottom: Array, rounding: Array, accuracy: Array
+    times: Callable[[Array], Array],
+    basis: Array,
+    wanted: int,
+    bottom: Array,
+    rounding: Array,
+    accuracy: Array,
+    squared_norm: Array | None = None,
 ) -> Refined:
     """One Rayleigh–Ritz step, then a Chebyshev correction of the lowest degree that reaches ``accuracy``.
 
     Each Ritz vector u gets a correction t, orthogonal to all of them, that approaches the solution of
     (λ − B) t = B u − λ u. Unlike a filter on the basis itself, this stays well conditioned however strong the
     leading eigenvalues are. ``bottom`` bounds the spectrum below; ``rounding`` is the relative error of ``times``.
+    What the Ritz values leave of B's ``squared_norm`` (Frobenius) bounds it too, far better if B is nearly of low rank.
     """
     xp, count = namespace(basis), basis.shape[-2]
     first = count - wanted
@@ -67,6 +74,9 @@ def refine(
     residual -= values[..., None] * vectors
 
     noise = (8 * rounding * (values[..., -1] - bottom))[..., None]
+    if squared_norm is not None:
+        closer = at_most(values[..., 0], 0.0) - xp.sqrt(squared_norm * (1 + 64 * rounding) - norms(values))
+        bottom = xp.where(closer > bottom, closer, bottom)
     radius = (values[..., :1] - bottom[..., None]) / 2
     centre = values[..., :1] - radius
     reach = values - centre + 16 * noise

@@ -245,6 +245,17 @@ def test_a_spare_factor_of_an_exact_model_stays_empty(p, method):
     assert_allclose(fit.loadings, np.tile([0.6, 0], (p, 1)), atol=1e-3)
 
 
+@pytest.mark.parametrize("digits", [15, 5, 4])
+@pytest.mark.parametrize("method", ["ml", "minres"])
+@pytest.mark.parametrize("true", [1, 2, 3])
+def test_two_spare_factors_converge_on_an_exact_or_rounded_matrix(true, method, digits):
+    loadings = np.random.default_rng(true).uniform(0.3, 0.85, (70, 1)) * (np.arange(70)[:, None] % true == range(true))
+    matrix = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance.round(digits)
+    fit = mv.efa(mv.Moments.from_covariance(matrix, 1000), true + 2, method=method, rotation=None)
+    assert fit.converged
+    assert_allclose(fit.covariance, matrix, rtol=0, atol=max(2 * 10.0**-digits, 1e-6))
+
+
 def test_a_warm_start_reaches_the_same_fit_sooner():
     x = rows("bfi_complete")
     earlier, cold = mv.efa(x, 5, rotation="oblimin", standardize=False), mv.efa(x[5:], 5)
