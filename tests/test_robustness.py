@@ -101,7 +101,11 @@ def test_generated_problems_get_a_right_answer_a_flag_or_a_clear_error(single):
 
 def test_a_variance_that_float32_leaves_unmatched_is_flagged():
     """Thirteen uniquenesses are under 0.001, and the largest eigenvalue's rounding hides part of the gradient."""
-    assert run(1789, (4,))[0] in ("right", "flagged")
+    x = jax.numpy.asarray(generate(1789, *SHAPES[4]), "float32")
+    with quietly():
+        fit = jax.tree.map(np.asarray, mv.efa(x, 3))
+    excess = (fit.loadings.astype(float) ** 2).sum(axis=1) + fit.uniquenesses - 1
+    assert not fit.converged or np.where(fit.heywood, -excess, np.abs(excess)).max() < 3e-3
 
 
 if __name__ == "__main__":
