@@ -69,7 +69,7 @@ def _starts(loadings: Array, criterion: Criterion, settings: Settings, anchor: A
 
 
 def _empty_share(like: Array) -> float:
-    """The share of the sum of squared loadings under which a factor counts as empty."""
+    """The mean share of the communalities under which a factor counts as empty."""
     return max(1e-7, 100 * epsilon(like)) / 2
 
 
@@ -87,7 +87,9 @@ def _told_apart(loadings: Array) -> Array:
 def _promax(loadings: Array, power: Array) -> Array:
     """An empty factor takes no part: a regression on it would blow its rounding up into a copy of another factor."""
     xp, squares = namespace(loadings), stop_gradient(loadings) ** 2
-    unused = xp.sum(squares, axis=-2, keepdims=True) <= _empty_share(squares) * total(squares)[..., None, None]
+    communalities = xp.sum(squares, axis=-1, keepdims=True)
+    shares = squares / xp.where(communalities > 0, communalities, 1.0)
+    unused = xp.mean(shares, axis=-2, keepdims=True) <= _empty_share(squares)
     loadings = xp.where(unused, 0.0, loadings)
     frozen = stop_gradient(loadings)
     sign = xp.sign(frozen)

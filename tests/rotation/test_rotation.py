@@ -112,6 +112,14 @@ def test_promax_leaves_the_spare_factor_of_an_exact_model_empty(true):
     assert_allclose(fit.factor_correlation, np.eye(true + 1), atol=1e-6)
 
 
+def test_promax_takes_no_factor_for_empty_because_its_variables_are_small():
+    """The first cluster is uncorrelated with the others, so its scale cannot matter to them."""
+    loadings = np.kron(np.linalg.cholesky([[1, 0, 0], [0, 1, 0.5], [0, 0.5, 1]]), [[0.8], [0.7], [0.6]])
+    scales = np.repeat([1e4, 1, 1], 3)[:, None]
+    even, uneven = (np.triu(mv.rotate(a, "promax").factor_correlation, 1).max() for a in (loadings, scales * loadings))
+    assert_allclose([even, uneven], 0.5, atol=0.01)
+
+
 def test_the_result_counts_the_starts_that_reach_the_best_value():
     assert mv.rotate(HOLZINGER.loadings, "varimax", n_starts=7).n_best == 7
     case = min((c for c in load_cases("rotation") if c["criterion"] == "geomin"), key=lambda c: c["starts_at_best"])
