@@ -68,6 +68,7 @@ class Leading(NamedTuple):
     vectors: Array
     scale: Array
     noise: Array  # In an eigenvalue.
+    stalled: Array  # Whether they were too rough to take a step from.
 
 
 def is_dense(operator: Operator, m: int) -> bool:
@@ -106,7 +107,7 @@ def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, slope: Ar
     values, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(x.shape[-1], x)))  # type: ignore[union-attr]
     vectors, noise = vectors.mT, 16 * epsilon(x) * at_least(values[:, -1], 1.0)
     kept, first = _kept(values, plan.m, noise), x.shape[-1] - warm.values.shape[-1]
-    leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise)
+    leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise, warm.stalled)
     return _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading, (values, vectors, kept))
 
 
@@ -135,7 +136,8 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     scale, shift = plan.objective.scale_and_shift(x)
     stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times, bottom = product_of(plan.objective, operator, x), -xp.max(shift, axis=-1)
-    close = (slope < 1) & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
+    # Only after a stall: a spare factor of an exact fit, if refined early, takes a variable's error for its own.
+    close = warm.stalled & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
     squared_norm = _squared_norm(plan.objective, operator, x, close)
     values, vectors, error, value_error, gain = refine(
         times, warm.vectors * stretch, plan.m, bottom, given.rounding[:, 0], accuracy, squared_norm
@@ -145,7 +147,8 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
     firm = spectrum.values > _FAINT * xp.vecdot(spectrum.squares, given.unit[:, None, :])
     curvature = _unexplained(spectrum.kept & firm, spectrum.squares) ** 2
-    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise), curvature)
+    stalled = error > at_least(0.5 * slope, tol)
+    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise, stalled), curvature)
     effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
     # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.
     gap = xp.min(values[:, first:], axis=-1) - xp.max(values[:, :first], axis=-1)
@@ -197,7 +200,7 @@ def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum
             known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.6 * vectors[:, first:, :]
             vectors = xp.concat([vectors[:, :first, :], known], axis=1)
         evaluate, direction, memory = partial(_evaluate_subspace, tol=limits[0]), _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
-    warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0])
+    warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0], full((members,), False, x))
     if not plan.iterated:
         return minimize(Problem(partial(evaluate, plan), _stay), given, x, given.lower, warm, None, *limits)
     problem = Problem(partial(evaluate, plan), partial(direction, plan), partial(_relax, plan))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._backend.arrays import Array, at_least, at_most, constant, diagonal, epsilon, eye, full, largest, namespace
-from .._backend.control import while_any
+from .._backend.control import select, while_any
 from .._backend.linalg import eigh, inverse_factor
 
 GUARDS = 4
@@ -86,27 +86,29 @@ def refine(
     excess = at_least(largest(top) - noise * largest(vectors[..., first:, :], (-2, -1))[..., None], 0.0)
     before = size * excess / (values[..., first:] - values[..., :1] + 16 * noise)
 
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        degree, correction, _, _, damping = state
+    def judged(degree: Array, correction: Array, previous: Array, weight: Array, damping: Array) -> tuple[Array, ...]:
         rough = xp.max(before * damping[..., first:], axis=-1) > accuracy
-        return rough & (xp.max(norms(correction), axis=-1) < 1) & (degree < _MAX_DEGREE)
+        unfinished = rough & (xp.max(norms(correction), axis=-1) < 1) & (degree < _MAX_DEGREE)
+        return unfinished, degree, correction, previous, weight, damping
 
     def raise_degree(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        degree, correction, previous, weight, damping = state
+        unfinished, degree, correction, previous, weight, damping = state
         weight = 1 / (1 - ratio * ratio * weight / 4)
         moved = times(correction)
         moved = moved - (moved @ vectors.mT) @ vectors - centre[..., None] * correction
         following = weight[..., None] * ((residual + moved) / reach[..., None] - previous) + previous
-        return degree + 1, following, correction, weight, damping * ratio * weight / 2
+        raised = judged(degree + 1, following, correction, weight, damping * ratio * weight / 2)
+        # A correction that has grown large must stop there, whatever the rest of its batch needs.
+        return raised if math.prod(unfinished.shape) == 1 else select(unfinished, raised, state)
 
-    start = (
-        full((), 1, values),
+    start = judged(
+        full(values.shape[:-1], 1, values),
         residual * (1 / reach[..., None]),
         xp.broadcast_to(0 * reach[..., None], residual.shape),
         xp.full_like(ratio, 2.0),
         ratio,
     )
-    _, correction, _, _, damping = while_any(unfinished, raise_degree, start)
+    _, _, correction, _, _, damping = while_any(lambda state: state[0], raise_degree, start)
 
     lengths, gain = norms(correction), xp.vecdot(residual, correction)
     error = before * damping[..., first:] + at_most(size, 1.0) * lengths[..., first:]

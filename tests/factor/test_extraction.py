@@ -245,6 +245,23 @@ def test_a_spare_factor_of_an_exact_model_stays_empty(p, method):
     assert_allclose(fit.loadings, np.tile([0.6, 0], (p, 1)), atol=1e-3)
 
 
+@pytest.mark.parametrize("p", [70, 200])
+@pytest.mark.parametrize("method", ["ml", "minres", "principal_factor"])
+def test_a_spare_factor_takes_no_part_of_unequal_loadings(p, method):
+    loadings = np.linspace(0.8, 0.4, p)[:, None] * [1, 0]
+    matrix = mv.FactorModel(loadings, 1 - loadings[:, 0] ** 2).covariance
+    assert_allclose(mv.efa(mv.Moments.from_covariance(matrix, 1000), 2, method=method).loadings, loadings, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_nearly_exact_members_of_a_batch_do_not_drive_each_other_to_nan(seed):
+    loadings = np.random.default_rng(seed).uniform(0.3, 0.85, (70, 1))
+    matrix = mv.FactorModel(loadings, 1 - loadings[:, 0] ** 2).covariance
+    matrices = np.stack([matrix.round(digits) for digits in (2, 3, 4, 5)])
+    fit = mv.efa(mv.Moments.from_covariance(matrices, 1000), 4, rotation=None)
+    assert_allclose(fit.covariance, matrices, rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("digits", [15, 5, 4])
 @pytest.mark.parametrize("method", ["ml", "minres"])
 @pytest.mark.parametrize("true", [1, 2, 3])
