@@ -27,7 +27,7 @@ from .._backend.control import perhaps, when
 from .._backend.derivatives import value_and_gradient
 from .._backend.linalg import eigh
 from .._moments.operators import Dense, Operator
-from .._numerics.bounded import Minimum, Point, Problem, minimize
+from .._numerics.bounded import Minimum, Point, Problem, minimize, tolerated_error
 from .._numerics.directions import Secants, capped, newton, quasi_newton
 from .._numerics.subspace import GUARDS, generic_basis, refine
 from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
@@ -120,9 +120,13 @@ def _unexplained(kept: Array, squares: Array) -> Array:
     return 1 - (as_float(kept, squares)[:, None, :] @ squares)[:, 0, :]
 
 
-def _squared_norm(objective: Objective, operator: Operator, x: Array, close: Array) -> Array | None:
-    """Of B. It takes a pass over the matrix, which only a ``close`` fit repays; the others get infinity."""
-    if not isinstance(operator, Dense) or not perhaps(close):
+def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: Leading, bottom: Array) -> Array | None:
+    """Of B. It takes a pass over the matrix, which only a close fit repays; the others get infinity."""
+    if not isinstance(operator, Dense):
+        return None
+    # Only after a stall: a spare factor of an exact fit, if refined early, takes a variable's error for its own.
+    close = warm.stalled & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
+    if not perhaps(close):
         return None
     return when(
         close,
@@ -136,9 +140,7 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     scale, shift = plan.objective.scale_and_shift(x)
     stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
     times, bottom = product_of(plan.objective, operator, x), -xp.max(shift, axis=-1)
-    # Only after a stall: a spare factor of an exact fit, if refined early, takes a variable's error for its own.
-    close = warm.stalled & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
-    squared_norm = _squared_norm(plan.objective, operator, x, close)
+    squared_norm = _squared_norm(plan.objective, operator, x, warm, bottom)
     values, vectors, error, value_error, gain = refine(
         times, warm.vectors * stretch, plan.m, bottom, given.rounding[:, 0], accuracy, squared_norm
     )
@@ -147,7 +149,7 @@ def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope:
     spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
     firm = spectrum.values > _FAINT * xp.vecdot(spectrum.squares, given.unit[:, None, :])
     curvature = _unexplained(spectrum.kept & firm, spectrum.squares) ** 2
-    stalled = error > at_least(0.5 * slope, tol)
+    stalled = error > tolerated_error(slope, tol)
     point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise, stalled), curvature)
     effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
     # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.

@@ -64,6 +64,11 @@ class _State(NamedTuple):
     latest: Minimum
 
 
+def tolerated_error(slope: Array, tol: Any) -> Array:
+    """The most error in an evaluation that a step is taken from, given the last accepted ``slope``."""
+    return at_least(0.5 * slope, tol)
+
+
 def minimize(
     problem: Problem, given: Any, x: Array, lower: Array, warm: Any, memory: Any, tol: Any, max_iter: Any
 ) -> Minimum:
@@ -89,7 +94,7 @@ def minimize(
         stuck, length = base.length <= _SHORTEST, 0.25 * base.length
         accepted = (point.value <= base.value + point.noise) | stuck
         if point.error is not None:  # Too rough to judge: evaluate at the same place again.
-            sharp = point.error <= at_least(0.5 * base.slope, tol)
+            sharp = point.error <= tolerated_error(base.slope, tol)
             accepted, settled = accepted & sharp, settled & (point.error <= tol)
             length = xp.where(sharp, length, base.length)
         converged, lower, edge = accepted & settled, base.lower, base.edge
