@@ -74,12 +74,17 @@ def quietly():
         yield
 
 
+def unit_model(loadings):
+    """Uncorrelated factors, and variables of unit variance."""
+    return mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
+
+
 def simple_model(p, m, seed=0, low=0.5, high=0.8):
     """Each variable has one large loading and small others, and unit variance."""
     random = np.random.default_rng(seed)
     loadings = random.normal(0, 0.15 / np.sqrt(m), (p, m))
     loadings[np.arange(p), np.arange(p) % m] = random.uniform(low, high, p)
-    return mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
+    return unit_model(loadings)
 
 
 def simulate(n, p, m, seed=0, **options):

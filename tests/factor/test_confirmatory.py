@@ -20,6 +20,7 @@ from tests.support import (
     rows,
     seeds,
     table,
+    unit_model,
 )
 
 INDICES = [
@@ -107,7 +108,7 @@ def test_the_closed_form_derivatives_equal_autodiff_of_the_discrepancy(x64):
 def test_a_bifactor_pattern_is_recovered():
     pattern = np.column_stack([np.ones(12, bool), np.arange(12)[:, None] // 4 == np.arange(3)])
     loadings = pattern * np.random.default_rng(1).uniform(0.3, 0.65, pattern.shape)
-    truth = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
+    truth = unit_model(loadings)
     assert_allclose(
         mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern, oblique=False).loadings, loadings, atol=1e-7
     )

@@ -20,6 +20,7 @@ from tests.support import (
     seeds,
     simple_model,
     simulate,
+    unit_model,
 )
 
 EXTRACTION = load_cases("extraction")
@@ -211,7 +212,7 @@ def test_near_duplicates_do_not_take_a_factor_that_is_of_more_use_elsewhere(p):
     """Any model bounds the optimum: here the true one, which leaves the pair's own correlation unexplained."""
     loadings = np.array([0.8, 0.8, 0.55]) * (np.arange(p)[:, None] % 3 == np.arange(3))
     loadings[1] = loadings[0] = 0.3 * loadings[0]
-    truth = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1))
+    truth = unit_model(loadings)
     correlation = truth.covariance.copy()
     correlation[0, 1] = correlation[1, 0] = 0.99
     given = mv.Moments.from_covariance(correlation)
@@ -233,7 +234,7 @@ def test_near_duplicates_do_not_take_the_only_factor(p):
 def test_too_few_factors_keep_the_strongest(p, strongest):
     """With uncorrelated clusters, each cluster's own factor is a local optimum."""
     loadings = np.where(np.arange(3) == strongest, 0.63, 0.6) * (np.arange(p)[:, None] % 3 == np.arange(3))
-    given = mv.Moments.from_covariance(mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance)
+    given = mv.Moments.from_covariance(unit_model(loadings).covariance)
     assert_allclose(mv.efa(given, 1).loadings[:, 0], loadings[:, strongest], atol=1e-5)
 
 
@@ -249,14 +250,14 @@ def test_a_spare_factor_of_an_exact_model_stays_empty(p, method):
 @pytest.mark.parametrize("method", ["ml", "minres", "principal_factor"])
 def test_a_spare_factor_takes_no_part_of_unequal_loadings(p, method):
     loadings = np.linspace(0.8, 0.4, p)[:, None] * [1, 0]
-    matrix = mv.FactorModel(loadings, 1 - loadings[:, 0] ** 2).covariance
+    matrix = unit_model(loadings).covariance
     assert_allclose(mv.efa(mv.Moments.from_covariance(matrix, 1000), 2, method=method).loadings, loadings, atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(6))
 def test_nearly_exact_members_of_a_batch_do_not_drive_each_other_to_nan(seed):
     loadings = np.random.default_rng(seed).uniform(0.3, 0.85, (70, 1))
-    matrix = mv.FactorModel(loadings, 1 - loadings[:, 0] ** 2).covariance
+    matrix = unit_model(loadings).covariance
     matrices = np.stack([matrix.round(digits) for digits in (2, 3, 4, 5)])
     fit = mv.efa(mv.Moments.from_covariance(matrices, 1000), 4, rotation=None)
     assert_allclose(fit.covariance, matrices, rtol=0, atol=0.01)
@@ -267,7 +268,7 @@ def test_nearly_exact_members_of_a_batch_do_not_drive_each_other_to_nan(seed):
 @pytest.mark.parametrize("true", [1, 2, 3])
 def test_two_spare_factors_converge_on_an_exact_or_rounded_matrix(true, method, digits):
     loadings = np.random.default_rng(true).uniform(0.3, 0.85, (70, 1)) * (np.arange(70)[:, None] % true == range(true))
-    matrix = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance.round(digits)
+    matrix = unit_model(loadings).covariance.round(digits)
     fit = mv.efa(mv.Moments.from_covariance(matrix, 1000), true + 2, method=method, rotation=None)
     assert fit.converged
     assert_allclose(fit.covariance, matrix, rtol=0, atol=max(2 * 10.0**-digits, 1e-6))

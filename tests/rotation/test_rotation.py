@@ -19,6 +19,7 @@ from tests.support import (
     rows,
     seeds,
     simple_model,
+    unit_model,
 )
 
 HOLZINGER = mv.efa(rows("holzinger"), 3, rotation=None)
@@ -106,7 +107,7 @@ def test_promax_flags_a_collapse():
 @pytest.mark.parametrize("true", [1, 2])
 def test_promax_leaves_the_spare_factor_of_an_exact_model_empty(true):
     loadings = np.linspace(0.8, 0.4, 12)[:, None] * (np.arange(12)[:, None] % true == range(true + 1))
-    matrix = mv.FactorModel(loadings, 1 - (loadings**2).sum(axis=1)).covariance
+    matrix = unit_model(loadings).covariance
     fit = mv.efa(mv.Moments.from_covariance(matrix, 1000), true + 1, rotation="promax")
     assert_allclose(fit.loadings, loadings, atol=1e-3)
     assert_allclose(fit.factor_correlation, np.eye(true + 1), atol=1e-6)
