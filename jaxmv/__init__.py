@@ -4,16 +4,13 @@ import importlib
 from types import ModuleType
 
 from . import criteria
-from ._backend.checks import FitWarning
-from ._backend.tables import Table
 from ._canonical.cca import cca, cca_from_moments, manova
 from ._canonical.cross_validation import cca_cv
 from ._canonical.loss import cca_loss
 from ._canonical.result import CanonicalFit
-from ._factor.cfa import cfa
-from ._factor.efa import discrepancy, efa
-from ._factor.fit import FactorFit
-from ._factor.model import FactorModel
+from ._fits.cfa import cfa
+from ._fits.efa import discrepancy, efa
+from ._fits.fit import FactorFit
 from ._inference.adequacy import adequacy
 from ._inference.bootstrap import bootstrap
 from ._inference.comparison import likelihood_ratio_test
@@ -22,6 +19,9 @@ from ._inference.parallel import parallel_analysis
 from ._inference.permutation import permutation_test
 from ._inference.reliability import reliability
 from ._inference.retention import suggest_n_factors
+from ._input.checks import FitWarning
+from ._input.tables import Table
+from ._model.model import FactorModel
 from ._moments.moments import Moments
 from ._moments.reading import moments, polychoric
 from ._rotation.rotate import align, congruence, rotate

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 import numpy as np
 
-from ._backend import checks
-from ._backend.arrays import is_traced, to_numpy
-from ._backend.optional import require
+from ._arrays.arrays import is_traced, to_numpy
+from ._arrays.optional import require
 from ._canonical.result import CanonicalFit, pair_labels
-from ._factor.algebra import implied_deviations
-from ._factor.fit import FactorFit
-from ._factor.model import FactorModel
-from ._factor.table import by_strongest_factor
+from ._fits.fit import FactorFit
+from ._fits.table import by_strongest_factor
 from ._inference.parallel import ParallelAnalysis
+from ._input import checks
+from ._model.algebra import implied_deviations
+from ._model.model import FactorModel
 from ._report.summary import Summarized, figure, row_labels, shortened
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="module")
 def room_to_compile():
-    """What the tests compile themselves also counts toward the limit that ``_backend/programs.py`` describes."""
+    """What the tests compile themselves also counts toward the limit that ``_arrays/programs.py`` describes."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()

@@ -12,7 +12,20 @@ import pytest
 pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_backend", "_numerics", "_report", "_moments", "_rotation", "_factor", "_canonical", "_inference"]
+LAYERS = [
+    "_arrays",
+    "_input",
+    "_solvers",
+    "_report",
+    "_moments",
+    "_rotation",
+    "_model",
+    "_exploratory",
+    "_structured",
+    "_fits",
+    "_canonical",
+    "_inference",
+]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted(ROOT.glob("jaxmv/**/*.py"))

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .._backend import checks
-from .._backend.arrays import is_array
-from .._backend.tables import Table, check_not_a_matrix, read_table
+from .._arrays.arrays import is_array
+from .._input import checks
+from .._input.tables import Table, check_not_a_matrix, read_table
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, outer
-from .._backend.derivatives import Step, implicit, stop_gradient
-from .._backend.linalg import eigh, inverse
-from .._numerics.matrix_functions import as_singular_vectors, as_whitener, reciprocal, root
-from .._numerics.whitening import Whitener, rank_cutoff, whiten
+from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, outer
+from .._arrays.derivatives import Step, implicit, stop_gradient
+from .._arrays.linalg import eigh, inverse
+from .._solvers.matrix_functions import as_singular_vectors, as_whitener, reciprocal, root
+from .._solvers.whitening import Whitener, rank_cutoff, whiten
 
 
 class Basis(NamedTuple):

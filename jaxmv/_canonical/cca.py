@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, is_traced, to_numpy
-from .._backend.checks import Names, columns
-from .._backend.records import assemble
-from .._backend.tables import Table, read_labels, read_table
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array, is_traced, to_numpy
+from .._arrays.records import assemble
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.checks import Names, columns
+from .._input.tables import Table, read_labels, read_table
 from .._moments.chunks import is_dask
 from .._moments.moments import Moments, data_problems
 from .._moments.observations import MISSING, Observations, variances

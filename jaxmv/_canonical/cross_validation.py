@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, to_numpy
-from .._backend.linalg import last_eigenvectors
-from .._backend.records import record, updated
-from .._backend.tables import read_labels
+from .._arrays.arrays import Array, to_numpy
+from .._arrays.linalg import last_eigenvectors
+from .._arrays.records import record, updated
+from .._input import checks
+from .._input.tables import read_labels
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
 from .arguments import n_pairs, one_shrinkage, read_blocks

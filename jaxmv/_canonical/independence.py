@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._backend.arrays import Array, as_float, at_least, constant, nan_unless
+from .._arrays.arrays import Array, as_float, at_least, constant, nan_unless
 from .._moments.incomplete import arrange
 from .._moments.moments import Moments
 from .._moments.observations import Observations, saturated

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._backend import checks
-from .._backend.arrays import Array, diagonal, eye, full, namespace, outer, total
-from .._backend.control import kernel, on_any_sharding
-from .._backend.derivatives import stop_gradient, with_gradient
-from .._backend.linalg import inverse_factor
-from .._backend.tables import check_paired, read_table
-from .._backend.workspace import Workspace
-from .._numerics.matrix_functions import partial_polar, reciprocal_root, widened
+from .._arrays.arrays import Array, diagonal, eye, full, namespace, outer, total
+from .._arrays.control import kernel, on_any_sharding
+from .._arrays.derivatives import stop_gradient, with_gradient
+from .._arrays.linalg import inverse_factor
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.tables import check_paired, read_table
+from .._solvers.matrix_functions import partial_polar, reciprocal_root, widened
 from .arguments import check_two_rows, n_pairs, read_shrinkage
 
 

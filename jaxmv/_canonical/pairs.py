@@ -7,12 +7,12 @@ vectors of the cross-correlation after whitening both metrics.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._backend.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
-from .._backend.control import kernel, on_any_sharding, when
-from .._backend.derivatives import stop_gradient
-from .._numerics.matrix_functions import reciprocal_root, root
-from .._numerics.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
+from .._arrays.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
+from .._arrays.control import kernel, on_any_sharding, when
+from .._arrays.derivatives import stop_gradient
 from .._rotation.arrangement import signs
+from .._solvers.matrix_functions import reciprocal_root, root
+from .._solvers.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
 from .bases import Basis, basis_of, beyond_the_span, shrunken
 
 Fields = dict[str, Any]

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, constant, epsilon, eye, is_traced, namespace, nan_unless, to_numpy
-from .._backend.checks import Names, columns
-from .._backend.control import kernel
-from .._backend.frames import make_frame
-from .._backend.records import record, static, updated
-from .._backend.tables import Table, check_finite, check_paired, read_new_rows
-from .._backend.workspace import Workspace, compute
+from .._arrays.arrays import Array, constant, epsilon, eye, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.control import kernel
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import Workspace, compute
+from .._input import checks
+from .._input.checks import Names, columns
+from .._input.frames import make_frame
+from .._input.tables import Table, check_finite, check_paired, read_new_rows
 from .._moments.incomplete import completed_rows
 from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
 from .._moments.sample import side_by_side, standardized

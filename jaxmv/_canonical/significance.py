@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, as_float, at_least, diagonal, eye, namespace, nan_unless, total
-from .._backend.control import kernel
-from .._backend.linalg import log_det, solve
-from .._backend.records import record, static
-from .._numerics.distributions import chi_square_tail, f_tail
+from .._arrays.arrays import Array, arange, as_float, at_least, diagonal, eye, namespace, nan_unless, total
+from .._arrays.control import kernel
+from .._arrays.linalg import log_det, solve
+from .._arrays.records import record, static
 from .._report.summary import Grid, Report, Summarized, chi_square_line, p_value, whole
+from .._solvers.distributions import chi_square_tail, f_tail
 
 
 @record

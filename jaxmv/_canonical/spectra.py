@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.tables import Table, check_finite
+from .._input.tables import Table, check_finite
 from .._moments.observations import Observations
 
 

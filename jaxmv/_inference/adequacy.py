@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, eye, full, is_traced, namespace, nan_unless, to_numpy
-from .._backend.checks import Names, columns
-from .._backend.control import kernel
-from .._backend.linalg import inverse
-from .._backend.records import record, static, updated
-from .._backend.workspace import compute
-from .._factor.goodness import bartlett_multiplier
-from .._factor.pipeline import log_det_or_nan
+from .._arrays.arrays import Array, eye, full, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.control import kernel
+from .._arrays.linalg import inverse
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import compute
+from .._fits.goodness import bartlett_multiplier
+from .._fits.pipeline import log_det_or_nan
+from .._input.checks import Names, columns
 from .._moments.moments import NO_THEORY
 from .._moments.reading import usable_moments
 from .._moments.sample import standardized
-from .._numerics.distributions import chi_square_tail
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels
+from .._solvers.distributions import chi_square_tail
 
 
 @record

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, to_numpy
-from .._backend.control import kernel, slices
-from .._backend.records import record, static
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.control import kernel, slices
+from .._arrays.records import record, static
+from .._arrays.workspace import Workspace
+from .._input import checks
 from .._moments.observations import Observations
 from .._moments.reading import polychoric_moments
 from .._report.progress import progress

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, at_least, full, is_traced, nan_unless, to_numpy
-from .._backend.control import kernel
-from .._backend.records import record, static, updated
-from .._backend.workspace import compute
-from .._factor.diagnosis import NOT_CONVERGED, no_test, no_theory
-from .._factor.fit import FactorFit
-from .._numerics.distributions import chi_square_tail
+from .._arrays.arrays import Array, at_least, full, is_traced, nan_unless, to_numpy
+from .._arrays.control import kernel
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import compute
+from .._fits.diagnosis import NOT_CONVERGED, no_test, no_theory
+from .._fits.fit import FactorFit
 from .._report.summary import Report, Summarized, chi_square_line
+from .._solvers.distributions import chi_square_tail
 
 
 @record

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, constant, diagonal, epsilon, eye, namespace, outer
-from .._backend.control import sum_over_rows
-from .._backend.linalg import cholesky
-from .._factor.parameters import entries
+from .._arrays.arrays import Array, constant, diagonal, epsilon, eye, namespace, outer
+from .._arrays.control import sum_over_rows
+from .._arrays.linalg import cholesky
 from .._moments.observations import Observations
 from .._moments.sample import standardized
+from .._structured.parameters import entries
 
 _MOST_ENTRIES = 6000  # Of which a root is taken, in place of one direction for each row.
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, is_jax, is_traced, namespace, to_numpy
-from .._backend.control import kernel, slices
-from .._backend.derivatives import directional_derivatives
-from .._backend.tables import Table, as_array
-from .._backend.workspace import Workspace
-from .._factor.diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
+from .._arrays.arrays import Array, is_jax, is_traced, namespace, to_numpy
+from .._arrays.control import kernel, slices
+from .._arrays.derivatives import directional_derivatives
+from .._arrays.workspace import Workspace
+from .._fits.diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
+from .._input.tables import Table, as_array
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
 from .directions import Directions, empirical_directions, normal_directions

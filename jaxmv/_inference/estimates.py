@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array
-from .._backend.records import record, static
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array
+from .._arrays.records import record, static
+from .._arrays.workspace import Workspace
+from .._input import checks
 from .._report.summary import Grid, Report, Summarized, figure
 
 

@@ -4,9 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from .._backend.arrays import outer, scatter_sum
-from .._backend.control import slices
-from .._backend.derivatives import directional_derivatives
+from .._arrays.arrays import outer, scatter_sum
+from .._arrays.control import slices
+from .._arrays.derivatives import directional_derivatives
 from .._moments.incomplete import conditional_rows, expectation
 from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, repaired, shared_rows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import to_numpy
+from .._arrays.arrays import to_numpy
 from .._moments.coding import Coding
 from .._moments.pairwise import observed_margins, repaired, shared_rows
 from .._moments.sample import standardized

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, constant, is_traced, namespace, to_numpy
-from .._backend.control import kernel, slices
-from .._backend.linalg import eigenvalues
-from .._backend.records import record
-from .._backend.tables import Table
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array, constant, is_traced, namespace, to_numpy
+from .._arrays.control import kernel, slices
+from .._arrays.linalg import eigenvalues
+from .._arrays.records import record
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.tables import Table
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 from .._moments.observations import MISSING, Observations

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, diagonal, to_numpy
-from .._backend.control import slices
-from .._backend.linalg import cholesky
-from .._backend.records import record, static
-from .._backend.tables import read_labels
+from .._arrays.arrays import Array, diagonal, to_numpy
+from .._arrays.control import slices
+from .._arrays.linalg import cholesky
+from .._arrays.records import record, static
 from .._canonical.result import CanonicalFit, pair_labels
 from .._canonical.spectra import complete_blocks, confound_basis, principal_axes
+from .._input import checks
+from .._input.tables import read_labels
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
 from .exchange import exchangeable, shuffles

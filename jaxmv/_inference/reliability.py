@@ -4,17 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, arange, as_float, constant, diagonal, is_traced, namespace, to_numpy
-from .._backend.checks import Names, listing
-from .._backend.control import kernel
-from .._backend.derivatives import stop_gradient
-from .._backend.linalg import eigh
-from .._backend.records import record, static, updated
-from .._factor.confirmatory import Confirmatory
-from .._factor.fit import FactorFit
+from .._arrays.arrays import Array, arange, as_float, constant, diagonal, is_traced, namespace, to_numpy
+from .._arrays.control import kernel
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import eigh
+from .._arrays.records import record, static, updated
+from .._fits.fit import FactorFit
+from .._input import checks
+from .._input.checks import Names, listing
 from .._moments.sample import standardized
 from .._report.summary import Grid, Report, Summarized, figure
+from .._structured.confirmatory import Confirmatory
 
 
 @record

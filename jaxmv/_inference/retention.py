@@ -5,25 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, to_numpy
-from .._backend.frames import make_frame
-from .._backend.records import record, static
-from .._backend.tables import Table
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array, to_numpy
+from .._arrays.records import record, static
+from .._arrays.workspace import Workspace
 from .._canonical.cross_validation import assign_folds
-from .._factor.exploratory import Exploratory, most_factors
-from .._factor.extraction import Limits
-from .._factor.fit import FactorFit, quiet_fit
+from .._exploratory.exploratory import Exploratory, most_factors
+from .._fits.fit import FactorFit, quiet_fit
+from .._input import checks
+from .._input.frames import make_frame
+from .._input.tables import Table
+from .._model.estimator import Limits
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 from .._moments.observations import MISSING, Observations
 from .._moments.pairwise import observed_margins
 from .._moments.reading import read_rows, usable_moments
 from .._moments.sample import standardized
-from .._numerics.distributions import chi_square_tail
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure, p_value
+from .._solvers.distributions import chi_square_tail
 from .parallel import leading_run, parallel_analysis
 
 _FOLDS, _LEVEL, _AT_LEAST = 5, 0.05, 8

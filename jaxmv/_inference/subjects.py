@@ -4,27 +4,27 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, as_float, is_traced, namespace, to_numpy
-from .._backend.control import kernel, select
-from .._backend.derivatives import stop_gradient
-from .._backend.records import record, static
-from .._backend.tables import Table
-from .._backend.workspace import Workspace
+from .._arrays.arrays import Array, as_float, is_traced, namespace, to_numpy
+from .._arrays.control import kernel, select
+from .._arrays.derivatives import stop_gradient
+from .._arrays.records import record, static
+from .._arrays.workspace import Workspace
 from .._canonical.cca import PER_PAIR, fit_pairs
 from .._canonical.pairs import Shape, from_moments
 from .._canonical.result import CanonicalFit, pair_labels
-from .._factor.algebra import communalities, residual_correlations
-from .._factor.confirmatory import Confirmatory, rescaled
-from .._factor.estimator import Estimator, Warm
-from .._factor.extraction import METHODS
-from .._factor.fit import FactorFit
-from .._factor.model import FactorModel, bare_model
-from .._factor.orientation import aligned
-from .._factor.pipeline import Fields, fit_moments, restrict
-from .._factor.routes import fit_rows
+from .._exploratory.extraction import METHODS
+from .._fits.fit import FactorFit
+from .._fits.orientation import aligned
+from .._fits.pipeline import Fields, fit_moments, restrict
+from .._fits.routes import fit_rows
+from .._input.tables import Table
+from .._model.algebra import communalities, residual_correlations
+from .._model.estimator import Estimator, Warm
+from .._model.model import FactorModel, bare_model
 from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .._report.summary import row_labels
+from .._structured.confirmatory import Confirmatory, rescaled
 from .directions import Statistics
 from .estimates import Layout
 from .sufficient import likelihood_scores, products_and_variances

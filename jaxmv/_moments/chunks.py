@@ -7,12 +7,12 @@ from typing import Any
 import array_api_compat
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import is_array, is_traced, to_numpy
-from .._backend.frames import as_frame, levels
-from .._backend.records import updated
-from .._backend.tables import Table, read_table
-from .._backend.workspace import Workspace
+from .._arrays.arrays import is_array, is_traced, to_numpy
+from .._arrays.records import updated
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.frames import as_frame, levels
+from .._input.tables import Table, read_table
 from .._report.progress import progress
 from .moments import Moments, merged
 from .observations import Observations, variances

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._backend.arrays import Array, is_traced, namespace, to_numpy
-from .._backend.checks import Names, label
-from .._backend.records import record, static
-from .._backend.tables import find_columns
+from .._arrays.arrays import Array, is_traced, namespace, to_numpy
+from .._arrays.records import record, static
+from .._input.checks import Names, label
+from .._input.tables import find_columns
 
 
 class Thresholds(tuple[Array, ...]):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import (
+from .._arrays.arrays import (
     Array,
     arange,
     as_float,
@@ -28,10 +28,10 @@ from .._backend.arrays import (
     symmetric,
     total,
 )
-from .._backend.control import cut, kernel, slices, sum_over_rows
-from .._backend.derivatives import stop_gradient
-from .._backend.linalg import inverse, inverse_factor, log_det
-from .._numerics.fixed_point import as_fixed_point, fixed_point
+from .._arrays.control import cut, kernel, slices, sum_over_rows
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import inverse, inverse_factor, log_det
+from .._solvers.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins
 from .patterns import Plan, by_count, empty_first
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, constant, diagonal, is_traced, namespace, outer, symmetric, to_numpy
-from .._backend.checks import Names, columns, label
-from .._backend.control import kernel, select
-from .._backend.frames import levels
-from .._backend.linalg import cholesky
-from .._backend.records import record, static, updated
-from .._backend.tables import Table, check_finite, find_columns, read_table, read_vector
-from .._backend.workspace import Workspace, compute
+from .._arrays.arrays import Array, constant, diagonal, is_traced, namespace, outer, symmetric, to_numpy
+from .._arrays.control import kernel, select
+from .._arrays.linalg import cholesky
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import Workspace, compute
+from .._input import checks
+from .._input.checks import Names, columns, label
+from .._input.frames import levels
+from .._input.tables import Table, check_finite, find_columns, read_table, read_vector
 from .._report.summary import Grid, Report, Summarized, row_labels, whole
 from .coding import Coding, Thresholds
 from .sample import standardized, unbiased

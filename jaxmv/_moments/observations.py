@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import (
+from .._arrays.arrays import (
     Array,
     as_float,
     diagonal,
@@ -18,11 +17,12 @@ from .._backend.arrays import (
     nan_unless,
     to_numpy,
 )
-from .._backend.checks import columns, label
-from .._backend.control import kernel, on_any_sharding
-from .._backend.records import updated
-from .._backend.tables import Table, check_finite, check_paired
-from .._backend.workspace import Workspace
+from .._arrays.control import kernel, on_any_sharding
+from .._arrays.records import updated
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.checks import columns, label
+from .._input.tables import Table, check_finite, check_paired
 from .incomplete import Incomplete, arrange, first_step, maximize
 from .moments import Moments, plain_moments
 from .pairwise import observed_margins, pairwise_moments

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from .._backend.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
-from .._backend.control import cut, kernel, on_any_sharding, slices
-from .._backend.derivatives import stop_gradient
+from .._arrays.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
+from .._arrays.control import cut, kernel, on_any_sharding, slices
+from .._arrays.derivatives import stop_gradient
 
 _WIDE_FROM = 1000
 

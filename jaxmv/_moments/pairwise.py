@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from .._backend.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
-from .._backend.control import kernel, when
-from .._backend.derivatives import stop_gradient
-from .._backend.linalg import cholesky, eigh
-from .._numerics.matrix_functions import as_eigenvectors
+from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
+from .._arrays.control import kernel, when
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import cholesky, eigh
+from .._solvers.matrix_functions import as_eigenvectors
 from .sample import standardized
 
 _SMALLEST_EIGENVALUE = 1e-4

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._backend.arrays import Array, constant, is_jax
+from .._arrays.arrays import Array, constant, is_jax
 
 _MOST_PATTERNS = 64  # Each adds its own products to a compiled program.
 _PADDING = 2**14  # Numbers that padding may add to a group: about what a further group costs in overhead.

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import diagonal, is_traced, outer, to_numpy
-from .._backend.checks import columns, label
-from .._backend.records import updated
-from .._backend.tables import Table, check_finite, check_not_a_matrix, find_columns, read_table
+from .._arrays.arrays import diagonal, is_traced, outer, to_numpy
+from .._arrays.records import updated
+from .._input import checks
+from .._input.checks import columns, label
+from .._input.tables import Table, check_finite, check_not_a_matrix, find_columns, read_table
 from .chunks import TOO_WIDE, chunked_moments, is_chunked
 from .coding import Coding
 from .moments import Moments, data_problems, plain_moments

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
-from .._backend.control import cut, kernel, on_any_sharding, slices
-from .._backend.derivatives import gram, stop_gradient
+from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
+from .._arrays.control import cut, kernel, on_any_sharding, slices
+from .._arrays.derivatives import gram, stop_gradient
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, constant, is_array, is_traced, namespace, to_numpy
-from .._backend.control import kernel
-from .._backend.frames import as_frame
-from .._backend.tables import Table, as_array, check_paired, read_table
+from .._arrays.arrays import Array, constant, is_array, is_traced, namespace, to_numpy
+from .._arrays.control import kernel
+from .._input.frames import as_frame
+from .._input.tables import Table, as_array, check_paired, read_table
 
 
 class Totals(NamedTuple):

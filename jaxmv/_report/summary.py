@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._backend.arrays import is_array, is_traced, to_numpy
-from .._backend.checks import Names, plain
+from .._arrays.arrays import is_array, is_traced, to_numpy
+from .._input.checks import Names, plain
 
 _ROWS, _COLUMNS, _LABEL, _WIDTH = 30, 12, 28, 110
 

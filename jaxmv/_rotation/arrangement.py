@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backend.arrays import Array, arange, as_float, constant, epsilon, is_jax, namespace, to_numpy
-from .._backend.derivatives import stop_gradient
+from .._arrays.arrays import Array, arange, as_float, constant, epsilon, is_jax, namespace, to_numpy
+from .._arrays.derivatives import stop_gradient
 
 _ENUMERATED = 6  # Up to this many factors, trying every permutation is one small product.
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from .._backend.arrays import (
+from .._arrays.arrays import (
     Array,
     arange,
     as_float,
@@ -22,12 +22,12 @@ from .._backend.arrays import (
     namespace,
     total,
 )
-from .._backend.checks import Names
-from .._backend.derivatives import stop_gradient
-from .._backend.functions import UserFunction
-from .._backend.linalg import inverse, log_det
-from .._backend.records import record, static
-from .._backend.tables import in_order_of
+from .._arrays.derivatives import stop_gradient
+from .._arrays.functions import UserFunction
+from .._arrays.linalg import inverse, log_det
+from .._arrays.records import record, static
+from .._input.checks import Names
+from .._input.tables import in_order_of
 from .loadings import read_loadings
 
 

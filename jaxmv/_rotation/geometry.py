@@ -7,12 +7,12 @@ orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are 
 from functools import partial
 from typing import NamedTuple
 
-from .._backend.arrays import Array, diagonal, namespace, skew
-from .._backend.control import on_host
-from .._backend.derivatives import Linear, Step, linear_map, linearize
-from .._backend.linalg import inverse
-from .._numerics.conjugate_gradients import conjugate_gradients
-from .._numerics.matrix_functions import orthonormalized
+from .._arrays.arrays import Array, diagonal, namespace, skew
+from .._arrays.control import on_host
+from .._arrays.derivatives import Linear, Step, linear_map, linearize
+from .._arrays.linalg import inverse
+from .._solvers.conjugate_gradients import conjugate_gradients
+from .._solvers.matrix_functions import orthonormalized
 from .criteria import Criterion
 
 

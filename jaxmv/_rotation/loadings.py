@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, is_array, is_traced, to_numpy
-from .._backend.checks import label
-from .._backend.frames import as_frame
-from .._backend.tables import Table, in_order_of, read_table
+from .._arrays.arrays import Array, is_array, is_traced, to_numpy
+from .._input import checks
+from .._input.checks import label
+from .._input.frames import as_frame
+from .._input.tables import Table, in_order_of, read_table
 
 
 def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Table:

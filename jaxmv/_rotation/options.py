@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from .._backend import checks
-from .._backend.arrays import is_traced, to_numpy
-from .._backend.functions import UserFunction
-from .._backend.workspace import Workspace
+from .._arrays.arrays import is_traced, to_numpy
+from .._arrays.functions import UserFunction
+from .._arrays.workspace import Workspace
+from .._input import checks
 from . import criteria
 from .criteria import Criterion, Custom, Promax, Target
 from .transform import Settings

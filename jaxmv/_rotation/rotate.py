@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.arrays import Array, is_traced, namespace, to_numpy, total
-from .._backend.checks import Names
-from .._backend.control import kernel, select
-from .._backend.derivatives import stop_gradient
-from .._backend.records import record, static, updated
-from .._backend.tables import in_order_of
-from .._backend.workspace import Workspace
-from .._numerics.matrix_functions import polar, reciprocal, root
+from .._arrays.arrays import Array, is_traced, namespace, to_numpy, total
+from .._arrays.control import kernel, select
+from .._arrays.derivatives import stop_gradient
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import Workspace
+from .._input import checks
+from .._input.checks import Names
+from .._input.tables import in_order_of
 from .._report.summary import Grid, Report, Summarized, figure, row_labels
+from .._solvers.matrix_functions import polar, reciprocal, root
 from .arrangement import toward
 from .criteria import Criterion, Custom
 from .loadings import read_loadings, read_target

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace
-from .._backend.control import iterate, over_members, perhaps, select, take_members
-from .._backend.derivatives import implicit, stop_gradient
-from .._numerics.matrix_functions import orthonormalized, root
+from .._arrays.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace
+from .._arrays.control import iterate, over_members, perhaps, select, take_members
+from .._arrays.derivatives import implicit, stop_gradient
+from .._solvers.matrix_functions import orthonormalized, root
 from .criteria import Criterion, Custom, Target
 from .geometry import Measured, measure, newton_step, unit_rows
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._backend.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, largest, namespace, total
-from .._backend.control import perhaps, select
-from .._backend.derivatives import stop_gradient
-from .._backend.linalg import eigh, inverse, solve
-from .._numerics.matrix_functions import polar, root
+from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, largest, namespace, total
+from .._arrays.control import perhaps, select
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import eigh, inverse, solve
+from .._solvers.matrix_functions import polar, root
 from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
 from .geometry import unit_rows

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._backend import checks
-from .._backend.tables import Table
+from .._input import checks
+from .._input.tables import Table
 from .._moments.moments import Moments
 
 __all__ = ["ability", "bfi", "exam_marks", "frets", "harman74", "holzinger", "lsat6", "path", "savings"]

@@ -4,7 +4,7 @@ Where the functions refuse data that scikit-learn accepts, the estimators accept
 weight, and a model that the data cannot determine is fitted with a ``FitWarning``.
 """
 
-from .._backend.optional import require
+from .._arrays.optional import require
 
 require("sklearn", "sklearn")
 

@@ -11,8 +11,8 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from .._backend import checks
-from .._backend.tables import Table
+from .._input import checks
+from .._input.tables import Table
 
 FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}  # The fits check values, and name the column.
 _GLANCE = 32  # Rows that show most columns to vary, which spares a pass over the rest.

@@ -10,11 +10,11 @@ from sklearn.base import (
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from .._backend import checks
-from .._backend.tables import Table
 from .._canonical.arguments import read_shrinkage
 from .._canonical.cca import cca
 from .._canonical.result import CanonicalFit
+from .._input import checks
+from .._input.tables import Table
 from ._base import FLOATS, Columns, Transformer, is_plain
 
 

@@ -5,14 +5,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from .._backend import checks
-from .._backend.records import record, updated
-from .._backend.tables import Table
-from .._backend.workspace import Workspace
-from .._factor.efa import efa, read_limits
-from .._factor.exploratory import Exploratory, most_factors
-from .._factor.fit import FactorFit, run_fit
-from .._factor.model import FactorModel, bare_model
+from .._arrays.records import record, updated
+from .._arrays.workspace import Workspace
+from .._exploratory.exploratory import Exploratory, most_factors
+from .._fits.efa import efa, read_limits
+from .._fits.fit import FactorFit, run_fit
+from .._input import checks
+from .._input.tables import Table
+from .._model.model import FactorModel, bare_model
 from .._moments.observations import MISSING
 from ._base import FLOATS, Columns, Transformer, is_plain
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxmv as mv
-from jaxmv._backend.arrays import to_numpy
+from jaxmv._arrays.arrays import to_numpy
 from tests.support import assert_close, float32, simulate, with_holes
 
 pytestmark = pytest.mark.device
@@ -30,10 +30,10 @@ JOBS = {
 def place(request, monkeypatch):
     library = pytest.importorskip(request.param)
     if request.param == "torch":  # With a gradient and this switch, PyTorch does all the work on the CPU too.
-        monkeypatch.setattr("jaxmv._backend.control.TENSORS_ON_HOST", False)
+        monkeypatch.setattr("jaxmv._arrays.control.TENSORS_ON_HOST", False)
         device = library.accelerator.current_accelerator() if library.accelerator.is_available() else "cpu"
         return lambda x: library.tensor(x, dtype=library.float32, device=device, requires_grad=True)
-    monkeypatch.setattr("jaxmv._backend.control.SOLVES_SIDE_BY_SIDE", True)
+    monkeypatch.setattr("jaxmv._arrays.control.SOLVES_SIDE_BY_SIDE", True)
     return float32 if library is jax else lambda x: library.asarray(x, dtype="float32")
 
 
@@ -48,7 +48,7 @@ def test_results_stay_on_the_device_at_full_float32_precision(name, place):
 
 
 def test_a_callers_vmap_joins_the_batch_of_a_device(monkeypatch):
-    monkeypatch.setattr("jaxmv._backend.control.SOLVES_SIDE_BY_SIDE", True)
+    monkeypatch.setattr("jaxmv._arrays.control.SOLVES_SIDE_BY_SIDE", True)
     x = np.stack([simulate(200, 7, 1 + seed % 2, seed) for seed in range(6)]).reshape(2, 3, 200, 7)
     floors = np.array([0.005, 0.5])
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from jaxmv._backend.arrays import to_numpy
+from jaxmv._arrays.arrays import to_numpy
 from tests.support import THREE, assert_close, float32, quietly, rows, run_python, seeds, simulate, with_holes
 
 HS = rows("holzinger")
@@ -179,7 +179,7 @@ def test_numpy_input_compiles_nothing():
 
 @pytest.mark.quick
 def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options(monkeypatch):
-    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 1)  # Whatever other tests have compiled.
+    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 1)  # Whatever other tests have compiled.
     x = float32(HS[:, :5])
     covariance, left, right = float32(np.cov(HS[:, :5].T)), x[:, :2], x[:, 2:]
 
@@ -210,11 +210,11 @@ def test_a_crowded_process_gets_back_the_memory_maps_of_compiled_kernels(mapped,
             (jax.vmap(mv.moments) if mapped else mv.moments)(x)
         return Path("/proc/self/maps").read_text().count("\n")
 
-    monkeypatch.setattr("jaxmv._backend.programs._compiled", {})
-    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 1)
-    monkeypatch.setattr("jaxmv._backend.programs._SLOW", 0)  # However fast the machine compiles.
+    monkeypatch.setattr("jaxmv._arrays.programs._compiled", {})
+    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 1)
+    monkeypatch.setattr("jaxmv._arrays.programs._SLOW", 0)  # However fast the machine compiles.
     before, crowded = maps_after([30]), maps_after(range(31, 51))
-    monkeypatch.setattr("jaxmv._backend.programs._CROWDED", 0)
+    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 0)
     assert maps_after([51]) < (before + crowded) / 2
 
 

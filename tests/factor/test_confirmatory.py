@@ -6,8 +6,8 @@ from hypothesis import given
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from jaxmv._factor.parameters import Local, Pattern, directions, unpack
-from jaxmv._numerics.distributions import noncentrality
+from jaxmv._solvers.distributions import noncentrality
+from jaxmv._structured.parameters import Local, Pattern, directions, unpack
 from tests.support import (
     THREE,
     assert_close,

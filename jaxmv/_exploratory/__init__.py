@@ -1,0 +1,1 @@
+"""Unrestricted loadings: the extractions, their starts and their derivatives."""

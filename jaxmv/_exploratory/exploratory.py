@@ -1,0 +1,150 @@
+"""The exploratory estimator: an extraction, perhaps a penalty, and a rotation."""
+
+from typing import Any
+
+import jax
+
+from .._arrays.arrays import Array, eye, namespace
+from .._arrays.control import select
+from .._arrays.derivatives import stop_gradient
+from .._arrays.functions import UserFunction
+from .._arrays.linalg import eigh
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import Workspace
+from .._input.checks import Names
+from .._model.estimator import Estimator, Limits, Sample, Solution, Start, Warm
+from .._model.model import bare_model
+from .._rotation.arrangement import signs
+from .._rotation.criteria import Criterion, Custom, Varimax
+from .._rotation.options import arrays_in, describe, prepared
+from .._rotation.rotate import rotate_finite
+from .._rotation.transform import Rotated, Settings, unrotated
+from .._solvers.matrix_functions import as_eigenvectors
+from .extraction import METHODS, extract
+from .penalized import Frame, penalized
+
+
+def degrees_of_freedom(p: int, m: int) -> int:
+    return ((p - m) ** 2 - p - m) // 2
+
+
+def most_factors(p: int) -> int:
+    """The largest number of factors that p variables identify (Ledermann's bound)."""
+    m = int(p + 0.5 - (2 * p + 0.25) ** 0.5) + 1
+    return m if degrees_of_freedom(p, m) >= 0 and m < p else m - 1
+
+
+@record
+class Exploratory(Estimator):
+    title = "Exploratory factor analysis"
+
+    limits: Limits
+    criterion: Criterion | None
+    penalty: Any
+    settings: Settings | None = static()
+    method: str = static()
+    m: int = static()
+    standardize: bool = static()
+    defers: bool = static(default=True)  # Whether the rotation gives way to a penalty that fixes the orientation.
+
+    @property
+    def needs_jax(self) -> bool:
+        return self.penalty is not None or isinstance(self.criterion, Custom)
+
+    @property
+    def is_likelihood(self) -> bool:
+        return self.method == "ml" and self.penalty is None
+
+    @property
+    def scoring(self) -> str:
+        return "model" if self.is_likelihood else "components" if self.method == "principal_component" else "sample"
+
+    def n_parameters(self, p: int) -> int:
+        return p * (p + 1) // 2 - degrees_of_freedom(p, self.m)
+
+    def describe(self) -> str:
+        rotation = "unrotated" if self.settings is None else describe(self.criterion or Varimax(), self.settings)
+        return f"{METHODS[self.method].title}{' with a penalty' * (self.penalty is not None)}, {rotation}"
+
+    def _traced_penalty(self, p: int, dtype: Any) -> UserFunction:
+        vector, matrix, square = (jax.ShapeDtypeStruct(s, dtype) for s in ((p,), (p, self.m), (self.m, self.m)))
+        example = bare_model(matrix, vector, factor_correlation=square, mean=vector, scale=vector)
+        return UserFunction.trace(self.penalty, example, "penalty")
+
+    def for_variables(self, names: Names) -> "Exploratory":
+        return self if self.criterion is None else updated(self, criterion=self.criterion.for_variables(names))
+
+    def arrays(self, p: int) -> Any:
+        penalty = (
+            None if self.penalty is None else self._traced_penalty(p, jax.dtypes.canonicalize_dtype(float)).tracers()
+        )
+        return self.limits, arrays_in(self.criterion, (p, self.m)), penalty
+
+    def prepared(self, p: int, work: Workspace) -> "Exploratory":
+        limit = most_factors(p) if METHODS[self.method].iterated else p
+        if self.m > limit:
+            advice = f"at most {limit}" if limit else "none: it needs three variables"
+            other = ' `method="principal_component"` allows up to one for each variable.' * (self.m <= p)
+            raise ValueError(
+                f'`n_factors` is {self.m}, but with {p} variables method="{self.method}" allows {advice}.{other}'
+            )
+        changes: dict[str, Any] = {"limits": work.take(self.limits)}
+        if self.criterion is not None and self.settings is not None:
+            changes["criterion"] = prepared(self.criterion, self.settings, (p, self.m), work)
+        if self.penalty is not None:
+            changes["penalty"] = self._traced_penalty(p, work.dtype)
+        return updated(self, **changes)
+
+    def solve(self, sample: Sample, warm: Warm | None) -> Solution:
+        _, operator, deviations, sound = sample
+        xp = namespace(deviations)
+        ones = xp.ones_like(deviations)
+        unit, scale = (ones, deviations) if self.standardize else (deviations, ones)
+        if not self.standardize and self.method != "ml":  # ML does not depend on the units, and the others do.
+            unit = ones * xp.sqrt(xp.mean(stop_gradient(deviations) ** 2, axis=-1, keepdims=True))
+            operator = operator.scaled(deviations / unit)
+        variances = stop_gradient(operator.diagonal)
+        start = None if warm is None else warm.start(variances)
+        value = pinned = None
+        if self.penalty is None:
+            found = extract(operator, self.method, self.m, self.limits, start)
+        else:
+            floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))
+            earlier = None
+            if start is None or start.heywood is None:
+                earlier = None if start is None else start.loadings
+                plain = extract(stop_gradient(operator), "ml", self.m, self.limits, start)
+                start = Start(plain.loadings, plain.uniquenesses, plain.heywood)
+                floor, start = start.floors(floor, least), start._replace(heywood=None)
+            frame = Frame(unit, sample.mean, scale)
+            found, value, pinned = penalized(
+                operator, frame, self.penalty, self.limits, start, start.floors(floor, least), earlier
+            )
+        model = bare_model(
+            found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale
+        )
+        return Solution(
+            model, found.heywood, found.converged & sound, found.n_iter, sound, found.deviance, value, pinned
+        )
+
+    def orient(self, solution: Solution, anchor: Array | None) -> Rotated:
+        loadings = solution.model.loadings
+        if self.criterion is None or self.settings is None:
+            rotated = self._principal_axes(solution)
+        else:
+            settings = self.settings if anchor is None else self.settings._replace(n_starts=1)
+            rotated = rotate_finite(loadings, self.criterion, settings, anchor)
+        if solution.pinned is not None and self.defers:
+            return select(solution.pinned, unrotated(loadings), rotated)
+        return rotated
+
+    def _principal_axes(self, solution: Solution) -> Rotated:
+        """The orientation in which L'Ψ⁻¹L, for ML, or L'L is diagonal and falling."""
+        loadings = solution.model.loadings
+        xp = namespace(loadings)
+        weighted = loadings / solution.model.uniquenesses[..., None] if self.method == "ml" else loadings
+        gram = loadings.mT @ weighted
+        frozen = stop_gradient(gram)
+        axes = xp.flip(eigh(frozen)[1], axis=-1) if self.m > 1 else eye(1, frozen) + 0 * frozen
+        axes = as_eigenvectors(axes, gram)
+        return unrotated(loadings)._replace(transform=axes * signs(loadings @ axes)[..., None, :])

@@ -1,0 +1,186 @@
+"""Maximum likelihood and least squares, with the loadings profiled out, as functions of one spectrum.
+
+Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) − diag(s). The leading eigenpairs
+(λ, ω) of B with λ > 0 are "kept", and K = ω √λ holds the loadings, each row times its d. In both, the gradient
+is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
+"""
+
+from typing import Any, NamedTuple
+
+from .._arrays.arrays import Array, at_least, namespace
+from .._moments.operators import Wide
+
+CLEAR_GAP = 0.3
+"""Relative. On 1,250 hard problems, one start missed the best optimum in a third of those whose gap at the first guess
+was under 0.1. From this gap up, every miss had a leverage of over a half."""
+
+
+class Spectrum(NamedTuple):
+    """Rising eigenvalues of B, with the squares of their vectors as rows: all p of them, or the leading few."""
+
+    values: Array
+    squares: Array
+    kept: Array
+
+    @property
+    def complete(self) -> bool:
+        return self.squares.shape[-2] == self.squares.shape[-1]
+
+    def kept_sum(self, terms: Array) -> Array:
+        xp = namespace(terms)
+        return xp.sum(xp.where(self.kept, terms, 0.0), axis=-1)
+
+    def gradient(self, diagonal: Array) -> Array:
+        """The closed form of the gradient of either objective, given the diagonal of B."""
+        xp = namespace(diagonal)
+        part = xp.where(self.kept != self.complete, self.values, 0.0)
+        part = (part[..., None, :] @ self.squares)[..., 0, :]
+        return -part if self.complete else part - diagonal
+
+
+class Likelihood:
+    """x = log ψ and B = Ψ^(−1/2) R Ψ^(−1/2) − I. The value is the fit function F plus log det R."""
+
+    slope = 1.0  # Of ``weight``.
+    longest_step = 2.0
+
+    @staticmethod
+    def variables(uniquenesses: Array) -> Array:
+        return namespace(uniquenesses).log(uniquenesses)
+
+    @staticmethod
+    def uniquenesses(x: Array) -> Array:
+        return namespace(x).exp(x)
+
+    @staticmethod
+    def scale_and_shift(x: Array) -> tuple[Any, Any]:
+        xp = namespace(x)
+        return xp.exp(-0.5 * x), x * 0.0 + 1.0
+
+    @staticmethod
+    def weight(values: Array) -> Array:
+        return values + 1
+
+    @staticmethod
+    def unit(variances: Array) -> Array:
+        return namespace(variances).ones_like(variances)
+
+    @staticmethod
+    def moved(spectrum: Spectrum, step: Array) -> Array:
+        """The eigenvalues after a step in x, as Rayleigh quotients with the vectors held still."""
+        stretch = 1 + (spectrum.squares @ namespace(step).expm1(step)[..., None])[..., 0]
+        return (spectrum.values + 1) / stretch - 1
+
+    @staticmethod
+    def diagonal(x: Array, variances: Array) -> Array:
+        """Of B."""
+        return variances * namespace(x).exp(-x) - 1
+
+    @staticmethod
+    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
+        xp, values = namespace(x), spectrum.values
+        logs = xp.log1p(xp.where(spectrum.kept, values, 0.0))
+        if spectrum.complete:  # The dropped eigenvalues directly, which spares float32 a cancellation.
+            return xp.sum(xp.where(spectrum.kept, logs, values) + x, axis=-1)
+        return xp.sum(diagonal + x, axis=-1) + spectrum.kept_sum(logs - values)
+
+    @staticmethod
+    def straightened(gradient: Array) -> Array:
+        """The gradient on a scale where it is linear in x for a variable without a factor."""
+        xp = namespace(gradient)
+        return -xp.log1p(at_least(-gradient, -0.999))
+
+    @staticmethod
+    def lowered(lower: Array, factor: Array) -> Array:
+        return lower - namespace(lower).log(factor)
+
+    @staticmethod
+    def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
+        """Whether a uniqueness on its floor is truly small. In a Heywood case its variable all but defines a factor,
+        so that the gradient is typically under 0.02 and ``unexplained``, one minus the leverage, is near zero."""
+        return (gradient > 0.08) | (unexplained > 0.4)
+
+
+class LeastSquares:
+    """x = ψ and B = R − Ψ. The value is half the sum of squared residuals, up to a constant."""
+
+    slope = 0.0
+    longest_step = 0.5
+
+    @staticmethod
+    def variables(uniquenesses: Array) -> Array:
+        return uniquenesses
+
+    uniquenesses = variables
+    straightened = variables
+    unit = variables
+
+    @staticmethod
+    def scale_and_shift(x: Array) -> tuple[Any, Any]:
+        return namespace(x).ones_like(x), x
+
+    @staticmethod
+    def weight(values: Array) -> Array:
+        return namespace(values).ones_like(values)
+
+    @staticmethod
+    def moved(spectrum: Spectrum, step: Array) -> Array:
+        return spectrum.values - (spectrum.squares @ step[..., None])[..., 0]
+
+    @staticmethod
+    def diagonal(x: Array, variances: Array) -> Array:
+        return variances - x
+
+    @staticmethod
+    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
+        xp, squares = namespace(x), spectrum.values**2
+        if spectrum.complete:
+            return xp.sum(xp.where(spectrum.kept, 0.0, squares), axis=-1) / 2
+        return (xp.sum(diagonal * diagonal, axis=-1) - spectrum.kept_sum(squares)) / 2
+
+    @staticmethod
+    def lowered(lower: Array, factor: Array) -> Array:
+        return lower / factor
+
+    @staticmethod
+    def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
+        """Whether the step that the gradient asks for would leave the uniqueness about positive, in a fit so
+        close that the floor matters. ``misfit`` is the largest eigenvalue that the factors leave."""
+        return (gradient < 1.2 * unexplained * lower) & (misfit < 10 * lower)
+
+
+Objective = type[Likelihood] | type[LeastSquares]
+
+
+def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) -> Array:
+    """B, from a whole R."""
+    scale, shift = objective.scale_and_shift(x)
+    return matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]
+
+
+def stands_clear(last: Array, following: Array, shift: Array, gap: Any = CLEAR_GAP) -> Array:
+    """Whether the last kept eigenvalue of B is so far above the next that no other choice of factors competes."""
+    return last - following >= gap * (following + namespace(shift).sum(shift, axis=-1) / shift.shape[-1])
+
+
+def product_of(objective: Objective, operator: Any, x: Array) -> Any:
+    """The map from rows v to v B."""
+    scale, shift = (a[..., None, :] for a in objective.scale_and_shift(x))
+    scaled = operator.scaled(scale[..., 0, :]) if isinstance(operator, Wide) else None  # Free, and spares two passes.
+    return lambda rows: (scaled.times(rows) if scaled else operator.times(rows * scale) * scale) - rows * shift
+
+
+def hessian(objective: Objective, values: Array, vectors: Array, kept: Array, m: int, gap: Array) -> Array:
+    """From all eigenpairs (vectors as rows), in a form without cancellation. No two are closer than ``gap``.
+
+    With w the weights and P the projector on the dropped vectors, H = (Σ_j w_j ω_j ω_j') ∘ P
+    − Σ_l Σ_j λ_j (w_l + w_j) / (λ_l − λ_j) (ω_l ∘ ω_j)(ω_l ∘ ω_j)', for kept l and dropped j.
+    """
+    xp, p = namespace(values), values.shape[-1]
+    weights, dropped = objective.weight(values), xp.where(kept[..., None], 0.0, vectors)
+    gaps = xp.maximum(values[..., p - m :, None] - values[..., None, :], gap[..., None, None])
+    coupling = values[..., None, :] * (weights[..., p - m :, None] + weights[..., None, :]) / gaps
+    coupling = xp.where(kept[..., p - m :, None], coupling, 0.0)
+    pairs = xp.reshape(vectors[..., p - m :, None, :] * dropped[..., None, :, :], (*values.shape[:-1], m * p, p))
+    weighted = pairs * xp.reshape(coupling, (*values.shape[:-1], m * p, 1))
+    return ((dropped * weights[..., None]).mT @ dropped) * (dropped.mT @ dropped) - weighted.mT @ pairs

@@ -1,0 +1,150 @@
+"""Maximum likelihood plus a user's smooth JAX function of the model, by Newton–CG on autodiff products.
+
+The variables are the loadings and the log uniquenesses on the correlation scale, side by side as (p, m + 1).
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .._arrays.arrays import Array, constant, epsilon, skew, total
+from .._arrays.control import each_member, over_batch
+from .._arrays.derivatives import Step, implicit, linear_map, stop_gradient
+from .._arrays.functions import UserFunction
+from .._model.estimator import Limits, Start
+from .._model.model import FactorModel, bare_model
+from .._model.woodbury import LowRank
+from .._moments.operators import Operator
+from .._rotation.arrangement import harmless_arrangement
+from .._rotation.criteria import Varimax
+from .._rotation.transform import Settings, find_rotation, generic_rotations
+from .._solvers.bounded import Point, Problem, minimize
+from .._solvers.conjugate_gradients import conjugate_gradients
+from .._solvers.directions import capped
+from .extraction import Extracted
+
+_CANDIDATES = 64
+
+
+class Frame(NamedTuple):
+    """What leads from the correlation scale to the model that the penalty sees."""
+
+    unit: Array
+    mean: Array
+    scale: Array
+
+    def model(self, loadings: Array, uniquenesses: Array) -> FactorModel:
+        identity = jnp.eye(loadings.shape[-1], dtype=loadings.dtype)
+        loadings, uniquenesses = loadings * self.unit[:, None], uniquenesses * self.unit**2
+        return bare_model(loadings, uniquenesses, factor_correlation=identity, mean=self.mean, scale=self.scale)
+
+
+class _Given(NamedTuple):
+    operator: Operator
+    frame: Frame
+    gauge: Array  # Holds the orientation still where nothing else does; zero otherwise.
+
+
+def _split(theta: Array) -> tuple[Array, Array]:
+    return theta[..., :-1], jnp.exp(theta[..., -1])
+
+
+def _objective(theta: Array, given: _Given, penalty: UserFunction) -> Array:
+    loadings, uniquenesses = _split(theta)
+    deviance = LowRank(uniquenesses, loadings, jnp.eye(loadings.shape[-1], dtype=theta.dtype)).deviance(given.operator)
+    return deviance + penalty(given.frame.model(loadings, uniquenesses)) + total(skew(given.gauge.T @ loadings) ** 2)
+
+
+def _solve_hessian(theta: Array, given: _Given, penalty: UserFunction, free: Array, tolerance: Any, b: Array) -> Array:
+    loadings, uniquenesses = _split(theta)
+    product = jax.linearize(lambda theta: jax.grad(_objective)(theta, given, penalty), theta)[1]
+    structure = LowRank(uniquenesses, loadings, jnp.eye(loadings.shape[-1], dtype=theta.dtype))
+    expected = (1 - jnp.sum(structure.solve_columns() * loadings, axis=-1)) ** 2 + 1e-3
+
+    def precondition(r: Array) -> Array:
+        return jnp.concat([structure.times(r[:, :-1]) / 2, r[:, -1:] / expected[:, None]], axis=-1)
+
+    return conjugate_gradients(lambda v: free * product(v), free * b, (0, 1), precondition, tolerance, 500)
+
+
+def _search(data: Any, shared: Any) -> tuple[Array, ...]:
+    (operator, frame, start, floor, earlier), (penalty, limits) = data, shared
+    p, m = start.loadings.shape
+    # The likelihood is flat along rotations, so begin at the one of many that the penalty likes best.
+    simple = start.loadings @ find_rotation(start.loadings, Varimax(), Settings(False, True, 1)).transform
+    turned = start.loadings @ constant(generic_rotations(_CANDIDATES, m), simple)
+    first = start.loadings if start.heywood is not None else simple if earlier is None else earlier
+    candidates = jnp.concat([first[None], turned])
+    values = jax.vmap(lambda loadings: penalty(frame.model(loadings, start.uniquenesses)))(candidates)
+    noise = 256 * epsilon(values) * jnp.max(jnp.abs(values[1:]))
+    pinned = jnp.ptp(values[1:]) > noise
+    if start.heywood is None:
+        first = candidates[jnp.argmax(values <= jnp.nanmin(values) + noise)]
+    loadings = jnp.where(pinned, first, start.loadings)
+    weighted = loadings / start.uniquenesses[:, None]
+    given = _Given(operator, frame, ~pinned * weighted / jnp.sqrt(1 + jnp.sum(weighted * loadings, axis=0)))
+
+    def evaluate(_: None, x: Array, warm: None, accuracy: Array) -> Point:
+        theta = x.reshape(p, m + 1)
+        value, gradient = jax.value_and_grad(_objective)(theta, given, penalty)
+        sizes = operator.rounding * (2 + jnp.exp(-theta[:, -1:]))
+        noise, slack = (
+            16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value)),
+            jnp.broadcast_to(128 * sizes, theta.shape),
+        )
+        return Point(
+            value[None], noise[None], gradient.reshape(1, -1), slack.reshape(1, -1), jnp.ones_like(x), None, None
+        )
+
+    def direction(_: None, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
+        theta, free, gradient = (a.reshape(p, m + 1) for a in (x, free, point.gradient))
+        tolerance = jnp.clip(jnp.max(jnp.abs(free * gradient)), 1e-4, 0.03)
+        step = _solve_hessian(theta, given, penalty, free, tolerance, -gradient)
+        return capped(step.reshape(1, -1), jnp.tile(jnp.array([0.3] * m + [1.5], x.dtype), p)), None
+
+    theta = jnp.concat([loadings, jnp.log(start.uniquenesses)[:, None]], axis=-1).reshape(1, -1)
+    lower = jnp.concat([jnp.full_like(loadings, -jnp.inf), jnp.log(floor)[:, None]], axis=-1).reshape(1, -1)
+    found = minimize(Problem(evaluate, direction), None, theta, lower, None, None, *limits)
+    theta, held = (a.reshape(p, m + 1) for a in (found.x, found.at_bound))
+    if start.heywood is None:
+        loadings, uniquenesses = _split(theta)
+
+        def harmless(options: Array) -> Array:
+            values = jax.vmap(lambda option: penalty(frame.model(loadings @ option, uniquenesses)))(options)
+            return values <= values[-1] + noise
+
+        order = harmless_arrangement(loadings * frame.unit[:, None], harmless)
+        theta = theta.at[:, :m].set(jnp.where(pinned, loadings @ order, loadings))
+    return theta, held, found.converged[0], found.n_iter[0], pinned, given.gauge
+
+
+def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> Step:
+    def one(member: Any, penalties: tuple[UserFunction, UserFunction]) -> Array:
+        theta, given, start, frozen, free = member
+        theta = jnp.where(free, theta, start)
+        solve = partial(_solve_hessian, start, frozen, penalties[1], free, None)
+        return theta - linear_map(solve, jax.grad(_objective)(theta, given, penalties[0]))
+
+    batched = over_batch(one, start.ndim - 2)
+    return lambda theta, live: batched((theta, live[0], start, *frozen[:2]), (live[2], frozen[2]))
+
+
+def penalized(
+    operator: Operator,
+    frame: Frame,
+    penalty: UserFunction,
+    limits: Limits,
+    start: Start,
+    floor: Array,
+    earlier: Array | None,
+) -> tuple[Extracted, Array, Array]:
+    """The minimum from an unpenalised ``start``; the penalty there; and whether it depends on the orientation."""
+    data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
+    theta, held, converged, n_iter, pinned, gauge = each_member(_search, floor.ndim - 1)(data, shared)
+    loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
+    value = over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
+        (frame, loadings, uniquenesses), penalty
+    )
+    return Extracted(loadings, uniquenesses, held[..., -1], converged, n_iter, None), value, pinned

@@ -1,0 +1,117 @@
+"""Newton's step on the optimality conditions of an extraction, from which its derivatives follow.
+
+The conditions are B K = K K' K, and a zero gradient for the free uniquenesses. No eigenvalue difference between
+two kept factors appears: inside their span, K moves by a symmetric matrix, which is right at ties too.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+from .._arrays.arrays import Array, arange, as_float, at_least, epsilon, eye, namespace
+from .._arrays.control import on_host
+from .._arrays.derivatives import Linear, Step, linear_map
+from .._arrays.linalg import eigh
+from .._moments.operators import Operator
+from .._solvers.conjugate_gradients import conjugate_gradients
+from .._solvers.directions import pseudo_inverse, restricted
+from .._solvers.matrix_functions import reciprocal, root
+from .objectives import hessian, matrix_of, product_of
+from .profiled import Plan
+
+
+class Conditions(NamedTuple):
+    operator: Operator
+    free: Array
+    anchor: Array  # The value of each x that is not free.
+
+
+def _inverses(plan: Plan, given: Conditions, x: Array, values: Array, kept: Array) -> tuple[Array, Array, Array | None]:
+    """The eigenvectors of B; one over each gap from a kept eigenvalue to a dropped one; and H⁻¹."""
+    xp, p = namespace(x), x.shape[-1]
+    spectrum, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(p, x)))  # type: ignore[union-attr]
+    is_kept = arange(p, x) >= p - xp.sum(xp.astype(kept, xp.int32), axis=-1, keepdims=True)
+    gaps, noise = values[..., None] - spectrum[..., None, :], 16 * epsilon(x) * at_least(spectrum[..., -1], 1.0)
+    inverse_gaps = reciprocal(gaps, ~is_kept[..., None, :] & (gaps > noise[..., None, None]))
+    if not plan.iterated:
+        return vectors, inverse_gaps, None
+    curvature = hessian(plan.objective, spectrum, vectors.mT, is_kept, plan.m, noise)
+    return vectors, inverse_gaps, pseudo_inverse(restricted(curvature, given.free))
+
+
+def _dense_solvers(plan: Plan, given: Conditions, x: Array, values: Array, kept: Array) -> tuple[Linear, Linear]:
+    """The solutions of (λ − B) t = r outside the kept span, and of H d = g, from every eigenpair."""
+    vectors, inverse_gaps, inverse = on_host(partial(_inverses, plan), given, x, values, kept)
+    return (lambda r: (r @ vectors * inverse_gaps) @ vectors.mT), lambda g: (inverse @ g[..., None])[..., 0]
+
+
+def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, axes: Array) -> tuple[Linear, Linear]:
+    """The same two solutions from products alone."""
+    xp, objective, free = namespace(x), plan.objective, as_float(given.free, x)[..., None, :]
+    times, weights = product_of(objective, given.operator, x), objective.weight(values)[..., None]
+    diagonal = objective.weight(objective.diagonal(x, given.operator.diagonal))[..., None, :]
+    active, values = as_float(values > 0, x)[..., None], values[..., None]
+    roots, inverse_values, tolerance = xp.sqrt(2 * weights), reciprocal(values, values > 0), epsilon(x) ** 0.55 / 8
+    expected = (1 - xp.sum(axes * axes, axis=-2, keepdims=True)) ** 2 + epsilon(x) ** 0.5
+    sizes = xp.concat([expected, xp.ones_like(axes)], axis=-2)
+
+    def outside(rows: Array) -> Array:
+        return rows - (rows @ axes.mT) @ axes
+
+    def resolvent(r: Array) -> Array:
+        return conjugate_gradients(
+            lambda t: values * t - outside(times(t)), outside(r) * active, (-1,), tolerance=tolerance
+        )
+
+    def times_joint_hessian(both: Array) -> Array:
+        """In x, the first row, and in the moves of K beyond its span, less the part that x explains if B is zero there.
+
+        H is this matrix with those moves eliminated. Leaving them in spares a resolvent at every iteration.
+        """
+        v, moves = both[..., :1, :], both[..., 1:, :]
+        rows = axes * v
+        beyond = outside(rows)
+        bent = outside(times(beyond + moves / roots)) * inverse_values
+        within = (rows @ axes.mT * (weights + weights.mT) / 2) @ axes
+        parts = within + 2 * weights * (beyond + bent) - objective.slope * values * beyond
+        in_x = free * (diagonal * v - xp.sum(axes * parts, axis=-2, keepdims=True))
+        return xp.concat([in_x, moves - roots * bent], axis=-2)
+
+    def solve(g: Array) -> Array:
+        g = free * g[..., None, :]
+        both = xp.concat([g, 0 * (g * axes)], axis=-2)
+        found = conjugate_gradients(times_joint_hessian, both, (-2, -1), lambda r: r / sizes, tolerance)
+        return found[..., 0, :]
+
+    return resolvent, solve
+
+
+def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) -> Step:
+    """For ``implicit``. A solution is K, with factors as rows, and x."""
+    start, x = solution
+    xp, objective = namespace(x), plan.objective
+    values = xp.sum(start * start, axis=-1)
+    kept = values > 0
+    sizes, active = root(values, kept)[..., None], as_float(kept, x)[..., None]
+    axes, sums = start / sizes, sizes + sizes.mT
+    if plan.dense:
+        resolvent, solve = _dense_solvers(plan, given, x, values, kept)
+    else:
+        solvers = on_host(partial(_iterative_solvers, plan), given, x, values, axes)
+        resolvent, solve = (partial(linear_map, solver) for solver in solvers)
+
+    def corrected(k: Array, x: Array, operator: Operator) -> Array:
+        residual = product_of(objective, operator, x)(k) - (k @ k.mT) @ k
+        inside = k @ axes.mT
+        turn = (inside - inside.mT) * sizes.mT / sums  # A rotation of K, which the conditions leave open.
+        return active * (k + (residual @ axes.mT / (sizes * sums) - turn) @ axes + resolvent(residual))
+
+    def step(solution: tuple[Array, Array], given: Conditions) -> tuple[Array, Array]:
+        x = xp.where(given.free, solution[1], given.anchor)
+        k = corrected(solution[0], x, given.operator)
+        if not plan.iterated:
+            return k, x
+        gradient = xp.sum(k * k, axis=-2) - objective.diagonal(x, given.operator.diagonal)
+        x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
+        return corrected(k, x, given.operator), x
+
+    return step

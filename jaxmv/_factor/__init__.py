@@ -1,1 +1,0 @@
-"""The factor model, its extractions, and exploratory and confirmatory fits."""

@@ -1,0 +1,1 @@
+"""``efa`` and ``cfa``: from data, through an estimator, to a ``FactorFit``."""

@@ -1,0 +1,112 @@
+"""``efa`` and ``discrepancy``."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._arrays.arrays import Array, at_least, is_traced
+from .._arrays.control import kernel
+from .._arrays.derivatives import carries_derivative
+from .._arrays.workspace import Workspace
+from .._exploratory.exploratory import Exploratory
+from .._exploratory.extraction import METHODS
+from .._input import checks
+from .._model.estimator import Limits
+from .._model.model import FactorModel
+from .._moments.observations import MISSING
+from .._moments.operators import Dense
+from .._moments.reading import usable_moments
+from .._moments.sample import standardized
+from .._rotation.criteria import Varimax
+from .._rotation.options import read_rotation
+from .fit import FactorFit, run_fit
+from .pipeline import deviance_of, log_det_or_nan
+
+
+def read_limits(min_uniqueness: Any, tol: Any, max_iter: Any) -> Limits:
+    if carries_derivative(min_uniqueness) or carries_derivative(tol):
+        raise TypeError("A fit has no derivative in `min_uniqueness` or `tol`: detach the tensor.")
+    return Limits(
+        0.0 if min_uniqueness is None else checks.number("min_uniqueness", min_uniqueness, 0, 1),
+        0.0 if tol is None else checks.number("tol", tol, 0, np.inf),
+        max_iter if is_traced(max_iter) else checks.count("max_iter", max_iter),
+    )
+
+
+def efa(
+    data: Any,
+    n_factors: int,
+    *,
+    method: str = "ml",
+    rotation: Any = "varimax",
+    standardize: bool = True,
+    weights: Any = None,
+    counts: Any = None,
+    missing: str = "auto",
+    min_uniqueness: float | None = None,
+    init: FactorModel | None = None,
+    penalty: Callable[[FactorModel], Array] | None = None,
+    max_iter: int = 1000,
+    tol: float | None = None,
+) -> FactorFit:
+    """Exploratory factor analysis: Σ = L Φ L' + Ψ with unrestricted loadings.
+
+    Args:
+        data: Rows (..., n, p) as an array or a data frame; a ``Moments``; a Dask array; or an iterable of chunks.
+        n_factors: m.
+        method: "ml", "minres", "principal_factor", "principal_factor_once" or "principal_component".
+        rotation: A name, an object from ``criteria``, a JAX function of the loadings, or None.
+            ``fit.rotate`` has more options.
+        standardize: Whether to analyse the correlation matrix, or to report in the data's units.
+        weights: Relative weights of the rows, as floats.
+        counts: How often each row occurred.
+        missing: "auto" or "fiml" (full-information ML; EM moments for the other methods), "pairwise", "listwise"
+            or "raise". Under a JAX transformation "auto" means that the rows are complete.
+        min_uniqueness: A fixed floor on each uniqueness, as a share of its variance, for ML and minres. By default
+            it is 0.005, as in ``factanal``, and drops where the data show that a uniqueness is truly smaller.
+        init: An earlier fit or model to start from.
+        penalty: A smooth JAX function of the orthogonal ``FactorModel``, added to the ML fit function F. If it
+            depends on the orientation, the default rotation is skipped, since that would undo the penalty's work.
+        max_iter: The most evaluations of the objective from one start.
+        tol: Stop when no uniqueness would change by more than this share. By default it follows the dtype.
+    """
+    method = checks.choice("method", method, METHODS)
+    criterion, settings = (None, None) if rotation is None else read_rotation(rotation, "rotation")
+    if penalty is not None and (method != "ml" or not callable(penalty)):
+        raise ValueError('`penalty` must be a JAX function of the model, and needs method="ml".')
+    if min_uniqueness is not None and not METHODS[method].bounded:
+        min_uniqueness = None  # These methods have no floor.
+    if init is not None and not isinstance(init, FactorModel):
+        raise TypeError(f"`init` must be an earlier fit or a FactorModel, not {type(init).__name__}.")
+    estimator = Exploratory(
+        read_limits(min_uniqueness, tol, max_iter),
+        criterion,
+        None if penalty is None else jax.tree_util.Partial(penalty),
+        settings,
+        method,
+        checks.count("n_factors", n_factors),
+        checks.flag("standardize", standardize),
+        defers=criterion is None or isinstance(criterion, Varimax),
+    )
+    return run_fit(data, estimator, checks.choice("missing", missing, MISSING), weights, counts, init=init)
+
+
+@kernel
+def _discrepancy(model: FactorModel, covariance: Array, n_obs: Array) -> Array:
+    correlation, deviations = standardized(covariance)
+    value = deviance_of(model, Dense(correlation), deviations) - log_det_or_nan(correlation, n_obs)
+    return at_least(value - deviations.shape[-1], 0.0)
+
+
+def discrepancy(model: FactorModel, data: Any) -> Array:
+    """The ML fit function F = log det Σ − log det S + tr(S Σ⁻¹) − p: zero when Σ equals S, NaN if S is singular."""
+    if not isinstance(model, FactorModel):
+        raise TypeError(f"`model` must be a FactorModel or a fit, not {type(model).__name__}.")
+    model._need_inverse("discrepancy")
+    moments = usable_moments(data, names=model.names)._matched(model.names, "`data`")
+    if moments.mean.shape[-1] != (p := model.loadings.shape[-2]):
+        raise ValueError(f"`data` has {moments.mean.shape[-1]} variables, but the model has {p}.")
+    with Workspace(model.loadings, moments.covariance, also=model) as work:
+        return work.give(_discrepancy(*work.take((model._bare(), moments.covariance, moments.n_obs))))

@@ -1,0 +1,112 @@
+"""The likelihood-ratio test of a fit, and the indices that follow from it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._arrays.arrays import Array, as_float, at_least, at_most, constant, diagonal, full, namespace, outer, total
+from .._arrays.control import kernel
+from .._arrays.records import record, static
+from .._report.summary import Grid, Report, Summarized, chi_square_line, figure
+from .._solvers.distributions import chi_square_tail, noncentrality
+from .._solvers.matrix_functions import root
+
+
+@record
+class GoodnessOfFit(Summarized):
+    """What ``fit.goodness_of_fit()`` returns. A statistic that is not valid for the fit is NaN.
+
+    Attributes:
+        chi_square, df, p_value: The likelihood-ratio test against an unrestricted covariance matrix.
+        baseline_chi_square, baseline_df: The same test of uncorrelated variables, on which CFI and TLI rest.
+        log_likelihood, aic, bic, n_parameters: Means count as parameters only where cells are missing, as in lavaan.
+        rmsea, rmsea_interval: With its 90% interval, (..., 2).
+        cfi, tli, srmr: SRMR is over the lower triangle, diagonal included.
+    """
+
+    chi_square: Array
+    df: Array
+    p_value: Array
+    baseline_chi_square: Array
+    baseline_df: Array
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+    n_parameters: Array
+    rmsea: Array
+    rmsea_interval: Array
+    cfi: Array
+    tli: Array
+    srmr: Array
+    _why: str = static(default="")
+
+    def _is_single(self) -> bool:
+        return self.chi_square.ndim == 0
+
+    def _test_line(self) -> str:
+        if np.isnan(self.chi_square):
+            return f"No likelihood-ratio test: {self._why or 'the model has no valid χ² for these data'}."
+        return f"Likelihood-ratio test: {chi_square_line(self.chi_square, self.df, self.p_value)}."
+
+    def _report(self) -> Report:
+        low, high = map(figure, self.rmsea_interval)
+        rows = {
+            "RMSEA": f"{figure(self.rmsea)} [{low}, {high}]",
+            "CFI": figure(self.cfi),
+            "TLI": figure(self.tli),
+            "SRMR": figure(self.srmr),
+            "log-likelihood": figure(self.log_likelihood, 2),
+            "AIC": figure(self.aic, 2),
+            "BIC": figure(self.bic, 2),
+        }
+        return Report("Goodness of fit", [self._test_line(), Grid(list(rows), {"value": list(rows.values())})])
+
+
+def bartlett_multiplier(n: Array, p: int, m: int) -> Array:
+    return n - 1 - (2 * p + 5) / 6 - 2 * m / 3
+
+
+@kernel
+def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means: bool) -> GoodnessOfFit:
+    """``valid`` is whether the method and the kind of moments have a likelihood theory."""
+    xp, (p, m), n = namespace(fit.loadings), fit.loadings.shape[-2:], fit.n_obs
+    df, baseline_df = p * (p + 1) // 2 - n_parameters, p * (p - 1) // 2
+    nan = xp.full_like(n, xp.nan)
+    multiplier, baseline_multiplier = (bartlett_multiplier(n, p, k) if bartlett else n for k in (m, 0))
+    testable = (n > p) & (multiplier > 0) & fit._extracted & (valid and df > 0)
+    chi_square = xp.where(testable, multiplier * fit.discrepancy, nan)
+    baseline = xp.where(testable, baseline_multiplier * fit._baseline, nan)
+    degrees, divisor = xp.full_like(n, float(df)), max(df, 1) * multiplier
+    excess = at_least(chi_square - df, 0.0)
+    limits = noncentrality(chi_square[..., None], at_least(degrees, 1.0)[..., None], constant([0.95, 0.05], n))
+
+    def rmsea(noncentral: Array, divisor: Array) -> Array:
+        return xp.where(noncentral > 0, root(noncentral / divisor, noncentral > 0), noncentral)
+
+    worst = xp.maximum(baseline - baseline_df, excess)
+    count = full(n.shape, float(n_parameters), n) + (p * as_float(fit._moments.n_missing > 0, n) if means else 0.0)
+    log_likelihood = n * fit._log_likelihood if valid else nan
+    srmr = nan
+    if fit._moments is not None:
+        sample = fit._moments.covariance / outer(fit.scale, fit.scale)
+        inverse_sd = 1 / xp.sqrt(diagonal(sample))
+        squares = ((sample - fit._low_rank().dense()) * outer(inverse_sd, inverse_sd)) ** 2
+        mean_square = (total(squares) + xp.sum(diagonal(squares), axis=-1)) / (p * (p + 1))
+        srmr = rmsea(mean_square, xp.ones_like(mean_square))
+    return GoodnessOfFit(
+        chi_square=chi_square,
+        df=degrees,
+        p_value=chi_square_tail(chi_square, at_least(degrees, 1.0)),
+        baseline_chi_square=baseline,
+        baseline_df=full(n.shape, float(baseline_df), n),
+        log_likelihood=log_likelihood,
+        aic=2 * count - 2 * log_likelihood,
+        bic=count * xp.log(n) - 2 * log_likelihood,
+        n_parameters=count,
+        rmsea=rmsea(excess, divisor),
+        rmsea_interval=rmsea(xp.where(xp.isnan(chi_square)[..., None], math.nan, limits), divisor[..., None]),
+        cfi=at_most(1 - excess / xp.where(worst == 0, 1.0, worst), 1.0),
+        tli=(baseline / baseline_df - chi_square / max(df, 1)) / (baseline / baseline_df - 1),
+        srmr=srmr,
+    )

@@ -1,0 +1,110 @@
+"""The path from users' data to a kernel: through their moments, as wide rows, or by full information."""
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays.arrays import Array, is_traced, to_numpy
+from .._arrays.workspace import Workspace
+from .._exploratory.exploratory import Exploratory
+from .._input import checks
+from .._input.checks import Names
+from .._model.estimator import Estimator, Recipe, Warm
+from .._model.model import bare_model
+from .._moments.observations import Observations, variances
+from .._moments.operators import is_wide, wide_margins
+from .._moments.reading import check_moments, read_rows, summarized
+from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
+
+
+def _margins(rows: Observations) -> tuple[Any, Array]:
+    weights, n_obs = rows.weights_and_size()
+    return wide_margins(weights, rows.blocks[0], n_obs), n_obs
+
+
+def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fields | None:
+    """None if the rows have empty cells to estimate, which takes a p×p matrix."""
+    margins, n_obs = _margins(rows)
+    if missing not in ("auto", "raise") if is_traced(margins) else not np.isfinite(to_numpy(margins[1])).all():
+        rows, how = rows.resolve(missing)
+        if how != "complete":
+            return None
+        margins, n_obs = _margins(rows)
+    if rows.visible:
+        rows.check_variances(to_numpy(margins[1]), n_obs)
+    return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm) | {"_moments": None}
+
+
+def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fields:
+    n, p = rows.blocks[0].shape[-2:]
+    if isinstance(estimator, Exploratory) and is_wide(n, p, checks.MAX_VARIABLES):
+        if estimator.m >= n:
+            raise ValueError(f"`n_factors` is {estimator.m}, but {n} rows span at most {n - 1} dimensions.")
+        if (fields := _fit_wide_rows(rows, estimator, missing, warm)) is not None:
+            return fields
+    checks.square_limit(p, "`efa` on complete rows does not.")
+    likelihood = estimator.method == "ml"
+    moments, rows, how = rows.estimate(missing, saturate=not likelihood or (n > p and not is_replicate(warm)))
+    if rows.visible:
+        rows.check_variances(variances(moments), moments.n_obs)
+    if how == "fiml" and likelihood:
+        return fit_incomplete(moments, rows.incomplete, estimator, warm) | {
+            "_moments": moments,
+            "_full_information": True,
+        }
+    return fit_estimated(moments, estimator, warm)
+
+
+def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
+    if init is None:
+        return None
+    if tuple(init.loadings.shape) not in (shape, shape[-2:]):
+        raise ValueError(f"`init` has loadings of shape {tuple(init.loadings.shape)}, but this fit's are {shape}.")
+    if names and init.names and names != init.names:
+        raise ValueError("`init` was fitted to other columns, or to the same columns in another order.")
+    return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
+
+
+def fit_data(
+    data: Any,
+    estimator: Estimator,
+    missing: str,
+    weights: Any,
+    counts: Any,
+    init: Any,
+    names: Names,
+    chosen: tuple[int, ...] | None,
+) -> Fields:
+    """Every field of a fit, in the caller's library, from rows, chunks or a ``Moments``."""
+
+    def options(p: int) -> dict[str, Any]:
+        return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax}
+
+    given = summarized(data, weights, counts, missing)
+    if given is None:
+        table = read_rows(data, "data", names)
+        table = table if names and table.names else table.chosen(chosen)
+        # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
+        wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
+        rows = Observations.read({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
+        names, library = table.names or names, table.library
+        estimator = estimator.for_variables(names)
+        with rows.work as work:
+            ready = estimator.prepared(table.shape[-1], work)
+            warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
+            fields = work.give(fit_rows(rows, ready, missing, warm))
+    else:
+        if names and given.names:
+            given = given._matched(names, "`data`")
+        elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
+            given = given._pick(chosen)
+        check_moments(given, "data")
+        names, library = given.names or names, given._library
+        estimator = estimator.for_variables(names)
+        with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
+            moments = work.take(given._bare())
+            warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
+            ready = estimator.prepared(moments.mean.shape[-1], work)
+            fields = work.give(fit_estimated(moments, ready, warm))
+    statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
+    return {"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs}

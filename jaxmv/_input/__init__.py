@@ -1,0 +1,1 @@
+"""Users' tables and options: read, checked, and named in errors."""

@@ -1,0 +1,221 @@
+"""The one place where users' tables become arrays with names."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from .._arrays.arrays import NUMPY, Array, constant, is_array, is_traced, namespace, to_numpy
+from .checks import Names, columns, listing
+from .frames import as_frame, check_header, frame_values, make_frame
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Rows with named columns, accepted wherever a data frame is.
+
+    ``table["a", "b"]`` picks columns, and any other index picks rows; ``numpy.asarray`` gives the values.
+    """
+
+    values: Array
+    names: Names = None
+    library: str | None = None  # Of the frame that the rows came from.
+    index: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(to_numpy(self.values), dtype=dtype, copy=copy)
+
+    def __getitem__(self, key: Any) -> "Table":
+        key = [key] if isinstance(key, str) else key
+        if isinstance(key, list | tuple) and all(isinstance(name, str) for name in key):
+            return self.pick(find_columns(self.names or (), key, "the table"))
+        if isinstance(key, tuple | int):
+            raise TypeError("Index a table by column names or by a slice of rows; `.values` is the plain array.")
+        return Table(self.values[key], self.names)
+
+    def __repr__(self) -> str:
+        return f"Table of {self.shape[-2]:,} rows: {listing(self.names or [f'{self.shape[-1]} columns'])}"
+
+    def pick(self, numbers: Sequence[int]) -> "Table":
+        values = namespace(self.values).take(self.values, constant(numbers, self.values), axis=-1)
+        return dataclasses.replace(self, values=values, names=self.names and tuple(self.names[j] for j in numbers))
+
+    def chosen(self, numbers: tuple[int, ...] | None) -> "Table":
+        """These columns, unless the table is too narrow to be anything but them already."""
+        return self.pick(numbers) if numbers and self.shape[-1] > max(len(numbers), *numbers) else self
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """As a frame of "pandas", "polars" or "pyarrow"; by default, of the first that is installed."""
+        names = self.names or map(str, range(self.shape[-1]))
+        return make_frame(dict(zip(names, np.asarray(self).T, strict=True)), library or self.library, self.index)
+
+    def beside(self, values: Array, names: Sequence[str]) -> Any:
+        """Results for each row, as the kind of table that these rows came in."""
+        if self.library is None or not isinstance(values, np.ndarray) or values.ndim != 2:
+            return values
+        return dataclasses.replace(self, values=values, names=tuple(names)).to_frame()
+
+
+def find_columns(available: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
+    """The positions of named columns. Spaces around a name matter only where they tell two columns apart."""
+    positions = {name.strip(): j for j, name in enumerate(available)} | {name: j for j, name in enumerate(available)}
+    found = [positions.get(name, positions.get(name.strip(), -1)) for name in wanted]
+    if min(found, default=0) < 0:
+        has = f"It has {listing(map(repr, available))}." if available else "Its columns have no names: use numbers."
+        raise ValueError(f"There is no {columns(tuple(wanted), np.array(found) < 0)} in {where}. {has}")
+    return found
+
+
+def as_array(x: Any, argument: str) -> Array:
+    """Real numbers in any array library. A masked cell becomes NaN."""
+    if array_api_compat.is_dask_array(x):
+        raise TypeError(
+            f"`{argument}` is a Dask array. Compute it first, or apply this to each block with `map_blocks`."
+        )
+    if isinstance(x, np.ma.MaskedArray):
+        return np.ma.filled(x.astype(float), np.nan)
+    if isinstance(x, np.ndarray) or not is_array(x):
+        if hasattr(x, "toarray"):
+            raise TypeError(f"`{argument}` is a sparse matrix. Make it dense with `.toarray()`.")
+        if isinstance(x, str | bytes | dict) or hasattr(x, "__fspath__") or x is None:
+            raise TypeError(f"`{argument}` must be an array or a data frame, not {type(x).__name__}.")
+        try:
+            array = np.asarray(x)
+        except ValueError:
+            raise ValueError(f"The rows of `{argument}` differ in length.") from None
+        x = _numeric(array, argument) if array.dtype.kind in "OSU" else array
+    xp = namespace(x)
+    if x.dtype.kind in "cmM" or x.dtype.names if xp is NUMPY else xp.isdtype(x.dtype, "complex floating"):
+        raise TypeError(f"`{argument}` must hold real numbers, not {x.dtype}.")
+    return x
+
+
+def _numeric(array: np.ndarray, argument: str) -> np.ndarray:
+    cells = np.atleast_1d(array)
+    for j in range(cells.shape[-1]):
+        try:
+            cells[..., j].astype(float)
+        except (TypeError, ValueError):
+            where = f"Column {j} of `{argument}`" if array.ndim > 1 else f"`{argument}`"
+            raise TypeError(f"{where} holds text, or something else that is not a number.") from None
+    return array.astype(float)
+
+
+def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | None = None) -> Table:
+    """Rows (..., n, p). Named columns are matched to ``wanted``; a vector can be one "row" or one "column"."""
+    frame = None if is_array(x) or isinstance(x, Table) else as_frame(x, argument)
+    if frame is not None and vector == "row" and nw.dependencies.is_pandas_series(x):
+        frame = as_frame(x.to_frame().T, argument)
+    if frame is not None:
+        given = frame.columns
+        if not given:
+            raise ValueError(f"`{argument}` has no columns.")
+        if wanted is not None:
+            numbers = find_columns(list(map(str, given)), wanted, f"`{argument}`")
+            frame = frame if numbers == list(range(len(given))) else frame[:, numbers]
+        (values, names), index = frame_values(frame, argument, wanted), nw.maybe_get_index(frame)
+        if wanted is None:
+            check_header(given, values, index, argument)
+        return Table(values, names, frame.implementation.value, index)
+    if isinstance(x, Table):
+        return x if wanted is None or x.names is None else x.pick(find_columns(x.names, wanted, f"`{argument}`"))
+    values = as_array(x, argument)
+    if values.ndim == 1 and vector:
+        values = values[:, None] if vector == "column" else values[None, :]
+    if values.ndim < 2 or not values.shape[-1] or 0 in values.shape[:-2]:
+        raise ValueError(f"`{argument}` must have shape (..., rows, columns), not {tuple(values.shape)}.")
+    return Table(values)
+
+
+def read_new_rows(x: Any, argument: str, names: Names, width: int, chosen: tuple[int, ...] | None = None) -> Table:
+    """Rows for a fit of ``width`` variables, which may have been the ``chosen`` columns of a wider array."""
+    table = read_table(x, argument, names, vector="row" if width > 1 else "column").chosen(chosen)
+    if table.shape[-1] != width:
+        raise ValueError(f"`{argument}` has {table.shape[-1]} columns, but the model has {width} variables.")
+    return table
+
+
+def check_paired(**tables: Table) -> None:
+    """Tables whose rows go together must have as many, and the same index where they have one."""
+    (first, reference), *others = tables.items()
+    for name, table in others:
+        if table.shape[-2] != reference.shape[-2]:
+            raise ValueError(f"`{first}` has {reference.shape[-2]:,} rows, but `{name}` has {table.shape[-2]:,}.")
+    indexed = [(name, table.index) for name, table in tables.items() if table.index is not None]
+    for name, index in indexed[1:]:
+        if not index.equals(indexed[0][1]):
+            raise ValueError(
+                f"The indexes of `{indexed[0][0]}` and `{name}` differ, so their rows may not belong together. "
+                "Align them, or pass arrays to pair rows by position."
+            )
+
+
+def check_finite(table: Table, argument: str) -> None:
+    """Name the columns that hold an infinity, where values can be seen and are not one member of a batch."""
+    if table.values.ndim == 2 and not is_traced(table.values):
+        infinite = np.isinf(to_numpy(table.values)).any(axis=0)
+        if infinite.any():
+            raise ValueError(
+                f"`{argument}` has an infinite value in {columns(table.names, infinite)}. "
+                "Correct it, or set it to NaN to mark an empty cell."
+            )
+
+
+def check_not_a_matrix(table: Table, argument: str) -> None:
+    """A symmetric or triangular table is a covariance matrix passed as rows, which would give a plausible fit."""
+    n, p = table.shape[-2:]
+    if n != p or p < 2 or is_traced(table.values):
+        return
+    corner = to_numpy(table.values[..., : min(p, 200), : min(p, 200)]).astype(float)
+    above, below = (half[..., *np.triu_indices(corner.shape[-1], 1)] for half in (corner, corner.mT))
+    variances = corner.diagonal(0, -2, -1)
+    halved = p > 3 and any(not np.nan_to_num(half).any() for half in (above, below))
+    if (variances > 0).all() and (halved or np.allclose(above, below, rtol=1e-3, atol=1e-6 * variances.min())):
+        raise ValueError(
+            f"`{argument}` looks like a covariance or correlation matrix, not rows of observations. "
+            "Wrap it: `Moments.from_covariance(matrix, n_obs)`."
+        )
+
+
+def read_labels(x: Any, argument: str, rows: Table, name: str) -> np.ndarray:
+    """Group labels of any type, one for each row of ``rows``, as 0, 1, 2, ..."""
+    if is_traced(x):
+        raise TypeError(f"`{argument}` sets the number of groups, so it must be concrete under jit.")
+    frame = None if is_array(x) else as_frame(x, argument)
+    if frame is not None:
+        labels = frame.to_numpy().astype(object)
+        labels[frame.select(nw.all().is_null()).to_numpy()] = None
+    else:
+        labels = to_numpy(x) if is_array(x) else np.asarray(x, dtype=object)
+    if labels.ndim != 1 and labels.shape[1:] != (1,):
+        raise ValueError(f"`{argument}` must hold one label for each row, but its shape is {labels.shape}.")
+    index = None if frame is None else nw.maybe_get_index(frame)
+    check_paired(**{name: rows, argument: Table(labels.reshape(-1, 1), index=index)})
+    cells, seen = labels.ravel().tolist(), dict[Any, int]()
+    if empty := sum(cell is None or cell != cell for cell in cells):
+        raise ValueError(f"`{argument}` has no label for {empty:,} rows. Label them, or drop them.")
+    return np.array([seen.setdefault(cell, len(seen)) for cell in cells])
+
+
+def in_order_of(names: Names, values: Array, own: Names, argument: str) -> Array:
+    """``values`` (..., p, k), whose rows have their ``own`` names, in the order of ``names`` if both are known."""
+    if not names or not own or names == own:
+        return values
+    return read_table(Table(values.mT, own), argument, names).values.mT
+
+
+def read_vector(x: Any, argument: str, names: Names) -> Array:
+    """A value for each variable. A pandas series that is indexed by names is put in the order of ``names``."""
+    if names and nw.dependencies.is_pandas_series(x) and all(isinstance(name, str) for name in x.index):
+        return read_table(x, argument, tuple(map(str, names)), vector="row").values[0]
+    return as_array(x, argument)

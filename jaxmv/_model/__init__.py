@@ -1,0 +1,1 @@
+"""The factor model: its algebra, scores and likelihood, and what an estimator of it must offer."""

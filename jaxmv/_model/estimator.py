@@ -1,0 +1,175 @@
+"""What exploratory and confirmatory fits share: the stages from a sample to a model, and a fit's recipe."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+
+from .._arrays.arrays import Array, epsilon, eye, is_array, is_traced, namespace, to_numpy, total
+from .._arrays.control import perhaps
+from .._arrays.derivatives import stop_gradient
+from .._arrays.workspace import Workspace
+from .._input.checks import Names
+from .._moments.operators import Dense, Operator
+from .._rotation.transform import Rotated
+from .algebra import orthogonal_loadings
+from .model import FactorModel
+from .woodbury import Pairs
+
+FLOOR = 0.005
+
+
+class Limits(NamedTuple):
+    """Numeric options, which a compiled kernel takes as values. Zero stands for the default."""
+
+    floor: Any = 0.0
+    tol: Any = 0.0
+    max_iter: Any = 1000
+
+    def bounds(self, like: Array) -> tuple[Any, Any]:
+        """The floor on a standardised uniqueness, and the least to which it may drop."""
+        unset = self.floor == 0
+        return self.floor + unset * FLOOR, self.floor + unset * (1e-10 if epsilon(like) < 1e-10 else 1e-4)
+
+    def stopping(self, like: Array, default: float = 1e-10) -> tuple[Any, Any]:
+        return self.tol + (self.tol == 0) * max(default, 400 * epsilon(like)), self.max_iter
+
+
+class Start(NamedTuple):
+    """An earlier orthogonal solution, on the analysed scale."""
+
+    loadings: Array
+    uniquenesses: Array
+    heywood: Array | None = (
+        None  # Given when the solution is trusted: no other start is tried, and its floors carry over.
+    )
+
+    def floors(self, floor: Array, least: Array) -> Array:
+        if self.heywood is None:
+            return floor
+        xp = namespace(floor)
+        own = xp.where(self.heywood, self.uniquenesses, self.uniquenesses / 10)
+        return xp.where(own < 0.9 * floor, xp.maximum(own, least), floor)
+
+
+class Sample(NamedTuple):
+    mean: Array
+    correlation: Operator
+    deviations: Array
+    sound: Array  # Whether the correlations exist. Where they do not, the identity stands in.
+
+    @classmethod
+    def of(cls, mean: Array, covariance: Operator) -> "Sample":
+        xp, seen = namespace(mean), stop_gradient(covariance.diagonal)
+        sound = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
+        if isinstance(covariance, Dense):
+            sound = sound & xp.isfinite(total(stop_gradient(covariance.matrix)))
+            if perhaps(~sound):
+                covariance = Dense(xp.where(sound[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
+        deviations = xp.sqrt(covariance.diagonal)
+        return cls(mean, covariance.scaled(1 / deviations), deviations, sound)
+
+
+class Solution(NamedTuple):
+    """A model before any rotation."""
+
+    model: FactorModel
+    heywood: Array
+    converged: Array
+    n_iter: Array
+    sound: Array  # Whether the sample had correlations at all.
+    deviance: Array | None = None  # log det Σ + tr(Σ⁻¹ R) on the correlation scale, where it comes free.
+    penalty: Array | None = None
+    pinned: Array | None = None  # Whether a penalty has fixed the orientation.
+
+
+class Warm(NamedTuple):
+    """An earlier model to start from. With its Heywood mask it is trusted, and only followed."""
+
+    model: FactorModel
+    heywood: Array | None = None
+
+    def start(self, variances: Array) -> Start:
+        """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
+        xp, (model, heywood) = namespace(variances), stop_gradient(self)
+        loadings = orthogonal_loadings(model)
+        ratio = variances / (xp.sum(loadings * loadings, axis=-1) + model.uniquenesses)
+        return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, heywood)
+
+
+class Estimator:
+    """A method with its options, as a pytree whose leaves are the numeric ones."""
+
+    title: ClassVar[str]
+    method: str
+    m: int
+    standardize: bool
+    limits: Limits
+
+    @property
+    def needs_jax(self) -> bool:
+        return False
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the estimates maximise the plain likelihood, as its tests assume."""
+        return self.method == "ml"
+
+    @property
+    def scoring(self) -> str:
+        """Score weights use the "sample" covariance; the "model" or the "components" alone where that is the same."""
+        return "sample"
+
+    @property
+    def pairs(self) -> Pairs:
+        return ()
+
+    def n_parameters(self, p: int) -> int:
+        """In the covariance structure."""
+        raise NotImplementedError
+
+    def for_variables(self, names: Names) -> Self:
+        return self
+
+    def arrays(self, p: int) -> Any:
+        """Those among the options that have a say in which library does the work."""
+        return self.limits
+
+    def prepared(self, p: int, work: Workspace) -> Self:
+        """Checked against p variables, and as a kernel takes it."""
+        raise NotImplementedError
+
+    def solve(self, sample: Sample, warm: Warm | None) -> Solution:
+        raise NotImplementedError
+
+    def orient(self, solution: Solution, anchor: Array | None) -> Rotated | None:
+        """The rotation to report the solution in; with an ``anchor``, the one nearest to those loadings."""
+        return None
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+
+class Recipe:
+    """A fit's options, kept in its tree's structure so that ``refit`` works and a fit can be the carry of a scan."""
+
+    def __init__(
+        self, estimator: Estimator, missing: str, columns: tuple[int, ...] | None, library: str | None
+    ) -> None:
+        self.estimator, self.missing, self.columns, self.library = estimator, missing, columns, library
+
+    @cached_property
+    def _key(self) -> Hashable:
+        leaves, structure = jax.tree.flatten(self.estimator)
+        values = (id(a) if is_traced(a) else to_numpy(a).tobytes() if is_array(a) else a for a in leaves)
+        return structure, *values, self.missing, self.columns, self.library
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_key"}
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Recipe) and self._key == other._key

@@ -1,0 +1,299 @@
+"""``FactorModel``: x = μ + L f + ε, fitted or built by hand."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from .._arrays.arrays import Array, epsilon, eye, full, is_array, is_jax, is_traced, to_numpy
+from .._arrays.records import assemble, record, static, updated
+from .._arrays.workspace import Workspace, compute
+from .._input import checks
+from .._input.checks import Names, columns
+from .._input.tables import Table, as_array, check_finite, read_new_rows
+from .._moments.coding import Coding
+from .._report.summary import Grid, Report, Summarized, row_labels
+from .._rotation.rotate import by_factor, factor_labels
+from . import algebra
+from .hand_built import read_fields
+from .scores import SCORE_METHODS, Ingredients
+from .woodbury import LowRank, Pairs
+
+_ZERO = 64  # Rounding units, of its variable's variance, at or below which a uniqueness has no inverse.
+
+
+class _Optional:
+    """A field that may be left out. It then reads as its default, and is no leaf for an optimiser to train."""
+
+    def __init__(self, default: Callable[[Array], Array]) -> None:
+        self.default = default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: Any, owner: type) -> Any:
+        if model is None:
+            return None
+        value = vars(model).get(self.name)
+        return self.default(model.loadings) if value is None else value
+
+    def __set__(self, model: Any, value: Any) -> None:
+        vars(model)[self.name] = value
+
+
+def _identity(loadings: Array) -> Array:
+    return eye(loadings.shape[-1], loadings) + full((*loadings.shape[:-2], 1, 1), 0.0, loadings)
+
+
+@record
+class FactorModel(Summarized):
+    """The normal model whose variables, less ``mean`` and over ``scale``, have covariance L Φ L' + Ψ.
+
+    Leading axes are a batch of models. It is a pytree whose leaves are the arguments that were given.
+
+    Args:
+        loadings: L, the pattern, (..., p, m).
+        uniquenesses: The diagonal of Ψ, (..., p).
+        factor_correlation: Φ, (..., m, m); the identity by default.
+        mean: (..., p); zero by default.
+        scale: (..., p); one by default.
+        names: The variables' names, by which the columns of a data frame are matched.
+    """
+
+    loadings: Array = None
+    uniquenesses: Array = None
+    factor_correlation: Array = _Optional(_identity)
+    mean: Array = _Optional(lambda loadings: full(loadings.shape[:-1], 0.0, loadings))
+    scale: Array = _Optional(lambda loadings: full(loadings.shape[:-1], 1.0, loadings))
+    residual_covariances: Array | None = None
+    residual_pairs: Pairs = static(default=())
+    names: Names = static(default=None)
+    factor_names: Names = static(default=None)
+
+    def __init__(
+        self,
+        loadings: Any,
+        uniquenesses: Any,
+        factor_correlation: Any = None,
+        mean: Any = None,
+        scale: Any = None,
+        *,
+        residual_covariances: Any = None,
+        residual_pairs: Pairs = (),
+        names: Sequence[str] | None = None,
+        factor_names: Sequence[str] | None = None,
+    ) -> None:
+        arrays = {
+            "uniquenesses": uniquenesses,
+            "factor_correlation": factor_correlation,
+            "mean": mean,
+            "scale": scale,
+            "residual_covariances": residual_covariances,
+        }
+        vars(self).update(read_fields(loadings, arrays, residual_pairs, names, factor_names))
+
+    @property
+    def n_factors(self) -> int:
+        return self.loadings.shape[-1]
+
+    @property
+    def structure(self) -> Array:
+        """L Φ: the covariances of the standardised variables with the factors."""
+        return self._compute(algebra.structure)
+
+    @property
+    def communalities(self) -> Array:
+        """The diagonal of L Φ L'."""
+        return self._compute(algebra.communalities)
+
+    @property
+    def variance_explained(self) -> Array:
+        """Each factor's share of the total variance, from the diagonal of Φ L'L."""
+        return self._compute(algebra.variance_explained)
+
+    @property
+    def residual_correlations(self) -> Array | None:
+        """``residual_covariances`` over the roots of their pairs' uniquenesses, as lavaan standardises them."""
+        return None if self.residual_covariances is None else self._compute(algebra.residual_correlations)
+
+    @property
+    def covariance(self) -> Array:
+        """Σ, in the data's units."""
+        checks.square_limit(self.loadings.shape[-2], "`solve`, `log_det`, `log_prob` and `sample` do not.")
+        return self._compute(algebra.covariance)
+
+    @property
+    def log_det(self) -> Array:
+        """The log-determinant of Σ, in the data's units."""
+        self._need_inverse("log_det")
+        return self._compute(algebra.log_det)
+
+    def solve(self, b: Any) -> Array:
+        """Σ⁻¹ b in the data's units, for a vector (p,) or matrices (..., p, k)."""
+        b, p = as_array(b, "b"), self.loadings.shape[-2]
+        if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != p:
+            raise ValueError(f"`b` must have shape ({p},) or (..., {p}, k), not {tuple(b.shape)}.")
+        self._need_inverse("solve")
+        with Workspace(self.loadings, b, also=self) as work:
+            return work.give(algebra.solve(work.take(self._bare()), work.array(b)))
+
+    def log_prob(self, x: Any, *, missing: str = "auto") -> Array:
+        """The log-density of each row of ``x`` (..., n, p), over the cells that the row has.
+
+        Under a JAX transformation rows are taken to be complete, unless ``missing="fiml"``.
+        """
+        if self._ordinal_coding() is not None:
+            raise ValueError(
+                "A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values."
+            )
+        self._need_inverse("log_prob")
+        return self._on_rows(algebra.log_prob, x, missing)[1][..., 0]
+
+    def scores(self, x: Any, *, method: str = "regression", missing: str = "auto") -> Any:
+        """Factor scores (..., n, m), as the kind of table that ``x`` is.
+
+        A row with empty cells is scored from the cells that it has, and one with none gets NaN. So does a
+        Bartlett score whose factor the row barely measures, since nothing would bound it.
+        ``method`` is "regression", "bartlett", "anderson_rubin" or "ten_berge".
+        """
+        table, scores = self._on_rows(algebra.scores, x, missing, method=self._score_method(method))
+        if self._mean_unknown() and table.values.ndim == 2 and not is_traced(table.values):
+            _warn_if_off_centre(to_numpy(table.values).astype(float))
+        return table.beside(scores, self._factor_labels())
+
+    def score_weights(self, method: str = "regression") -> Array:
+        """(..., p, m): scores are ``(x - mean) / scale @ weights``."""
+        return self._compute(algebra.score_weights, method=self._score_method(method))
+
+    def determinacy(self, method: str = "regression") -> Array:
+        """The correlation of each factor with its scores."""
+        return self._compute(algebra.determinacy, method=self._score_method(method))
+
+    def sample(self, n: int, *, seed: Any = 0) -> Array:
+        """Draw rows (..., n, p). ``seed`` is an integer or a JAX key; JAX and NumPy draw different streams."""
+        *batch, p, m = self.loadings.shape
+        shape = (*batch, checks.count("n", n, 0), p + m)
+        self._need_inverse("sample", negative_only=True)
+        with Workspace(self.loadings, also=(self, np.zeros(0) if not is_traced(seed) else jax.numpy.zeros(0))) as work:
+            model = work.take(self._bare())
+            if is_jax(model.loadings):
+                key = (
+                    seed
+                    if checks.is_key(seed)
+                    else jax.random.key(seed if is_traced(seed) else checks.count("seed", seed, 0))
+                )
+                noise = jax.random.normal(key, shape, work.dtype)
+            else:
+                noise = work.array(checks.generator(seed).standard_normal(shape))
+            return work.give(algebra.sample(model, noise))
+
+    def _bare(self) -> Any:
+        """Without names, so that one compiled kernel serves every set of them."""
+        return updated(self, names=None, factor_names=None)
+
+    def _compute(self, function: Callable[..., Array], **options: Any) -> Array:
+        return compute(function, self._bare(), **options)
+
+    def _ordinal_coding(self) -> Coding | None:
+        return None
+
+    def _mean_unknown(self) -> bool:
+        return False
+
+    def _chosen_columns(self) -> tuple[int, ...] | None:
+        return None
+
+    def _factor_labels(self) -> tuple[str, ...]:
+        return self.factor_names or factor_labels(self.n_factors)
+
+    def _on_rows(self, function: Callable[..., Array], x: Any, missing: str, **options: Any) -> tuple[Table, Array]:
+        missing = checks.choice("missing", missing, ("auto", "fiml"))
+        table = read_new_rows(x, "x", self.names, self.loadings.shape[-2], self._chosen_columns())
+        checks.batch_shape(x=table.shape[:-2], loadings=self.loadings.shape[:-2])
+        with Workspace(self.loadings, table.values, also=self) as work:
+            model, rows, gaps = work.take(self._bare()), work.rows(table.values), missing == "fiml"
+            if not is_traced(table.values) and not np.isfinite(_concrete_sum(table.values)):
+                check_finite(table, "x")
+                gaps = True
+
+            apply, coding = partial(function, model, gaps=gaps, **options), model._ordinal_coding()
+            if coding is None:
+                result = work.give(apply(rows))
+            else:
+                result = work.give(
+                    algebra.by_rows(lambda codes: apply(coding.latent(codes, self.names, "x")), rows, work.dtype)
+                )
+        one_row = is_array(x) and x.ndim == 1 and x.shape[0] > 1 == table.shape[-2]
+        return table, result[..., 0, :] if one_row else result
+
+    def _score_method(self, method: str) -> str:
+        method = checks.choice("method", method, SCORE_METHODS)
+        if method in ("bartlett", "anderson_rubin") or self._scores_need_inverse():
+            self._need_inverse(f'method="{method}"')
+        return method
+
+    def _scores_need_inverse(self) -> bool:
+        return True
+
+    def _need_inverse(self, what: str, *, negative_only: bool = False) -> None:
+        if self.loadings.ndim == 2 and not is_traced(self.loadings, self.uniquenesses):
+            uniquenesses, loadings = to_numpy(self.uniquenesses), to_numpy(self.loadings)
+            eps = epsilon(self.loadings) if is_jax(self.loadings) else np.finfo(float).eps
+            least = _ZERO * eps * np.einsum("ij,ij->i", loadings, loadings)
+            if (bad := uniquenesses < -16 * least if negative_only else uniquenesses <= least).any():
+                raise ValueError(
+                    f"`{what}` needs positive uniquenesses, which this model lacks for {columns(self.names, bad)}. "
+                    'Fit fewer factors, or use method="ml" or "minres".'
+                )
+
+    def _low_rank(self) -> LowRank:
+        """Σ on the standardised scale."""
+        plain = LowRank(self.uniquenesses, self.loadings, self.factor_correlation)
+        return plain.with_pairs(self.residual_pairs, self.residual_covariances)
+
+    def _ingredients(self) -> Ingredients:
+        return Ingredients.of(self.loadings, self.factor_correlation, self._low_rank())
+
+    def _is_single(self) -> bool:
+        return self.loadings.ndim == 2
+
+    def _grids(self) -> list[Any]:
+        labels, rows = self._factor_labels(), row_labels(self.names, len(self.loadings))
+        shares, correlation = self.variance_explained, self.factor_correlation
+        table = by_factor(self.loadings, labels) | {"communality": self.communalities, "uniqueness": self.uniquenesses}
+        factors = {"variance explained": shares}
+        if (correlation != np.eye(len(labels))).any():
+            factors |= by_factor(correlation, labels)
+        parts = [Grid(rows, table), Grid(labels, factors)]
+        if self.residual_pairs:
+            pairs = [f"{rows[i]}, {rows[j]}" for i, j in self.residual_pairs]
+            parts.append(
+                Grid(
+                    pairs, {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}
+                )
+            )
+        return parts
+
+    def _report(self) -> Report:
+        p, m = self.loadings.shape
+        return Report(f"Factor model of {p:,} variables and {m} factor{'s' * (m > 1)}", self._grids())
+
+
+def bare_model(loadings: Array, uniquenesses: Array, **fields: Any) -> FactorModel:
+    """A model from a kernel's own arrays, with nothing checked."""
+    blank = dict.fromkeys(("factor_correlation", "mean", "scale", "residual_covariances", "names", "factor_names"))
+    return assemble(
+        FactorModel, loadings=loadings, uniquenesses=uniquenesses, **blank | {"residual_pairs": ()} | fields
+    )
+
+
+def _warn_if_off_centre(z: np.ndarray) -> None:
+    if len(z) >= 10 and np.median(np.abs(np.nan_to_num(z).mean(axis=0) / (np.nan_to_num(z).std(axis=0) + 1e-300))) > 1:
+        checks.warn(["The fit has no means, and these rows are not centred. Standardise them, or fit their moments."])
+
+
+def _concrete_sum(x: Array) -> np.ndarray:
+    with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+        return to_numpy(x.sum() if hasattr(x, "sum") else to_numpy(x).sum())

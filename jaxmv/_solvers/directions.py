@@ -1,0 +1,91 @@
+"""Search directions for the bounded minimiser. Variables that are not ``free`` stay where they are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    at_least,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    full,
+    largest,
+    namespace,
+)
+from .._arrays.control import for_members
+from .._arrays.linalg import eigh, solve_definite, solve_lower
+
+_PAIRS = 8
+_MANY = 10_000  # Variables, from which half as many pairs are kept, to save memory.
+
+
+def restricted(hessian: Array, free: Array) -> Array:
+    """``hessian`` with the rows and columns of held variables taken from the identity."""
+    return namespace(hessian).where(free[..., :, None] & free[..., None, :], hessian, eye(free.shape[-1], hessian))
+
+
+def pseudo_inverse(matrix: Array) -> Array:
+    """Of a symmetric matrix. Flat directions, along which a solution is not unique, get no step."""
+    xp = namespace(matrix)
+    values, vectors = eigh(matrix)
+    firm = xp.abs(values) > 16 * epsilon(matrix) * largest(values)[..., None]
+    return (vectors * xp.where(firm, 1 / xp.where(firm, values, 1.0), 0.0)[..., None, :]) @ vectors.mT
+
+
+def capped(step: Array, cap: Array | float) -> Array:
+    """``step``, shortened until no entry exceeds its ``cap``."""
+    return step / at_least(largest(step / cap), 1.0)[..., None]
+
+
+def newton(hessian: Array, gradient: Array, free: Array) -> Array:
+    """Newton's step; where the Hessian is not positive definite, with its absolute eigenvalues."""
+    xp = namespace(gradient)
+    hessian, downhill = restricted(hessian, free), xp.where(free, -gradient, 0.0)[..., None]
+
+    def reflected(system: tuple[Array, Array]) -> Array:
+        values, vectors = eigh(system[0])
+        sizes = xp.abs(values)
+        sizes = sizes + epsilon(values) ** 0.75 * xp.max(sizes, axis=-1, keepdims=True)
+        return vectors @ (vectors.mT @ system[1] / sizes[..., None])
+
+    step = solve_definite(hessian, downhill)
+    return for_members(~xp.isfinite(step[:, 0, 0]), reflected, (hessian, downhill), step)[..., 0]
+
+
+class Secants(NamedTuple):
+    """The last point, and the latest changes in ``x`` and in the gradient, oldest first."""
+
+    x: Array
+    gradient: Array
+    steps: Array
+    changes: Array
+
+    @classmethod
+    def empty(cls, x: Array) -> "Secants":
+        zero, pairs = full(x.shape, 0.0, x), _PAIRS if x.shape[1] < _MANY else _PAIRS // 2
+        blank = namespace(x).broadcast_to(zero[:, None, :], (x.shape[0], pairs, x.shape[1]))
+        return cls(x, zero, blank, blank)
+
+
+def quasi_newton(x: Array, gradient: Array, curvature: Array, free: Array, memory: Secants) -> tuple[Array, Secants]:
+    """The L-BFGS step from the diagonal Hessian ``curvature``, its two loops written as one triangular system."""
+    xp, pairs = namespace(x), memory.steps.shape[1]
+    steps = xp.concat([memory.steps[:, 1:, :], (x - memory.x)[:, None, :]], axis=1)
+    changes = xp.concat([memory.changes[:, 1:, :], (gradient - memory.gradient)[:, None, :]], axis=1)
+    memory = Secants(x, gradient, steps, changes)
+    mask = as_float(free, x)
+    steps, gradient = steps * mask[:, None, :], (gradient * mask)[..., None]
+    products = changes @ steps.mT
+    bends = diagonal(products)
+    useful = as_float(bends > 0, x)
+    useful = useful[..., None]
+    lower = xp.where((useful * useful.mT * constant(np.tri(pairs), x)) > 0, products, eye(pairs, x))
+    back = solve_lower(lower, eye(pairs, x)) * useful
+    first = back.mT @ (steps @ gradient)
+    step = (gradient - changes.mT @ first) * (mask / curvature)[..., None]
+    step = step + steps.mT @ (back @ (bends[..., None] * first - changes @ step))
+    return -step[..., 0], memory

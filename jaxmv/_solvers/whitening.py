@@ -1,0 +1,76 @@
+"""Whitening that reveals rank, and the leading singular vectors of what it leaves."""
+
+from typing import NamedTuple
+
+from .._arrays.arrays import Array, arange, as_float, epsilon, full, namespace, total
+from .._arrays.control import when, while_any
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import eigh, inverse_factor, svd
+from .matrix_functions import as_singular_vectors, as_whitener, reciprocal_root, root
+from .subspace import GUARDS, generic_basis, refine
+
+_PARTIAL_FROM = 256
+_MAX_PASSES = 200
+
+
+class Whitener(NamedTuple):
+    matrix: Array  # W, with W' M W = I but for zero columns beyond the rank.
+    rank: Array
+    rough: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
+
+
+def rank_cutoff(order: int, eps: float) -> float:
+    """The share of the largest eigenvalue of a Gram matrix below which the others are rounding."""
+    return 8 * order**0.5 * eps
+
+
+def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    """For a positive semi-definite M of about unit diagonal, whose entries have the rounding unit ``eps``.
+
+    Cholesky where that is safe. Otherwise eigenvalues under ``cutoff`` times the largest count as zero.
+    """
+    xp, frozen = namespace(matrix), stop_gradient(matrix)
+    factor = inverse_factor(frozen).mT
+    rough = ~(xp.max(xp.sum(factor * factor, axis=-1), axis=-1) < min(eps ** (-1 / 3), 0.1 / cutoff))
+
+    def spectral() -> tuple[Array, Array]:
+        values, vectors = eigh(frozen)
+        kept = values > cutoff * values[..., -1:]
+        return vectors * reciprocal_root(values, kept)[..., None, :], xp.sum(as_float(kept, values), axis=-1)
+
+    factor, rank = when(rough, spectral, (factor, full(rough.shape, float(matrix.shape[-1]), frozen)))
+    return Whitener(as_whitener(factor, matrix), rank, rough)
+
+
+def _leading_right_vectors(matrix: Array, count: int) -> tuple[Array, Array]:
+    """By subspace iteration on M'M, and whether it converged."""
+    xp, batch = namespace(matrix), matrix.shape[:-2]
+    size = xp.sqrt(total(matrix * matrix) / matrix.shape[-1])[..., None, None]
+    matrix = matrix / xp.where(size > 0, size, 1.0)
+    zero, tol = full(batch, 0.0, matrix), max(1e-10, 100 * epsilon(matrix))
+
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        found = refine(
+            lambda rows: rows @ matrix.mT @ matrix, state[0], count, zero, zero + epsilon(matrix), zero + tol / 2
+        )
+        return found.vectors, found.error, state[2] + 1
+
+    basis = generic_basis(count + 4 * GUARDS, matrix.shape[-1], matrix) + zero[..., None, None]
+    vectors, error, _ = while_any(
+        lambda s: (s[1] > tol) & (s[2] < _MAX_PASSES), step, (basis, zero + 1, full((), 0, matrix))
+    )
+    return xp.take(vectors, vectors.shape[-2] - 1 - arange(count, matrix), axis=-2).mT, error <= tol
+
+
+def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, Array]:
+    """Left and right vectors as columns, differentiable at ties too, and whether they converged."""
+    xp, frozen = namespace(matrix), stop_gradient(matrix)
+    if min(matrix.shape[-2:]) >= max(_PARTIAL_FROM, 16 * count):
+        right, converged = _leading_right_vectors(frozen, count)
+        left = frozen @ right
+        squares = xp.sum(left * left, axis=-2, keepdims=True)
+        left = left / root(squares, squares > 0)
+    else:
+        left, values, right = svd(frozen)
+        left, right, converged = left[..., :count], right[..., :count, :].mT, xp.isfinite(values[..., 0])
+    return *as_singular_vectors(left, right, matrix), converged

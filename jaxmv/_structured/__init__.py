@@ -1,0 +1,1 @@
+"""Loadings restricted by a pattern."""
