@@ -16,7 +16,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="module")
 def room_to_compile():
-    """What the tests compile themselves also counts toward the limit that ``_arrays/programs.py`` describes."""
+    """The suite compiles more programs than Linux has memory maps for: see ``_arrays/kernels.py``."""
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
         jax.clear_caches()
@@ -31,6 +31,15 @@ def x64():
 @pytest.fixture
 def torch():
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """JAX and PyTorch arrays take an accelerator's row of the table, wherever they lie."""
+    from jaxmv._arrays.placement import PLACEMENTS
+
+    for library in ("jax", "torch"):
+        monkeypatch.setitem(PLACEMENTS, (library, "cpu"), PLACEMENTS[library, "accelerator"])
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -115,6 +115,24 @@ def hard_problem(seed):
     return np.corrcoef(x.T), n, min(most, true + int(random.integers(1, 4)) * (way == 4))
 
 
+def large_hard_problem(seed):
+    """As ``hard_problem``, of 30 to 400 variables: too few factors for even seeds, two near-duplicate pairs for odd."""
+    random = np.random.RandomState(seed)  # Its stream never changes, and R's answers are kept by seed.
+    p, true = [30, 45, 61, 90, 149, 160, 240, 400][seed // 2 % 8], random.randint(3, 9)
+    cluster = np.arange(p) % true if random.rand() < 0.5 else np.r_[[*range(true)] * 3, random.randint(0, true, p)][:p]
+    levels = random.uniform(0.4, 0.8, true) if random.rand() < 0.5 else np.full(true, random.uniform(0.45, 0.75))
+    loadings = (levels[cluster] + random.uniform(-0.1, 0.1, p))[:, None] * (cluster[:, None] == np.arange(true))
+    between = random.choice([0, 0, 0.15, 0.3])
+    common = loadings @ (between + (1 - between) * np.eye(true)) @ loadings.T
+    n = p + random.choice([100, 400, 2000])
+    x = random.standard_normal((n, p)) @ np.linalg.cholesky(common + np.diag(1 - common.diagonal())).T
+    if seed % 2 == 0:
+        return np.corrcoef(x.T), n, random.randint(1, true)
+    for first, second in random.choice(p, (2, 2), replace=False):
+        x[:, second] = x[:, first] + 10 ** random.uniform(-1.5, -0.4) * random.standard_normal(n)
+    return np.corrcoef(x.T), n, true + random.randint(-2, 2)
+
+
 seeds = st.integers(0, 2**31)
 
 

@@ -13,6 +13,7 @@ from scipy.linalg import hadamard
 import jaxmv as mv
 from jaxmv._arrays.arrays import constant
 from jaxmv._arrays.linalg import solve
+from jaxmv._arrays.placement import PLACEMENTS
 from tests.support import assert_close, finite_differences, float32, quietly, seeds, simulate, with_holes
 
 X = simulate(80, 6, 2, low=0.6)
@@ -336,8 +337,9 @@ def test_pytorchs_float32_loss_has_its_gradient_behind_a_bottleneck(torch):
 
 @pytest.mark.parametrize("on_host", [True, False])
 @pytest.mark.parametrize(("p", "k"), [(2, 2), (4, 1)])
-def test_the_loss_has_its_gradient_in_broadcast_blocks_and_each_shrinkage(p, k, on_host, torch, monkeypatch):
-    monkeypatch.setattr("jaxmv._arrays.control.TENSORS_ON_HOST", on_host)
+def test_the_loss_has_its_gradient_in_broadcast_blocks_and_each_shrinkage(p, k, on_host, torch, request):
+    if not on_host:
+        request.getfixturevalue("as_on_an_accelerator")
     arguments = [np.stack([X[:40, :p], X[40:, :p]]), X[:40, p:], np.array(0.1), np.array(0.3)]
 
     def loss(x, y, *shrinkage):
@@ -375,7 +377,7 @@ def test_pytorchs_batched_and_repeated_backward_passes_agree(name, torch):
 @pytest.mark.parametrize("name", ["rows", "weights", "batch", "log_prob"])
 def test_pytorchs_backward_pass_is_linear_in_the_rows(name, torch, monkeypatch):
     """The gradient of each piece of a table must not be as large as the table."""
-    monkeypatch.setattr("jaxmv._arrays.control.CHUNK", 2**12)
+    monkeypatch.setitem(PLACEMENTS, ("torch", "cpu"), PLACEMENTS["torch", "cpu"]._replace(piece=2**12))
     fit = mv.efa(torch.tensor(X), 2)
     job = {
         "rows": lambda x: mv.moments(x).covariance,

@@ -77,10 +77,8 @@ def is_cupy(x: object) -> bool:
     return type(x) is not np.ndarray and array_api_compat.is_cupy_array(x)
 
 
-def is_on_accelerator(x: Array) -> bool:
-    if is_jax(x):
-        return jax.default_backend() != "cpu"
-    return x.device.type != "cpu" if is_torch(x) else is_cupy(x)
+def first_array(tree: Any) -> Array:
+    return tree if type(tree) is np.ndarray else next(filter(is_array, jax.tree.leaves(tree)))
 
 
 def is_traced(*trees: Any) -> bool:
@@ -146,10 +144,14 @@ def _small_eye(size: int, dtype: np.dtype) -> np.ndarray:
 def eye(size: int, like: Array) -> Array:
     if type(like) is np.ndarray and size <= 256:
         return _small_eye(size, like.dtype)
+    if is_jax(like) and size <= 128:  # XLA would compile a kernel to make it.
+        return jnp.asarray(np.eye(size, dtype=like.dtype))
     return namespace(like).eye(size, dtype=like.dtype, device=device_of(like))
 
 
 def arange(size: int, like: Array) -> Array:
+    if is_jax(like) and size <= 128:
+        return jnp.asarray(np.arange(size, dtype=jax.dtypes.canonicalize_dtype(int)))
     return namespace(like).arange(size, device=device_of(like))
 
 
@@ -162,6 +164,20 @@ def diagonal(matrix: Array) -> Array:
     if xp is jnp:  # XLA fuses a strided slice with its neighbours, and cannot fuse a gather.
         return jax.lax.slice_in_dim(jax.lax.collapse(matrix, -2), 0, None, matrix.shape[-1] + 1, axis=-1)
     return matrix.diagonal(0, -2, -1) if xp is NUMPY else xp.linalg.diagonal(matrix)
+
+
+def plus_diagonal(matrix: Array, values: Array) -> Array:
+    if type(matrix) is np.ndarray and matrix.shape[-1] > 256:  # A pass less, and no identity of that size.
+        result, index = matrix.copy(), np.arange(matrix.shape[-1])
+        result[..., index, index] += values
+        return result
+    return matrix + eye(matrix.shape[-1], matrix) * values[..., None, :]
+
+
+def take(x: Array, index: np.ndarray, axis: int) -> Array:
+    """Entries at fixed, valid positions. JAX would compile a test of them."""
+    xp = namespace(x)
+    return xp.take(x, constant(index, x), axis=axis, **({"mode": "clip"} if xp is jnp else {}))
 
 
 def outer(a: Array, b: Array) -> Array:
@@ -182,9 +198,11 @@ def column_sums(x: Array) -> Array:
 
 def column_products(a: Array, b: Array) -> Array:
     """The sums of a∘b down the columns, as a row. NumPy then makes no array of their size."""
-    if type(a) is np.ndarray and a.size > 512:
-        return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
-    return column_sums(a * b)
+    if type(a) is not np.ndarray:
+        return namespace(a).sum(a * b, axis=-2, keepdims=True) if a.shape[-2] <= 32 else column_sums(a * b)
+    if a.size <= 512 and a.dtype.kind == "f":
+        return np.vecdot(a, b, axis=-2, keepdims=True)  # type: ignore[call-overload]
+    return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
 
 
 def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
@@ -205,6 +223,13 @@ def at_least(x: Array, bound: Any) -> Array:
 
 def at_most(x: Array, bound: Any) -> Array:
     return x.clamp(max=bound) if is_torch(x) else namespace(x).minimum(x, bound)
+
+
+def clipped(x: Array, limit: float) -> Array:
+    """Within ±``limit``."""
+    if type(x) is np.ndarray:
+        return np.minimum(np.maximum(x, -limit), limit)
+    return x.clamp(-limit, limit) if is_torch(x) else at_most(at_least(x, -limit), limit)
 
 
 def symmetric(matrix: Array) -> Array:

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import Array, is_array, is_jax, is_torch, largest, namespace, total
-from .control import first_array, keeping_its_rule
+from .arrays import Array, first_array, is_array, is_jax, is_torch, largest, namespace, total
+from .control import keeping_its_rule
+from .kernels import full_precision
 
 T = TypeVar("T")
 Step = Callable[[Any, Any], Any]
@@ -64,12 +65,6 @@ def change(x: Array) -> Array:
     return x - (x.real if _is_complex(x) else stop_gradient(x))
 
 
-def value_and_gradient(function: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """By JAX's autodiff, for a function with one value for each member of a batch."""
-    value, pull_back = jax.vjp(function, x)
-    return value, pull_back(jnp.ones_like(value))[0]
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _implicit_jax(make_step: Callable[[Any, Any], Step], solution: T, inputs: Any) -> T:
     return solution
@@ -78,7 +73,7 @@ def _implicit_jax(make_step: Callable[[Any, Any], Step], solution: T, inputs: An
 @_implicit_jax.defjvp
 def _implicit_jvp(make_step: Callable[[Any, Any], Step], primals: tuple[T, Any], tangents: tuple[T, Any]) -> Any:
     solution, inputs = primals
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         step = make_step(*stop_gradient(primals))
         solution = keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
         pushed = jax.jvp(partial(step, solution), (inputs,), (tangents[1],))[1]
@@ -140,7 +135,7 @@ def _with_gradient_jax(function: Stated, *matrices: Array) -> Array:
 
 @_with_gradient_jax.defjvp
 def _with_gradient_jvp(function: Stated, primals: Any, tangents: Any) -> Any:
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         value, gradients = function(*primals)
         return value, sum(total(g * t) for g, t in zip(gradients(), tangents, strict=True))
 
@@ -167,7 +162,7 @@ def _gram_jax(product: Linear, z: Array) -> Array:
 
 @_gram_jax.defjvp
 def _gram_jvp(product: Linear, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    with jax.default_matmul_precision("highest"):
+    with full_precision():
         half = primals[0].mT @ tangents[0]
         return product(primals[0]), half + half.mT
 

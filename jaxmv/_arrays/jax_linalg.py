@@ -13,10 +13,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import jax.scipy.linalg
+import numpy as np
 from jax.custom_batching import custom_vmap
 
 from .arrays import Array, symmetric
 from .control import keeping_its_rule
+from .kernels import full_precision
 
 _UNSPLIT = 100_000  # Operations; jaxlib splits a batch from twice this.
 
@@ -29,11 +31,16 @@ def _in_pieces(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
         batch = jnp.broadcast_shapes(*(a.shape[:-2] for a in arrays))
         arrays = tuple(jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in arrays)
         width = max(1, _UNSPLIT // (cost * max(1, *(a.shape[-2] * a.shape[-1] * a.shape[-2] for a in arrays))))
-        if math.prod(batch) <= width or jax.default_backend() != "cpu":
-            return function(*arrays)
-        flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
-        result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
-        return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
+
+        def on_cpu(*arrays: Array) -> Any:
+            flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
+            result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
+            return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
+
+        with full_precision():
+            if math.prod(batch) <= width:
+                return function(*arrays)
+            return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=function)
 
     @pieces.def_vmap
     def mapped(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
@@ -52,7 +59,7 @@ def _differentiable(function: Callable[..., Array], tangent: Callable[..., Array
     @wrapped.defjvp
     def rule(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
         result = shielded(*primals)
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return result, tangent(result, *primals, *tangents)
 
     shielded = keeping_its_rule(wrapped)
@@ -61,6 +68,21 @@ def _differentiable(function: Callable[..., Array], tangent: Callable[..., Array
 
 def _identity(matrix: Array) -> Array:
     return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
+
+
+def inverse_by_sweeps(matrix: Array) -> Array:
+    """Gauss–Jordan elimination without pivoting: one looped kernel, where LAPACK's wrappers compile six."""
+    identity = jnp.asarray(np.eye(matrix.shape[-1], dtype=bool))
+
+    def line(a: Array, k: Array, axis: int) -> Array:
+        return jax.lax.dynamic_slice_in_dim(a, k, 1, a.ndim + axis, allow_negative_indices=False)
+
+    def sweep(k: Array, a: Array) -> Array:
+        in_row, in_column = line(identity, k, -1), line(identity, k, -2)
+        down, across = jnp.where(in_row, -1, line(a, k, -1)), jnp.where(in_column, 1, line(a, k, -2))
+        return jnp.where(in_row | in_column, 0, a) - down * across / line(line(a, k, -1), k, -2)
+
+    return jax.lax.fori_loop(0, matrix.shape[-1], sweep, matrix)
 
 
 def _cholesky_tangent(factor: Array, matrix: Array, change: Array) -> Array:

@@ -72,6 +72,9 @@ def solve(matrix: Array, b: Array) -> Array:
     if is_torch(matrix):
         matrix, b = matrix[None], b[None]  # PyTorch would read a b with one axis fewer as a batch of vectors.
         return _blank(*xp.linalg.solve_ex(matrix, b[(None,) * (matrix.ndim - b.ndim)]))[0]
+    if xp is not NUMPY:  # CuPy does not broadcast.
+        batch = np.broadcast_shapes(matrix.shape[:-2], b.shape[:-2])
+        matrix, b = (xp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in (matrix, b))
     return _memberwise(xp.linalg.solve, matrix, b)
 
 
@@ -119,9 +122,16 @@ def solve_definite(matrix: Array, b: Array) -> Array:
     return solve(matrix, b) + 0 * cholesky(matrix)[..., -1:, -1:]
 
 
-def solve_symmetric(matrix: Array, b: Array) -> Array:
-    """``matrix⁻¹ b`` for many small matrices that should be positive definite, by each library's quickest way."""
-    return jax_linalg.solve_definite(matrix, b) if namespace(matrix) is jnp else inverse(matrix) @ b
+def solve_small(matrix: Array, b: Array) -> Array:
+    """``matrix⁻¹ b`` for small matrices that should be positive definite, by each library's quickest way.
+
+    It is for iterations whose result is checked: a bad matrix gives any result. Not differentiable.
+    """
+    if _is_one_small(matrix) and matrix.ndim == b.ndim == 2:
+        return _lapack().dgesv(matrix, eye(len(matrix), matrix))[2] @ b
+    if is_torch(matrix):
+        return namespace(matrix).linalg.inv_ex(matrix)[0] @ b
+    return (jax_linalg.inverse_by_sweeps if namespace(matrix) is jnp else inverse)(matrix) @ b
 
 
 def general_log_det(matrix: Array) -> Array:

@@ -1,20 +1,22 @@
 """Unrotated loadings by each method, differentiable in the analysed matrix."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._arrays.control import over_members
-from .._arrays.derivatives import change, implicit, stop_gradient
+from .._arrays.derivatives import implicit, stop_gradient
 from .._arrays.linalg import cholesky, inverse, log_det
+from .._arrays.members import over_members
 from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Given, Plan, is_dense, resolved
+from .profiled import RUNAWAY, Given, Plan, is_dense
+from .search import search
 from .sensitivity import Conditions, newton_step
-from .starts import best_minimum
-from .survey import n_starts
+from .starts import all_predictors, best_single_predictor, n_starts
+
+_PRECISE_UP_TO = 60  # Variables. With more, each further digit costs products with the matrix.
 
 
 class Method(NamedTuple):
@@ -54,41 +56,35 @@ def unexplained_variances(operator: Operator) -> Array:
     return 1 / diagonal(inverse(correlation + ridge * as_float(singular, frozen)[..., None, None] * eye(p, frozen)))
 
 
-def _solve(method: Method, plan: Plan, searched: bool, given: Given, limits: tuple[Any, Any]) -> tuple[Array, ...]:
-    found = best_minimum(plan, method.bounded, searched, given, limits)
-    xp, leading = namespace(found.x), found.warm
-    values, vectors = (xp.flip(a[:, -plan.m :, ...], axis=1) for a in (leading.values, leading.vectors))
-    factors = vectors * xp.sqrt(xp.where(values > leading.noise[:, None], values, 0.0))[..., None]
-    converged = found.converged & resolved(plan, found, factors, given.variances, limits[0])
-    return factors, found.x, found.at_bound, converged, found.n_iter, found.value
-
-
 def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
     """The analysed matrix is finite, with a mean variance of one; for ML it is a correlation matrix."""
-    method, frozen = METHODS[name], stop_gradient(operator)
-    objective, variances, dense = method.objective, frozen.diagonal, is_dense(frozen, m)
+    method, frozen, limits = METHODS[name], stop_gradient(operator), stop_gradient(limits)
+    objective, variances = method.objective, frozen.diagonal
     xp, p = namespace(variances), variances.shape[-1]
-    floor, least = (share * variances for share in stop_gradient(limits).bounds(variances))
-    loadings, guess = None, variances
+    trusted = start is not None and start.heywood is not None
+    plan = Plan(objective, m, is_dense(frozen, m), method.iterated, method.bounded, trusted)
+
+    floor, least = (share * variances for share in limits.bounds(variances))
     if start is not None:
-        loadings, floor = xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT, start.floors(floor, least)
-        guess = xp.maximum(start.uniquenesses, floor) if method.bounded else start.uniquenesses
+        floor = start.floors(floor, least)
+    if not method.bounded:
+        floor = least = -RUNAWAY * variances
+    guess, loadings = variances * (1.0 if objective is Likelihood else 0.5), None
     if not method.iterated:
         fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
         guess = stop_gradient(fixed)
-    if method.bounded:
-        guess, lower, least = (objective.variables(a) for a in (guess, floor, least))
-    else:
-        lower = least = -RUNAWAY * variances
-    searched = method.bounded and (start is None or start.heywood is None)
-    plan = Plan(objective, m, dense, method.iterated)
-    k, x, at_bound, converged, n_iter, value = over_members(
-        partial(_solve, method, plan, searched),
-        variances.shape[:-1],
-        Given(frozen, guess, lower, least, loadings, variances, objective.unit(variances), frozen.rounding[..., None]),
-        stop_gradient(limits).stopping(variances, 1e-10 if dense else 1e-7),
-        max(4 * m * p * p if dense else 64 * m * p, searched * 4 * n_starts(p) * m * p),
-    )
+    elif start is not None:  # Such as a failed fit in a scan, a start can hold NaN.
+        guess = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, guess)
+        loadings = xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT
+    elif not method.bounded and isinstance(frozen, Dense):
+        guess = all_predictors(frozen.matrix) if plan.dense else best_single_predictor(frozen.matrix)
+
+    stopping = limits.stopping(variances, 1e-10 if p <= _PRECISE_UP_TO else 1e-7)
+    size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
+    given = Given(frozen, guess, loadings, floor, least)
+    found = over_members(partial(search, plan), variances.shape[:-1], given, stopping, size)
+    x, at_bound, converged, n_iter = objective.variables(found.uniquenesses), *found[2:]
+    k = found.loadings * objective.scale_and_shift(x)[0][..., None, :]
 
     if not method.iterated:
         conditions = Conditions(operator, at_bound, fixed)
@@ -107,5 +103,4 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     if objective is Likelihood and stop_gradient(x).dtype == x.dtype:
         gram = k @ k.mT
         deviance = xp.sum(x + xp.exp(-x), axis=-1) + log_det(gram + eye(m, gram)) - xp.sum(diagonal(gram), axis=-1)
-        deviance = value + p + change(deviance)  # The optimiser's own value has less cancellation in float32.
     return Extracted(loadings, objective.uniquenesses(x), at_bound, converged, n_iter, deviance)

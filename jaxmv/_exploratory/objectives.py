@@ -10,21 +10,17 @@ from typing import Any, NamedTuple
 from .._arrays.arrays import Array, at_least, namespace
 from .._moments.operators import Wide
 
-CLEAR_GAP = 0.3
-"""Relative. On 1,250 hard problems, one start missed the best optimum in a third of those whose gap at the first guess
-was under 0.1. From this gap up, every miss had a leverage of over a half."""
-
 
 class Spectrum(NamedTuple):
-    """Rising eigenvalues of B, with the squares of their vectors as rows: all p of them, or the leading few."""
+    """Rising eigenvalues of B, with their vectors as rows: all p of them, or the leading few."""
 
     values: Array
-    squares: Array
+    vectors: Array
     kept: Array
 
     @property
     def complete(self) -> bool:
-        return self.squares.shape[-2] == self.squares.shape[-1]
+        return self.vectors.shape[-2] == self.vectors.shape[-1]
 
     def kept_sum(self, terms: Array) -> Array:
         xp = namespace(terms)
@@ -34,7 +30,7 @@ class Spectrum(NamedTuple):
         """The closed form of the gradient of either objective, given the diagonal of B."""
         xp = namespace(diagonal)
         part = xp.where(self.kept != self.complete, self.values, 0.0)
-        part = (part[..., None, :] @ self.squares)[..., 0, :]
+        part = xp.sum(part[..., None] * self.vectors * self.vectors, axis=-2)
         return -part if self.complete else part - diagonal
 
 
@@ -66,10 +62,14 @@ class Likelihood:
         return namespace(variances).ones_like(variances)
 
     @staticmethod
-    def moved(spectrum: Spectrum, step: Array) -> Array:
-        """The eigenvalues after a step in x, as Rayleigh quotients with the vectors held still."""
-        stretch = 1 + (spectrum.squares @ namespace(step).expm1(step)[..., None])[..., 0]
-        return (spectrum.values + 1) / stretch - 1
+    def weighted(rows: Array, uniquenesses: Array) -> Array:
+        """Rows times W = diag(d)²."""
+        return rows / uniquenesses
+
+    @staticmethod
+    def weighted_uniquenesses(rows: Array, uniquenesses: Array) -> Array:
+        """Rows times W Ψ."""
+        return rows
 
     @staticmethod
     def diagonal(x: Array, variances: Array) -> Array:
@@ -124,8 +124,12 @@ class LeastSquares:
         return namespace(values).ones_like(values)
 
     @staticmethod
-    def moved(spectrum: Spectrum, step: Array) -> Array:
-        return spectrum.values - (spectrum.squares @ step[..., None])[..., 0]
+    def weighted(rows: Array, uniquenesses: Array) -> Array:
+        return rows
+
+    @staticmethod
+    def weighted_uniquenesses(rows: Array, uniquenesses: Array) -> Array:
+        return rows * uniquenesses
 
     @staticmethod
     def diagonal(x: Array, variances: Array) -> Array:
@@ -158,11 +162,6 @@ def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) ->
     return matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]
 
 
-def stands_clear(last: Array, following: Array, shift: Array, gap: Any = CLEAR_GAP) -> Array:
-    """Whether the last kept eigenvalue of B is so far above the next that no other choice of factors competes."""
-    return last - following >= gap * (following + namespace(shift).sum(shift, axis=-1) / shift.shape[-1])
-
-
 def product_of(objective: Objective, operator: Any, x: Array) -> Any:
     """The map from rows v to v B."""
     scale, shift = (a[..., None, :] for a in objective.scale_and_shift(x))
@@ -170,12 +169,13 @@ def product_of(objective: Objective, operator: Any, x: Array) -> Any:
     return lambda rows: (scaled.times(rows) if scaled else operator.times(rows * scale) * scale) - rows * shift
 
 
-def hessian(objective: Objective, values: Array, vectors: Array, kept: Array, m: int, gap: Array) -> Array:
+def hessian(objective: Objective, spectrum: Spectrum, m: int, gap: Array) -> Array:
     """From all eigenpairs (vectors as rows), in a form without cancellation. No two are closer than ``gap``.
 
     With w the weights and P the projector on the dropped vectors, H = (Σ_j w_j ω_j ω_j') ∘ P
     − Σ_l Σ_j λ_j (w_l + w_j) / (λ_l − λ_j) (ω_l ∘ ω_j)(ω_l ∘ ω_j)', for kept l and dropped j.
     """
+    values, vectors, kept = spectrum
     xp, p = namespace(values), values.shape[-1]
     weights, dropped = objective.weight(values), xp.where(kept[..., None], 0.0, vectors)
     gaps = xp.maximum(values[..., p - m :, None] - values[..., None, :], gap[..., None, None])

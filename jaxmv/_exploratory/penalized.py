@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from .._arrays.arrays import Array, constant, epsilon, skew, total
-from .._arrays.control import each_member, over_batch
 from .._arrays.derivatives import Step, implicit, linear_map, stop_gradient
 from .._arrays.functions import UserFunction
+from .._arrays.members import over_batch, over_members
 from .._model.estimator import Limits, Start
 from .._model.model import FactorModel, bare_model
 from .._model.woodbury import LowRank
@@ -20,9 +20,10 @@ from .._moments.operators import Operator
 from .._rotation.arrangement import harmless_arrangement
 from .._rotation.criteria import Varimax
 from .._rotation.transform import Settings, find_rotation, generic_rotations
-from .._solvers.bounded import Point, Problem, minimize
+from .._solvers.bounds import Bounds, judge
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.directions import capped
+from .._solvers.minimize import Point, Problem, minimize
 from .extraction import Extracted
 
 _CANDIDATES = 64
@@ -86,28 +87,26 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     weighted = loadings / start.uniquenesses[:, None]
     given = _Given(operator, frame, ~pinned * weighted / jnp.sqrt(1 + jnp.sum(weighted * loadings, axis=0)))
 
-    def evaluate(_: None, x: Array, warm: None, accuracy: Array) -> Point:
+    def evaluate(_: None, x: Array, bounds: Bounds, memory: None) -> Point:
         theta = x.reshape(p, m + 1)
         value, gradient = jax.value_and_grad(_objective)(theta, given, penalty)
         sizes = operator.rounding * (2 + jnp.exp(-theta[:, -1:]))
-        noise, slack = (
-            16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value)),
-            jnp.broadcast_to(128 * sizes, theta.shape),
-        )
-        return Point(
-            value[None], noise[None], gradient.reshape(1, -1), slack.reshape(1, -1), jnp.ones_like(x), None, None
-        )
+        noise = 16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value))
+        rounding = jnp.broadcast_to(128 * sizes, theta.shape).ravel()
+        verdict = judge(x, gradient.ravel(), limits.tol / 16, rounding, bounds)
+        return Point(value, noise, verdict.stationary, verdict.bounds, (gradient, verdict.free.reshape(p, m + 1)))
 
-    def direction(_: None, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
-        theta, free, gradient = (a.reshape(p, m + 1) for a in (x, free, point.gradient))
+    def direction(_: None, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
+        gradient, free = point.local
         tolerance = jnp.clip(jnp.max(jnp.abs(free * gradient)), 1e-4, 0.03)
-        step = _solve_hessian(theta, given, penalty, free, tolerance, -gradient)
-        return capped(step.reshape(1, -1), jnp.tile(jnp.array([0.3] * m + [1.5], x.dtype), p)), None
+        step = _solve_hessian(x.reshape(p, m + 1), given, penalty, free, tolerance, -gradient)
+        return capped(step.ravel(), jnp.tile(jnp.array([0.3] * m + [1.5], x.dtype), p)), None
 
-    theta = jnp.concat([loadings, jnp.log(start.uniquenesses)[:, None]], axis=-1).reshape(1, -1)
-    lower = jnp.concat([jnp.full_like(loadings, -jnp.inf), jnp.log(floor)[:, None]], axis=-1).reshape(1, -1)
-    found = minimize(Problem(evaluate, direction), None, theta, lower, None, None, *limits)
-    theta, held = (a.reshape(p, m + 1) for a in (found.x, found.at_bound))
+    theta = jnp.concat([loadings, jnp.log(start.uniquenesses)[:, None]], axis=-1).ravel()
+    lower = jnp.concat([jnp.full_like(loadings, -jnp.inf), jnp.log(floor)[:, None]], axis=-1).ravel()
+    problem = Problem(evaluate, direction, lambda x, step, bounds: bounds.move(x, step))
+    found = minimize(problem, None, theta, Bounds.at(lower), None, limits.max_iter)
+    theta, held = (a.reshape(p, m + 1) for a in (found.x, found.state.reached))
     if start.heywood is None:
         loadings, uniquenesses = _split(theta)
 
@@ -117,7 +116,12 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
 
         order = harmless_arrangement(loadings * frame.unit[:, None], harmless)
         theta = theta.at[:, :m].set(jnp.where(pinned, loadings @ order, loadings))
-    return theta, held, found.converged[0], found.n_iter[0], pinned, given.gauge
+    return theta, held, found.converged, found.n_iter, pinned, given.gauge
+
+
+def _search_each(data: Any, shared: Any) -> tuple[Array, ...]:
+    """A user's function sees one model at a time."""
+    return over_batch(_search, data[3].ndim - 1)(data, shared)
 
 
 def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> Step:
@@ -142,7 +146,7 @@ def penalized(
 ) -> tuple[Extracted, Array, Array]:
     """The minimum from an unpenalised ``start``; the penalty there; and whether it depends on the orientation."""
     data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
-    theta, held, converged, n_iter, pinned, gauge = each_member(_search, floor.ndim - 1)(data, shared)
+    theta, held, converged, n_iter, pinned, gauge = over_members(_search_each, floor.shape[:-1], data, shared, 0)
     loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
     value = over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
         (frame, loadings, uniquenesses), penalty

@@ -1,7 +1,7 @@
-"""The minimum of a profiled objective over the uniquenesses, for a flat batch.
+"""The minimum of a profiled objective over the uniquenesses, by the safeguarded optimiser.
 
-Up to a few dozen variables: every eigenpair, and Newton's method. Beyond: a warm leading subspace, and L-BFGS
-from the diagonal of the expected Hessian, which needs only products with the matrix and so serves wide data too.
+There are two routes. For few variables: every eigenpair, and Newton's method. For many: a warm leading subspace, and
+L-BFGS from the diagonal of the expected Hessian, which needs only products with the matrix and so serves wide data.
 """
 
 from functools import cache, partial
@@ -23,12 +23,13 @@ from .._arrays.arrays import (
     namespace,
     total,
 )
-from .._arrays.control import perhaps, when
-from .._arrays.derivatives import value_and_gradient
+from .._arrays.control import when
 from .._arrays.linalg import eigh
+from .._model.estimator import Stopping
 from .._moments.operators import Dense, Operator
-from .._solvers.bounded import Minimum, Point, Problem, minimize, tolerated_error
+from .._solvers.bounds import Bounds, Verdict, judge
 from .._solvers.directions import Secants, capped, newton, quasi_newton
+from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .._solvers.subspace import GUARDS, generic_basis, refine
 from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
 
@@ -38,60 +39,72 @@ RUNAWAY = 20.0
 _NOISE_LIMIT = (3e-5, 3e-2)  # In float64 and float32: the error in an eigenvalue at which floors stop dropping.
 _TIE = 0.03  # Eigenvalues this close, as a share, need not be told apart.
 _FAINT = 0.01  # A weaker factor turns as x moves, so its leverage would make steps far too long.
+_SOFTEST = 0.05  # A uniqueness with less curvature is hardly identified, and is not pursued to the tolerance.
 _DENSE_UP_TO = 60
-_VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
+_DENSE_ON_JAX_UP_TO = 128  # The subspace route is twice the program to compile.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
+_VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 
 
 class Plan(NamedTuple):
+    """What shapes the computation."""
+
     objective: Objective
     m: int
-    dense: bool
-    iterated: bool  # Otherwise x stays as given, and only its eigenpairs are wanted.
+    dense: bool  # Whether every eigenpair is found.
+    iterated: bool  # Otherwise the uniquenesses stay as given, and only their eigenpairs are wanted.
+    bounded: bool
+    trusted: bool  # Whether the start is only to be followed.
 
 
 class Given(NamedTuple):
     operator: Operator
-    x: Array
-    lower: Array
-    least: Array  # How far the bound may drop.
-    loadings: Array | None  # To start the subspace from, as rows.
-    variances: Array
-    unit: Array
-    rounding: Array  # The operator's, as a column.
+    uniquenesses: Array  # To start from.
+    loadings: Array | None  # Rows that span them, to start from.
+    floor: Array
+    least: Array  # How far the floor may drop.
 
 
-class Leading(NamedTuple):
+class Found(NamedTuple):
+    loadings: Array  # As rows, the strongest first.
+    uniquenesses: Array
+    on_floor: Array
+    converged: Array
+    n_iter: Array
+
+
+class _Leading(NamedTuple):
     """The last eigenpairs of B, and the d that they belong to."""
 
     values: Array
     vectors: Array
     scale: Array
     noise: Array  # In an eigenvalue.
-    stalled: Array  # Whether they were too rough to take a step from.
+    stalled: Array | None  # Whether they were too rough to take a step from.
+
+
+class _State(NamedTuple):
+    leading: _Leading
+    bounds: Bounds
+
+
+class _Local(NamedTuple):
+    gradient: Array
+    free: Array
+    spectrum: Spectrum
+    unexplained: Array  # One minus each variable's leverage.
+
+
+class _Memory(NamedTuple):
+    secants: Secants
+    slope: Array  # The largest entry of the last accepted gradient, which sets how well eigenvectors must be known.
 
 
 def is_dense(operator: Operator, m: int) -> bool:
     p = operator.diagonal.shape[-1]
     crowded = p <= m + GUARDS or (4 * m > p and m * p**3 < _DENSE_BUDGET)
-    return isinstance(operator, Dense) and (p <= _DENSE_UP_TO or crowded)
-
-
-def _point(plan: Plan, given: Given, x: Array, spectrum: Spectrum, leading: Leading, curvature: Any) -> Point:
-    xp, objective, variances = namespace(x), plan.objective, given.variances
-    diagonal = objective.diagonal(x, variances)
-    if is_jax(x):  # With the eigenvectors held still: the envelope theorem makes that the true gradient.
-
-        def profile(y: Array) -> Array:
-            moved = spectrum._replace(values=objective.moved(spectrum, y - x))
-            return objective.value(y, objective.diagonal(y, variances), moved)
-
-        value, gradient = value_and_gradient(profile, x)
-    else:
-        value, gradient = objective.value(x, diagonal, spectrum), spectrum.gradient(diagonal)
-    slack = (64 * given.rounding) * (objective.weight(diagonal) + 2) + leading.noise[:, None] / 256
-    noise = 0.125 * xp.sum(slack, axis=-1) + leading.noise * xp.sqrt(xp.abs(value) + 1)
-    return Point(value, noise, gradient if plan.iterated else 0 * x, slack, given.unit, curvature, leading)
+    most = _DENSE_ON_JAX_UP_TO if is_jax(operator.diagonal) else _DENSE_UP_TO
+    return isinstance(operator, Dense) and (p <= most or crowded)
 
 
 @cache
@@ -100,34 +113,67 @@ def _last(size: int, count: int) -> np.ndarray:
 
 
 def _kept(values: Array, m: int, noise: Array) -> Array:
-    return (values > noise[:, None]) & constant(_last(values.shape[-1], m), values)
+    return (values > noise[..., None]) & constant(_last(values.shape[-1], m), values)
 
 
-def _evaluate_dense(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array) -> Point:
-    values, vectors = eigh(matrix_of(plan.objective, given.operator.matrix, x, eye(x.shape[-1], x)))  # type: ignore[union-attr]
-    vectors, noise = vectors.mT, 16 * epsilon(x) * at_least(values[:, -1], 1.0)
-    kept, first = _kept(values, plan.m, noise), x.shape[-1] - warm.values.shape[-1]
-    leading = Leading(values[:, first:], vectors[:, first:, :], warm.scale, noise, warm.stalled)
-    return _point(plan, given, x, Spectrum(values, vectors * vectors, kept), leading, (values, vectors, kept))
+def _unexplained(kept: Array, vectors: Array) -> Array:
+    return 1 - namespace(kept).sum(as_float(kept, vectors)[..., None] * vectors * vectors, axis=-2)
 
 
-def _newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
-    curvature = hessian(plan.objective, *point.curvature, plan.m, point.warm.noise)  # type: ignore[call-arg]
-    return capped(newton(curvature, point.gradient, free), plan.objective.longest_step * point.unit), None
+def _lowered(plan: Plan, given: Given, leading: _Leading, gradient: Array, lower: Array, held: Array) -> Array:
+    """New bounds: a floor drops tenfold where the fit still improves steeply on it, as far as rounding allows."""
+    xp, objective = namespace(lower), plan.objective
+    unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors)
+    steep = held & objective.steep(gradient, unexplained, lower, leading.values[..., -plan.m - 1, None])
+    room = at_most(_NOISE_LIMIT[epsilon(lower) > 1e-10] / leading.noise[..., None], 10.0)
+    dropped = xp.maximum(objective.lowered(lower, room), objective.variables(given.least))
+    return xp.where(steep & (room > 1.5), xp.minimum(dropped, lower), lower)
 
 
-def _unexplained(kept: Array, squares: Array) -> Array:
-    return 1 - (as_float(kept, squares)[:, None, :] @ squares)[:, 0, :]
+def _point(
+    plan: Plan, tol: Any, given: Given, x: Array, spectrum: Spectrum, unexplained: Array, state: _State
+) -> Point:
+    xp, objective, leading = namespace(x), plan.objective, state.leading
+    variances = given.operator.diagonal
+    diagonal = objective.diagonal(x, variances)
+    value = objective.value(x, diagonal, spectrum)
+    gradient = spectrum.gradient(diagonal) if plan.iterated else xp.zeros_like(x)
+
+    rounding = 64 * given.operator.rounding[..., None] * (objective.weight(diagonal) + 2)
+    rounding = rounding + leading.noise[..., None] / 256
+    noise = 0.125 * xp.sum(rounding, axis=-1) + leading.noise * xp.sqrt(xp.abs(value) + 1)
+    stiffness = at_least(unexplained**2, _SOFTEST)  # The diagonal of the expected Hessian.
+    tolerance = tol / 4 * objective.unit(variances) * stiffness
+    relax = partial(_lowered, plan, given, leading, gradient, state.bounds.lower) if plan.bounded else None
+    verdict: Verdict = judge(x, gradient, tolerance, rounding, state.bounds, relax)
+    local = _Local(gradient, verdict.free, spectrum, unexplained)
+    return Point(value, noise, verdict.stationary, _State(leading, verdict.bounds), local)
 
 
-def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: Leading, bottom: Array) -> Array | None:
+def _evaluate_dense(plan: Plan, tol: Any, given: Given, x: Array, state: _State, memory: None) -> Point:
+    matrix = given.operator.matrix  # type: ignore[union-attr]
+    values, vectors = eigh(matrix_of(plan.objective, matrix, x, eye(x.shape[-1], x)))
+    noise = 16 * epsilon(x) * at_least(values[..., -1], 1.0)
+    spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, noise))
+    state = state._replace(leading=state.leading._replace(values=values, vectors=spectrum.vectors, noise=noise))
+    return _point(plan, tol, given, x, spectrum, _unexplained(spectrum.kept, spectrum.vectors), state)
+
+
+def _newton(plan: Plan, given: Given, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
+    objective, local = plan.objective, point.local
+    if not plan.iterated:
+        return local.gradient, None
+    curvature = hessian(objective, local.spectrum, plan.m, point.state.leading.noise)
+    longest = objective.longest_step * objective.unit(given.operator.diagonal)
+    return capped(newton(curvature, local.gradient, local.free), longest), None
+
+
+def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: _Leading, bottom: Array) -> Array | None:
     """Of B. It takes a pass over the matrix, which only a close fit repays; the others get infinity."""
     if not isinstance(operator, Dense):
         return None
     # Only after a stall: a spare factor of an exact fit, if refined early, takes a variable's error for its own.
-    close = warm.stalled & (x.shape[-1] * warm.values[:, 0] ** 2 < 4 * bottom**2)
-    if not perhaps(close):
-        return None
+    close = warm.stalled & (x.shape[-1] * warm.values[..., 0] ** 2 < 4 * bottom**2)
     return when(
         close,
         lambda: total(matrix_of(objective, operator.matrix, x, eye(x.shape[-1], x)) ** 2),
@@ -135,89 +181,101 @@ def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: Lead
     )
 
 
-def _evaluate_subspace(plan: Plan, given: Given, x: Array, warm: Leading, slope: Array, *, tol: Any) -> Point:
-    xp, operator, accuracy = namespace(x), given.operator, at_least(0.1 * slope, tol)
-    scale, shift = plan.objective.scale_and_shift(x)
-    stretch = (scale / warm.scale)[:, None, :]  # The loadings stay, as the uniquenesses move.
-    times, bottom = product_of(plan.objective, operator, x), -xp.max(shift, axis=-1)
-    squared_norm = _squared_norm(plan.objective, operator, x, warm, bottom)
-    values, vectors, error, value_error, gain = refine(
-        times, warm.vectors * stretch, plan.m, bottom, given.rounding[:, 0], accuracy, squared_norm
+def _evaluate_subspace(plan: Plan, tol: Any, given: Given, x: Array, state: _State, memory: _Memory) -> Point:
+    xp, objective, operator, warm = namespace(x), plan.objective, given.operator, state.leading
+    scale, shift = objective.scale_and_shift(x)
+    bottom = -xp.max(shift, axis=-1)
+    refined = refine(
+        product_of(objective, operator, x),
+        warm.vectors * (scale / warm.scale)[..., None, :],  # The loadings stay, as the uniquenesses move.
+        plan.m,
+        bottom,
+        operator.rounding,
+        at_least(0.1 * memory.slope, tol),
+        _squared_norm(objective, operator, x, warm, bottom),
     )
-    noise = 16 * given.rounding[:, 0] * at_least(values[:, -1], 1.0)
-    first = values.shape[-1] - plan.m
-    spectrum = Spectrum(values[:, first:], vectors[:, first:, :] ** 2, values[:, first:] > noise[:, None])
-    firm = spectrum.values > _FAINT * xp.vecdot(spectrum.squares, given.unit[:, None, :])
-    curvature = _unexplained(spectrum.kept & firm, spectrum.squares) ** 2
-    stalled = error > tolerated_error(slope, tol)
-    point = _point(plan, given, x, spectrum, Leading(values, vectors, scale, noise, stalled), curvature)
-    effect = spectrum.kept_sum(value_error[:, first:] * spectrum.values / plan.objective.weight(spectrum.values))
-    # Factors keep the directions that the first step favours. So x waits until it is clear which of them lead.
-    gap = xp.min(values[:, first:], axis=-1) - xp.max(values[:, :first], axis=-1)
-    unranked = largest(gain) > 0.3 * xp.maximum(gap, _TIE * xp.abs(values[:, first]))
-    waiting = unranked & xp.all(x == xp.maximum(given.x, given.lower), axis=-1)
-    if given.loadings is not None:
-        waiting = waiting & xp.all(given.loadings[:, 0, :] == 0, axis=-1)
-    return point._replace(noise=point.noise + effect, error=xp.where(waiting, xp.inf, error))
+    noise = 16 * operator.rounding * at_least(refined.values[..., -1], 1.0)
+    stalled = refined.error > at_least(0.5 * memory.slope, tol)
+    first = refined.values.shape[-1] - plan.m
+    values, vectors = refined.values[..., first:], refined.vectors[..., first:, :]
+    spectrum = Spectrum(values, vectors, values > noise[..., None])
+    firm = values > _FAINT * xp.vecdot(vectors * vectors, objective.unit(operator.diagonal)[..., None, :])
+    state = state._replace(leading=_Leading(refined.values, refined.vectors, scale, noise, stalled))
+    point = _point(plan, tol, given, x, spectrum, _unexplained(spectrum.kept & firm, vectors), state)
+
+    rough = stalled
+    if given.loadings is None:  # Factors keep the directions that the first step favours, so it waits for their order.
+        gap = xp.min(values, axis=-1) - xp.max(refined.values[..., :first], axis=-1)
+        unranked = largest(refined.gain) > 0.3 * xp.maximum(gap, _TIE * xp.abs(values[..., 0]))
+        rough = stalled | unranked & xp.isinf(memory.secants.x[..., 0])
+    effect = spectrum.kept_sum(refined.value_error[..., first:] * values / objective.weight(values))
+    return point._replace(noise=point.noise + effect, stationary=point.stationary & (refined.error <= tol), rough=rough)
 
 
-def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, free: Array, memory: Secants) -> Any:
-    xp, gradient = namespace(x), plan.objective.straightened(point.gradient)
+def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, memory: _Memory, length: Array) -> Any:
+    xp, objective, local = namespace(x), plan.objective, point.local
+    gradient, unit = objective.straightened(local.gradient), objective.unit(given.operator.diagonal)
     # A uniqueness falls with caution if its variable has leverage. Without any, the plain step is exact.
-    caution = at_most(4 * (1 - point.curvature), 0.25) * plan.objective.slope
-    curvature = point.curvature + at_least(gradient, 0.0) * caution + epsilon(x) ** 0.5
-    step, memory = quasi_newton(x, gradient, curvature, free, memory)
-    cap = plan.objective.longest_step * point.unit
-    step, plain = (xp.minimum(xp.maximum(a, -cap), cap) for a in (step, xp.where(free, -gradient / curvature, 0.0)))
-    return xp.where((xp.vecdot(step, point.gradient) < 0)[:, None], step, plain), memory
+    caution = at_most(4 * (1 - local.unexplained**2), 0.25) * objective.slope
+    curvature = local.unexplained**2 + at_least(gradient, 0.0) * caution + epsilon(x) ** 0.5
+    step, secants = quasi_newton(x, gradient, curvature, local.free, memory.secants)
+    cap = objective.longest_step * unit
+    plain = xp.where(local.free, -gradient / curvature, 0.0)
+    step, plain = (xp.minimum(xp.maximum(a, -cap), cap) for a in (step, plain))
+    slope = largest(xp.where(local.free, local.gradient / unit, 0.0))
+    return xp.where((xp.vecdot(step, local.gradient) < 0)[..., None], step, plain), _Memory(secants, slope)
 
 
-def _stay(given: Given, x: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
-    return 0 * x, None
+def _first_subspace(plan: Plan, given: Given, scale: Array) -> Array:
+    xp, (*batch, p) = namespace(scale), scale.shape
+    count = min(plan.m + (GUARDS if p < _VERY_WIDE else GUARDS // 2), p)
+    vectors = xp.broadcast_to(generic_basis(count, p, scale), (*batch, count, p))
+    if given.loadings is None:
+        return vectors
+    guards = count - plan.m
+    known = given.loadings * scale[..., None, :] + epsilon(scale) ** 0.6 * vectors[..., guards:, :]
+    return xp.concat([vectors[..., :guards, :], known], axis=-2)
 
 
-def _relax(plan: Plan, given: Given, point: Point, lower: Array, held: Array) -> Array:
-    xp, leading = namespace(lower), point.warm
-
-    unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors**2)
-    steep = held & plan.objective.steep(point.gradient, unexplained, lower, leading.values[:, -plan.m - 1, None])
-    room = at_most(_NOISE_LIMIT[epsilon(lower) > 1e-10] / leading.noise[:, None], 10.0)
-    steep = steep & (room > 1.5)
-    return xp.where(steep, xp.minimum(xp.maximum(plan.objective.lowered(lower, room), given.least), lower), lower)
-
-
-def solve_profiled(plan: Plan, given: Given, limits: tuple[Any, Any]) -> Minimum:
-    """Minimise from ``given.x``. ``limits`` is (tol, max_iter)."""
-    xp, (members, p) = namespace(given.x), given.x.shape
-    x = xp.maximum(given.x, given.lower)
-    scale = plan.objective.scale_and_shift(x)[0]
-    if plan.dense:
-        vectors = full((members, min(plan.m + 1, p), p), 0.0, x)
-        evaluate, direction, memory = _evaluate_dense, _newton, None
-    else:
-        count = min(plan.m + (GUARDS if p < _VERY_WIDE else GUARDS // 2), p)
-        vectors = xp.broadcast_to(generic_basis(count, p, x), (members, count, p))
-        if given.loadings is not None:
-            first = vectors.shape[1] - plan.m
-            known = given.loadings * scale[:, None, :] + epsilon(x) ** 0.6 * vectors[:, first:, :]
-            vectors = xp.concat([vectors[:, :first, :], known], axis=1)
-        evaluate, direction, memory = partial(_evaluate_subspace, tol=limits[0]), _quasi_newton, Secants.empty(x)  # type: ignore[assignment]
-    warm = Leading(vectors[:, :, 0], vectors, scale, x[:, 0], full((members,), False, x))
-    if not plan.iterated:
-        return minimize(Problem(partial(evaluate, plan), _stay), given, x, given.lower, warm, None, *limits)
-    problem = Problem(partial(evaluate, plan), partial(direction, plan), partial(_relax, plan))
-    return minimize(problem, given, x, given.lower, warm, memory, *limits)
-
-
-def resolved(plan: Plan, found: Minimum, factors: Array, variances: Array, tol: Any) -> Array:
+def _is_resolved(plan: Plan, found: Minimum, loadings: Array, variances: Array, tol: Any) -> Array:
     """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
     be short of the answer when uniquenesses, or raw variances, differ enormously."""
-    xp, leading, smallest = namespace(variances), found.warm, namespace(variances).min(variances, axis=-1)
-    limit = epsilon(variances) ** 0.38 + 10 * tol
-    if plan.objective.slope:  # From the factors themselves: the gradient has the rounding of the largest eigenvalue.
-        excess = (xp.sum(factors * factors, axis=-2) + 1) * plan.objective.uniquenesses(found.x) - variances
-        return xp.max(xp.where(found.at_bound, -excess, xp.abs(excess)), axis=-1) <= limit
-    matched = xp.max(found.slopes / variances, axis=-1) <= limit
+    xp, (leading, bounds) = namespace(variances), found.state
+    uniquenesses = plan.objective.uniquenesses(found.x)
+    excess = (xp.sum(loadings * loadings, axis=-2) + uniquenesses) / variances - 1
+    unmatched = xp.max(xp.where(bounds.reached, -excess, xp.abs(excess)), axis=-1)
+    matched = (unmatched <= epsilon(variances) ** 0.38 + 10 * tol) | (not plan.iterated)
+    if plan.objective.slope:
+        return matched
+    smallest = xp.min(variances, axis=-1)
     if not plan.iterated:
-        smallest = xp.maximum(smallest, leading.values[:, -plan.m])
-    return matched & (leading.noise <= 1e-2 * smallest) & (largest(found.x / variances) < 0.99 * RUNAWAY)
+        smallest = xp.maximum(smallest, leading.values[..., -plan.m])
+    return matched & (leading.noise <= 1e-2 * smallest) & (largest(uniquenesses / variances) < 0.99 * RUNAWAY)
+
+
+def solve_profiled(plan: Plan, given: Given, stopping: Stopping, n_earlier: Array) -> Found:
+    """Minimise from the start that is given, after ``n_earlier`` iterations of other means."""
+    xp, objective, (*batch, p) = namespace(given.floor), plan.objective, given.floor.shape
+    x = objective.variables(xp.maximum(given.uniquenesses, given.floor))
+    scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
+    if plan.dense:
+        evaluate, direction, memory = _evaluate_dense, _newton, None
+        leading = _Leading(x, full((*batch, p, p), 0.0, x), scale, one, None)
+    else:
+        evaluate, direction, memory = _evaluate_subspace, _quasi_newton, _Memory(Secants.empty(x), one)  # type: ignore[assignment]
+        vectors = _first_subspace(plan, given, scale)
+        leading = _Leading(vectors[..., 0], vectors, scale, one, one < 0)
+    problem = Problem(
+        partial(evaluate, plan, stopping.tol),
+        partial(direction, plan),
+        lambda x, step, state: state.bounds.move(x, step),
+    )
+    state = _State(leading, Bounds.at(objective.variables(given.floor)))
+    found = minimize(problem, given, x, state, memory, stopping.max_iter, n_earlier)
+
+    leading, scale = found.state.leading, objective.scale_and_shift(found.x)[0]
+    values, vectors = leading.values[..., -plan.m :], leading.vectors[..., -plan.m :, :]
+    sizes = xp.sqrt(xp.where(values > leading.noise[..., None], values, 0.0))
+    loadings = xp.flip(vectors * sizes[..., None] / scale[..., None, :], axis=-2)
+    converged = found.converged & _is_resolved(plan, found, loadings, given.operator.diagonal, stopping.tol)
+    return Found(loadings, objective.uniquenesses(found.x), found.state.bounds.reached, converged, found.n_iter)

@@ -15,7 +15,7 @@ from .._moments.operators import Operator
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.directions import pseudo_inverse, restricted
 from .._solvers.matrix_functions import reciprocal, root
-from .objectives import hessian, matrix_of, product_of
+from .objectives import Spectrum, hessian, matrix_of, product_of
 from .profiled import Plan
 
 
@@ -34,7 +34,7 @@ def _inverses(plan: Plan, given: Conditions, x: Array, values: Array, kept: Arra
     inverse_gaps = reciprocal(gaps, ~is_kept[..., None, :] & (gaps > noise[..., None, None]))
     if not plan.iterated:
         return vectors, inverse_gaps, None
-    curvature = hessian(plan.objective, spectrum, vectors.mT, is_kept, plan.m, noise)
+    curvature = hessian(plan.objective, Spectrum(spectrum, vectors.mT, is_kept), plan.m, noise)
     return vectors, inverse_gaps, pseudo_inverse(restricted(curvature, given.free))
 
 

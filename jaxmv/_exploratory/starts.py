@@ -1,96 +1,129 @@
-"""Where an extraction starts from, and when it starts again."""
+"""Where an extraction starts, whether another optimum may be lower, and the survey of starts that then decides."""
 
-from functools import partial
-from typing import Any
+from functools import cache
+from typing import NamedTuple
 
-from .._arrays.arrays import Array, at_least, epsilon, eye, namespace
-from .._arrays.control import best_of_starts, for_members, perhaps, select, when
-from .._arrays.linalg import inverse_factor
-from .._moments.operators import Dense, Operator
-from .._solvers.bounded import Minimum, improves
-from .objectives import Likelihood
-from .profiled import Given, Plan, solve_profiled
-from .shortcut import shortcut
-from .survey import SURVEYED_UP_TO, is_lopsided, survey
+import numpy as np
 
-_SHORTCUT_SIZES = range(33, 400)  # Variables. Below, Newton's steps are as cheap; above, the products dominate.
+from .._arrays.arrays import (
+    Array,
+    at_least,
+    column_products,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    namespace,
+    plus_diagonal,
+    total,
+)
+from .._arrays.linalg import eigh, inverse_factor
+from .._solvers.subspace import generic_basis
+from .alternation import Position, explore, ritz_pairs
+from .objectives import Objective, Spectrum, matrix_of
 
+_CLEAR_GAP, _GAP_FOR_ONE_VARIABLE = 0.3, 1.8
+"""Relative, from the weakest factor to the next: enough for a factor of many variables, and for a Heywood case."""
 
-def _first_guess(plan: Plan, operator: Operator, bounded: bool) -> Array:
-    """Uniquenesses, as shares of the variances, to iterate from."""
-    variances = operator.diagonal
-    xp, p = namespace(variances), variances.shape[-1]
-    if not isinstance(operator, Dense):
-        return xp.ones_like(variances) * (1.0 if plan.objective is Likelihood else 0.5)
-    if not plan.dense:  # The best single predictor stands in for all of them, and still finds near duplicates.
-        squares = operator.matrix * operator.matrix / variances[..., None, :]
-        return at_least(1 - xp.max(xp.where(eye(p, squares) > 0, 0.0, squares), axis=-1) / variances, 1e-4)
-    ridge = epsilon(variances) ** 0.7
-    factor = inverse_factor(operator.matrix + eye(p, variances) * (ridge * variances)[..., None])
-    shares = 1 / (xp.sum(factor * factor, axis=-2) * variances)
-    # A variable that correlates with nothing starts at its answer, or it would be given a factor of its own.
-    shares = xp.where(shares < 1, shares * (1 - plan.m / (2 * p) * bounded), 1.0 + 0 * shares)
-    return xp.where(shares > 16 * p * ridge, shares, 0.5)
+_HANDICAP = 3e-5  # By which another start must beat the first, which so settles a fit that is exact in many ways.
+_NEAR_DUPLICATE = 0.3  # A guessed uniqueness under this share of the mean suggests one.
 
 
-def _starting_point(plan: Plan, bounded: bool, searched: bool, given: Given, tol: Any) -> Given:
-    """From the caller's start or a first guess: the shortcut's answer where it has one, and else the survey's."""
-    xp, operator, loadings = namespace(given.x), given.operator, given.loadings
-    objective, m, p = plan.objective, plan.m, given.x.shape[-1]
-    surveyed = searched and p <= SURVEYED_UP_TO
-
-    def guess() -> Array:
-        return objective.variables(_first_guess(plan, operator, bounded) * operator.diagonal)
-
-    x = guess() if loadings is None else when(~xp.all(xp.isfinite(given.x), axis=-1), guess, given.x)
-    floored = xp.maximum(x, given.lower)
-    if not isinstance(operator, Dense):
-        return given._replace(x=floored)
-
-    def explore(part: tuple[Array, ...]) -> tuple[Array, Array]:
-        matrix, x, lower, least = part
-        # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
-        lower = xp.maximum(xp.minimum(x, lower), least)
-        return survey(objective, m, matrix, xp.maximum(x, lower), lower)
-
-    problem = (operator.matrix, x, given.lower, given.least)
-    if p not in _SHORTCUT_SIZES:
-        x, loadings = explore(problem) if surveyed else (floored, loadings)
-        return given._replace(x=x, loadings=loadings)
-    found, useful = shortcut(objective, m, operator.matrix, floored, given.lower, loadings, tol)
-    useful = useful & ~is_lopsided(objective, x, given.variances) if searched else useful
-    if surveyed:
-        x, loadings = for_members(~useful, explore, problem, found)
-    else:
-        x, loadings = select(useful, found, (floored, xp.zeros_like(found[1]) if loadings is None else loadings))
-    return given._replace(x=x, loadings=loadings)
+def best_single_predictor(matrix: Array) -> Array:
+    """The variance that each variable's best predictor leaves: a cheap first guess that notices near duplicates."""
+    xp, variances = namespace(matrix), diagonal(matrix)
+    explained = matrix * matrix / variances[..., None, :]
+    return variances - xp.max(plus_diagonal(explained, -variances), axis=-1)
 
 
-def _from_start(plan: Plan, limits: tuple[Any, Any], given: Given, numbers: Array) -> Minimum:
-    """Start 0 is as given. That favours near duplicates, and start 1 favours no variable."""
-    xp, later = namespace(numbers), (numbers > 0)[:, None]
-    if perhaps(later):
-        loadings = None if given.loadings is None else xp.where(later[..., None], 0.0, given.loadings)
-        given = given._replace(
-            x=xp.where(later, plan.objective.variables(given.variances / 2), given.x), loadings=loadings
-        )
-    return solve_profiled(plan, given, limits)
+def all_predictors(matrix: Array) -> Array:
+    """The variance that all other variables leave of each, or half of it where they determine it."""
+    xp, variances, p = namespace(matrix), diagonal(matrix), matrix.shape[-1]
+    ridge = epsilon(matrix) ** 0.7 * variances
+    factor = inverse_factor(plus_diagonal(matrix, ridge))
+    left = 1 / xp.sum(factor * factor, axis=-2)
+    return xp.where(left > 16 * p * ridge, left, variances / 2)
 
 
-def _misled(plan: Plan, given: Given, found: Minimum) -> Array:
-    """Whether the start favoured near duplicates, or a factor is spent on one or two variables.
+def stands_clear(loadings: Array, uniquenesses: Array, leverage: Array, residuals: Array) -> Array:
+    """Whether the weakest factor explains so much more than is left that no other choice of factors competes.
 
-    Two that share a factor have a leverage of about a half.
+    The comparison is of sums of squared loadings, which unlike the likelihood's eigenvalues do not flatter the
+    factors that were chosen. One that rests on a few variables, of high leverage, must lead by more.
     """
-    xp, leading = namespace(found.x), found.warm.vectors[:, -plan.m :, :]
-    squares = xp.where(found.warm.values[:, -plan.m :, None] > 0.1, leading * leading, 0.0)  # No empty factor counts.
-    rests_on_few = xp.max(xp.sum(squares, axis=-2), axis=-1) > 0.35
-    return rests_on_few | is_lopsided(plan.objective, given.x, given.variances)
+    xp = namespace(loadings)
+    probe = generic_basis(4, loadings.shape[-1], loadings) @ residuals @ residuals @ residuals
+    pushed = probe @ residuals
+    following = xp.sqrt(total(pushed * pushed) / (total(probe * probe) + 1e-35))
+    weakest = eigh(loadings @ loadings.mT)[0][..., 0]
+    gap = at_least(_GAP_FOR_ONE_VARIABLE * xp.max(leverage, axis=-1) ** 2, _CLEAR_GAP)
+    return weakest - following >= gap * (following + xp.sum(uniquenesses, axis=-1) / loadings.shape[-1])
 
 
-def best_minimum(plan: Plan, bounded: bool, searched: bool, given: Given, limits: tuple[Any, Any]) -> Minimum:
-    """For a flat batch. Unless it is ``searched``, the minimum is the one that the caller's start leads to."""
-    if plan.iterated:
-        given = _starting_point(plan, bounded, searched, given, limits[0])
-    twice = searched and not plan.dense and isinstance(given.operator, Dense)
-    return best_of_starts(partial(_from_start, plan, limits), given, 1 + twice, partial(_misled, plan, given), improves)
+def has_near_duplicates(guess: Array, variances: Array) -> Array:
+    """Whether a first guess favours a few variables. They then hold a factor, even if it is of more use elsewhere."""
+    xp, shares = namespace(guess), guess / variances
+    return xp.min(shares, axis=-1) < _NEAR_DUPLICATE / guess.shape[-1] * xp.sum(shares, axis=-1)
+
+
+def n_starts(p: int) -> int:
+    return 32 if p <= 30 else 16 if p <= 60 else 10
+
+
+class _Starts(NamedTuple):
+    choices: np.ndarray  # (starts, m, p): combinations of the eigenvectors at the first guess.
+    trusted: np.ndarray  # (starts, 1, 1): the leverage from which a variable starts at its guess, and not at a half.
+    multipliers: np.ndarray  # (starts, 1, p): of those uniquenesses.
+
+
+@cache
+def _starts(p: int, m: int) -> _Starts:
+    """Local optima differ in which factors they keep, and in their Heywood cases.
+
+    The first start is the guess itself. The next give up its first factors, which near duplicates hold, or its last.
+    The rest are random, and most put up to m variables next to the floor, taking all of them in turn.
+    """
+    random, count = np.random.default_rng(p), n_starts(p) - 1
+    choices = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
+    trusted = np.where(np.arange(count) % 2, 0.0, 2.0)
+    multipliers = random.uniform(0.1, 1.5, (count, 1, p))
+    turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
+    for number in range(count):
+        if number % 4:
+            multipliers[number, 0, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
+    for number, left_out in enumerate([(), (), (0,), (1,), (0, 1), (m - 1,)]):
+        ranks = sorted(range(p), key=left_out.__contains__)[:m]
+        choices[number], multipliers[number] = np.eye(p)[::-1][ranks], 1
+        trusted[number] = 0.2 if left_out else 2.0 * number
+    return _Starts(choices, trusted[:, None, None], multipliers)
+
+
+def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array, least: Array) -> Position:
+    """Many starts descend side by side, an ``earlier`` position among them, and the lowest is returned."""
+    xp, variances, (m, p) = namespace(matrix), diagonal(matrix), earlier.basis.shape[-2:]
+    table = _Starts(*(constant(part, matrix) for part in _starts(p, m)))
+    guess = all_predictors(matrix)
+    # As factanal's. A variable that correlates with nothing starts at its answer, or it would be given a factor.
+    guess = xp.where(guess < variances, guess * (1 - m / (2 * p)), variances)
+    # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
+    floor = xp.maximum(xp.minimum(guess, floor), least)
+    x = objective.variables(guess)
+    vectors = table.choices @ eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT[..., None, :, :]
+
+    guess, neutral = guess[..., None, None, :], xp.maximum(guess, variances / 2)[..., None, None, :]
+    uniquenesses = xp.where(column_products(vectors, vectors) >= table.trusted, guess, neutral) * table.multipliers
+    fresh = Position(
+        xp.maximum(uniquenesses, floor[..., None, None, :]),
+        vectors / objective.scale_and_shift(x)[0][..., None, None, :],
+    )
+    starts = Position(*(xp.concat([a, b[..., None, :, :]], axis=-3) for a, b in zip(fresh, earlier, strict=True)))
+    ends = explore(objective, matrix, starts, floor)
+
+    values, axes = ritz_pairs(objective, matrix, ends)
+    x = objective.variables(ends.uniquenesses[..., 0, :])
+    diagonals = objective.diagonal(x, variances[..., None, :])
+    heights = objective.value(x, diagonals, Spectrum(values, axes, values > 0))
+    handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)
+    heights = heights + handicap * constant(np.arange(n_starts(p)).clip(0, 1.0), x)
+    best = xp.argmin(xp.where(xp.isfinite(heights), heights, xp.inf), axis=-1)[..., None, None, None]
+    return Position(*(xp.take_along_axis(a, best, axis=-3)[..., 0, :, :] for a in (ends.uniquenesses, axes)))

@@ -20,6 +20,11 @@ from .woodbury import Pairs
 FLOOR = 0.005
 
 
+class Stopping(NamedTuple):
+    tol: Any
+    max_iter: Any
+
+
 class Limits(NamedTuple):
     """Numeric options, which a compiled kernel takes as values. Zero stands for the default."""
 
@@ -32,8 +37,8 @@ class Limits(NamedTuple):
         unset = self.floor == 0
         return self.floor + unset * FLOOR, self.floor + unset * (1e-10 if epsilon(like) < 1e-10 else 1e-4)
 
-    def stopping(self, like: Array, default: float = 1e-10) -> tuple[Any, Any]:
-        return self.tol + (self.tol == 0) * max(default, 400 * epsilon(like)), self.max_iter
+    def stopping(self, like: Array, default: float = 1e-10) -> Stopping:
+        return Stopping(self.tol + (self.tol == 0) * max(default, 400 * epsilon(like)), self.max_iter)
 
 
 class Start(NamedTuple):

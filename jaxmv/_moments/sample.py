@@ -59,12 +59,16 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
 
 
 def _by_upper_blocks(z: Array) -> Array:
-    """XLA has no symmetric product, so a large one is done as the upper blocks of a 4×4 grid."""
-    if z.shape[-1] < _SPLIT_ORDER or jax.default_backend() != "cpu":
-        return z.mT @ z
+    """XLA has no symmetric product, so on a CPU a large one is done as the upper blocks of a 4×4 grid."""
     parts = jnp.array_split(z, 4, axis=-1)
     upper = {(i, j): parts[i].mT @ parts[j] for i in range(4) for j in range(i, 4)}
     return jnp.block([[upper[i, j] if i <= j else upper[j, i].mT for j in range(4)] for i in range(4)])
+
+
+def _cross_products(z: Array) -> Array:
+    if z.shape[-1] < _SPLIT_ORDER:
+        return z.mT @ z
+    return jax.lax.platform_dependent(z, cpu=_by_upper_blocks, default=lambda z: z.mT @ z)
 
 
 def _products(z: Array, share: Array | None) -> Array:
@@ -72,7 +76,7 @@ def _products(z: Array, share: Array | None) -> Array:
     weighted = z if share is None else z * share[..., None]
     if z.shape[-1] < _NARROW:
         return jnp.sum(outer(weighted, z), axis=-3)
-    return gram(z, _by_upper_blocks) if share is None else weighted.mT @ z
+    return gram(z, _cross_products) if share is None else weighted.mT @ z
 
 
 def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Array, Array]:

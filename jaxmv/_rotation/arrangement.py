@@ -15,14 +15,14 @@ _ENUMERATED = 6  # Up to this many factors, trying every permutation is one smal
 
 
 def signs(loadings: Array) -> Array:
-    """±1 for each column, to make its sum positive; where the sum is zero, its first large entry."""
-    xp, loadings = namespace(loadings), stop_gradient(loadings)
-    sums, sizes = xp.sum(loadings, axis=-2), xp.abs(loadings)
-    level = xp.abs(sums) <= 4 * epsilon(loadings) ** 0.6 * xp.sum(sizes, axis=-2)
-    if is_jax(loadings) or bool(xp.any(level)):
-        first = xp.argmax(as_float(sizes >= xp.max(sizes, axis=-2, keepdims=True) / 2, sizes), axis=-2, keepdims=True)
-        sums = xp.where(level, xp.take_along_axis(loadings, first, axis=-2)[..., 0, :], sums)
-    return 1 - 2 * as_float(sums < 0, sums)
+    """±1 for each column, to make its sum positive. Where that is zero but for rounding, earlier variables decide."""
+    loadings = stop_gradient(loadings)
+    weights = 1 + 4 * epsilon(loadings) ** 0.6 * _precedence(loadings.shape[-2], loadings)
+    return 1 - 2 * as_float(weights @ loadings < 0, loadings)
+
+
+def _precedence(p: int, like: Array) -> Array:
+    return 1 / namespace(like).sqrt(as_float(arange(p, like), like) + 1)
 
 
 def _permutation(order: Array, like: Array) -> Array:

@@ -37,7 +37,6 @@ class Criterion:
     oblique: ClassVar[bool] = True
     normalize: ClassVar[bool] = False
     n_starts: ClassVar[int] = 8
-    stiff_diagonal: ClassVar[bool] = False  # Whether minus the diagonal of L' gradient gauges each factor's curvature.
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         raise NotImplementedError
@@ -70,7 +69,7 @@ def _quartic(loadings: Array, squares: Array, weights: Array) -> tuple[Array, Ar
     return total(column_products(squares, weights)) / 4, loadings * weights
 
 
-class _Orthomax(Criterion):
+class Orthomax(Criterion):
     """Orthogonal by default. Rotated obliquely, each is the Crawford–Ferguson criterion that it equals."""
 
     oblique, normalize, n_starts = False, True, 4
@@ -83,10 +82,8 @@ class _Orthomax(Criterion):
 
 
 @record
-class Varimax(_Orthomax):
+class Varimax(Orthomax):
     """Minus the spread of S within columns, −Σ(S − column mean)² / 4 (Kaiser, 1958)."""
-
-    stiff_diagonal = True
 
     def kappa(self, p: int, m: int) -> float:
         return 1 / p
@@ -97,10 +94,8 @@ class Varimax(_Orthomax):
 
 
 @record
-class Quartimax(_Orthomax):
+class Quartimax(Orthomax):
     """−ΣS² / 4."""
-
-    stiff_diagonal = True
 
     def kappa(self, p: int, m: int) -> float:
         return 0.0
@@ -111,7 +106,7 @@ class Quartimax(_Orthomax):
 
 
 @record
-class Equamax(_Orthomax):
+class Equamax(Orthomax):
     """Crawford–Ferguson with κ = m / 2p."""
 
     def kappa(self, p: int, m: int) -> float:
@@ -119,7 +114,7 @@ class Equamax(_Orthomax):
 
 
 @record
-class Parsimax(_Orthomax):
+class Parsimax(Orthomax):
     """Crawford–Ferguson with κ = (m − 1) / (p + m − 2)."""
 
     def kappa(self, p: int, m: int) -> float:

@@ -7,10 +7,10 @@ orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are 
 from functools import partial
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, diagonal, namespace, skew
+from .._arrays.arrays import Array, diagonal, is_jax, namespace, skew
 from .._arrays.control import on_host
 from .._arrays.derivatives import Linear, Step, linear_map, linearize
-from .._arrays.linalg import inverse
+from .._arrays.linalg import inverse, solve_small
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.matrix_functions import orthonormalized
 from .criteria import Criterion
@@ -30,8 +30,11 @@ class Measured(NamedTuple):
     curvature: Array | None  # In each loading.
 
 
-def measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array) -> Measured:
-    transform = inverse(axes.mT) if oblique else axes
+def measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array, *, frozen: bool = False) -> Measured:
+    """``frozen`` axes need no derivative, and JAX then inverts them by a much smaller program."""
+    transform = axes
+    if oblique:
+        transform = solve_small(axes @ axes.mT, axes) if frozen and is_jax(axes) else inverse(axes.mT)
     rotated = transform @ factors
     value, gradient, curvature = criterion.with_curvature(rotated.mT)
     moment = rotated @ gradient

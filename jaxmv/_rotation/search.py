@@ -1,30 +1,26 @@
-"""The search for the best axes, as ``geometry`` defines them, by Barzilai–Borwein steps with the starts as a batch."""
+"""The search for the best axes, as ``geometry`` defines them, with the starts as a batch."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, at_most, constant, diagonal, epsilon, full, namespace
-from .._arrays.control import iterate, over_members, perhaps, select, take_members
+from .._arrays.arrays import Array, arange, constant, epsilon, namespace
 from .._arrays.derivatives import implicit, stop_gradient
+from .._arrays.members import over_members, take_members
 from .._solvers.matrix_functions import orthonormalized, root
-from .criteria import Criterion, Custom, Target
-from .geometry import Measured, measure, newton_step, unit_rows
+from .criteria import Criterion, Custom, Orthomax, Target
+from .descent import Reached, Rows, descend, inner
+from .geometry import measure, newton_step
+from .orthomax import turn_pairs
 
 _MAX_ITER = 3000
-_TOLERANCE = 1e-10  # On the gradient, relative to the criterion's own scale.
 _SURVEY_TOLERANCE = 5e-4  # Enough to rank the starts; only the best goes on.
 _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
 _APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
-_WIDENING = 1.002  # Of the tolerance, at each step.
-_FEW_STARTS = 4  # So few go together until the best has arrived, which spares JAX a second loop to compile.
 _SAME_VALUE = 1e-5
 _TIE = 1e-9  # Values this close, relative to the scale, count as equal.
-
-COLLAPSE = 1e3
-"""The trace of Φ⁻¹ at which two factors correlate 0.999."""
 
 
 class Found(NamedTuple):
@@ -34,153 +30,79 @@ class Found(NamedTuple):
     n_best: Array
 
 
-class _Place(NamedTuple):
-    axes: Array
-    gradient: Array
-    slope: Array
-    value: Array
-    ceiling: Array
-    rate: Array  # The next step, for each unit of gradient.
-    collapsed: Array
+class _Given(NamedTuple):
+    factors: Array  # The loadings, (..., m, p).
+    starts: Array  # (..., count, m, m).
+    generic: Array  # Axes that are nothing special, at which the criterion's scale is measured.
 
 
-class _State(NamedTuple):
-    done: Array
-    bound: Array  # On the slope of a start that has arrived.
-    odd: Array  # Which of the two step lengths is next.
-    place: _Place
+def _best(ends: Reached, scale: Array) -> tuple[Array, Array, Array]:
+    """Of starts along the last batch axis: the best one's axes, whether it converged, and how many are as good.
 
-
-def _uphill(criterion: Criterion, oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
-    """The gradient over a rough curvature, which lets weak factors turn as readily as strong ones.
-
-    It is a change in X if that is oblique, and else in C.
+    The first of those that tie wins, so that rounding does not choose among equals. A start that failed is last, and
+    so is one that collapsed unless all did.
     """
-    xp = namespace(scale)
-    if not oblique:
-        if not criterion.stiff_diagonal:
-            return at.gradient / scale
-        own = 16 * epsilon(scale) * scale + xp.abs(diagonal(at.moment))[..., None]
-        return at.gradient / (own + own.mT)
-    if at.curvature is not None:
-        return at.gradient / ((at.rotated * at.rotated) @ at.curvature + 1e-6 * scale) @ axes
-    sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
-    return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
+    xp = namespace(ends.value)
+    failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
+    values = xp.where(failed, xp.inf, ends.value)
+    excess = (values - xp.min(values, axis=-1, keepdims=True)) / scale[..., None]
+    winner = xp.argmax(xp.astype(excess <= _TIE + 64 * epsilon(values), xp.int32), axis=-1, keepdims=True)
+    axes = xp.take_along_axis(ends.axes, winner[..., None, None], axis=-3)[..., 0, :, :]
+    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
+    return axes, xp.take_along_axis(ends.converged, winner, axis=-1)[..., 0], n_best
 
 
-def _dots(a: Array, b: Array) -> Array:
-    xp, shape = namespace(a), (a.shape[0], -1)
-    return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
-
-
-def _leaders(values: Array, scale: Array) -> Array:
-    """For (members, starts), the first of the starts that tie, so that rounding does not choose among equals."""
-    xp = namespace(values)
-    level = xp.min(values, axis=-1, keepdims=True) + (_TIE + 64 * epsilon(values)) * scale
-    return xp.argmax(xp.astype(values <= level, xp.int32), axis=-1)
-
-
-def _ranked(place: _Place, count: int) -> Array:
-    """The values as (members, starts). A start that failed is last, and so is one that collapsed unless all did."""
-    xp = namespace(place.value)
-    values, collapsed = (xp.reshape(a, (-1, count)) for a in (place.value, place.collapsed))
-    return xp.where(xp.isnan(values) | collapsed & ~xp.all(collapsed, axis=-1, keepdims=True), xp.inf, values)
-
-
-def _descend(
-    oblique: bool, criterion: Criterion, axes: Array, given: Any, tol: float, max_iter: int, together: int = 1
-) -> _Place:
-    """Descend from each start. Gradients are in units of the criterion's scale.
-
-    A step has one of the two lengths of Barzilai and Borwein, and at most one. It is accepted against a running
-    average of past values, and otherwise quartered. Starts that go ``together`` stop once the best has arrived.
-    """
-    xp, eps, last = namespace(axes), epsilon(axes), tol * _WIDENING**max_iter
-
-    def look(axes: Array, factors: Array, scale: Array, collapsed: Array) -> tuple[Array, Array, Array, Array]:
-        at = measure(criterion, oblique, axes, factors)
-        gradient = _uphill(criterion, oblique, axes, at, scale)
-        if oblique:
-            collapsed = _dots(at.transform, at.transform) > COLLAPSE
-        return gradient, xp.sqrt(_dots(gradient, gradient)), at.value, collapsed
-
-    def finished(arrived: Array, place: _Place, scale: Array) -> Array:
-        if together == 1 or not perhaps(arrived):
-            return arrived
-        leaders = _leaders(_ranked(place, together), scale[::together, 0, :])[:, None] == arange(together, scale)
-        beaten = ~leaders & xp.reshape(place.slope <= _SURVEY_TOLERANCE, leaders.shape)
-        done = xp.all(beaten | xp.reshape(arrived, leaders.shape), axis=-1, keepdims=True)
-        return xp.reshape(xp.broadcast_to(done, leaders.shape), (-1,))
-
-    def advance(state: _State, given: tuple[Array, Array, Array]) -> _State:
-        (factors, scale, noise), old = given, state.place
-        move = old.rate[:, None, None] * old.gradient
-        if oblique:
-            axes = unit_rows(old.axes - move)
-        else:  # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
-            axes = orthonormalized(old.axes - move @ (old.axes - 0.5 * (move @ old.axes)))
-        gradient, slope, value, collapsed = look(axes, factors, scale, old.collapsed)
-        turn = old.gradient - gradient
-        bend = xp.abs(_dots(turn, old.gradient))
-        long, short = old.slope * old.slope / bend, bend / _dots(turn, turn)
-        rate = xp.minimum(old.rate * xp.where(state.odd, short, long), 1 / slope)
-        new = _Place(axes, gradient, slope, value, 0.7 * old.ceiling + 0.3 * value, rate, collapsed)
-        kept = old._replace(rate=0.25 * old.rate)
-        place = select((value <= old.ceiling + noise) & (old.slope > 8 * eps), new, kept)
-        bound = _WIDENING * state.bound
-        arrived = ~(place.slope > bound) | place.collapsed | (bound >= last)
-        return _State(finished(arrived, place, scale), bound, ~state.odd, place)
-
-    factors, scale = given[0], given[1][:, None, None]
-    gradient, slope, value, collapsed = look(axes, factors, scale, full(axes.shape[:1], False, axes))
-    start = _Place(axes, gradient, slope, value, value, at_most(0.5 / slope, 2.0), collapsed)
-    done, noise = ~(slope > tol) & (together == 1), 16 * eps * (given[1] + xp.abs(value))
-    state = _State(done, full(slope.shape, tol, slope), full(slope.shape, True, slope), start)
-    return iterate(advance, state, (factors, scale, noise)).place
-
-
-def _search(oblique: bool, data: tuple[Array, Array, Array], criterion: Criterion) -> Found:
-    factors, starts, generic = data
-    xp, (members, count, m, _), p = namespace(factors), starts.shape, factors.shape[-1]
-    tol, descend = max(_TOLERANCE, 8 * epsilon(factors)), partial(_descend, oblique)
-
-    def with_scale(factors: Array) -> tuple[Array, Array]:
-        moment = measure(criterion, False, generic, factors).moment
-        size = _dots(moment, moment)
-        return factors, root(size, size > 0)
-
-    whole = given = with_scale(factors)
-    if sampled := p > 2 * _SURVEY_ROWS and count > 1 and not isinstance(criterion, Target | Custom):
-        rows = np.sort(np.random.default_rng(0).choice(p, _SURVEY_ROWS, replace=False))
-        given = with_scale(xp.take(factors, constant(rows, factors), axis=-1))
-    surveyed, scale = sampled or count > _FEW_STARTS, given[1][:, None]
-    limits = (_SURVEY_TOLERANCE, _SURVEY_ITER) if surveyed else (tol, _MAX_ITER)
-    repeated = take_members(given, arange(members * count, factors) // count)
+def _survey(oblique: bool, criterion: Criterion, rows: Rows, starts: Array) -> Reached:
+    """Where each start comes to at a loose tolerance. All starts of all members make one flat batch."""
+    xp, (*batch, count, m, _), p = namespace(starts), starts.shape, rows.factors.shape[-1]
     starts = xp.reshape(starts, (-1, m, m))
-    if (size := m * given[0].shape[-1]) < _APART_FROM:
-        places = descend(criterion, starts, repeated, *limits, 1 if surveyed else count)
+    rows = Rows(xp.reshape(rows.factors, (-1, m, p)), xp.reshape(rows.scale, (-1,)))
+    rows = take_members(rows, arange(starts.shape[0], starts) // count)
+
+    def run(part: tuple[Rows, Array], criterion: Criterion) -> Reached:
+        return descend(oblique, criterion, *part, _SURVEY_TOLERANCE, _SURVEY_ITER)
+
+    if m * p < _APART_FROM:
+        ends = run((rows, starts), criterion)
     else:
-        repeated = tuple(xp.broadcast_to(a, (starts.shape[0], *a.shape[1:])) for a in repeated)
-        places = over_members(
-            lambda part, c: descend(c, part[0], part[1], *limits),
-            starts.shape[:1],
-            (starts, repeated),
-            criterion,
-            64 * size,
-        )
-    values = _ranked(places, count)
-    level = xp.min(values, axis=-1, keepdims=True) + _SAME_VALUE * scale
-    n_best = xp.sum(xp.astype(values <= level, xp.int32), axis=-1, dtype=xp.int32)
-    best = take_members(places, arange(members, factors) * count + _leaders(values, scale))
-    if surveyed:
-        best = descend(criterion, best.axes, whole, tol, _MAX_ITER)
-    converged = (best.slope <= tol * _WIDENING**_MAX_ITER) & xp.isfinite(best.value) & ~best.collapsed
-    return Found(best.axes if oblique else orthonormalized(best.axes), converged, best.collapsed, n_best)
+        rows = Rows(*(xp.broadcast_to(a, (starts.shape[0], *a.shape[1:])) for a in rows))
+        ends = over_members(run, starts.shape[:1], (rows, starts), criterion, 64 * m * p)
+    return Reached(*(xp.reshape(a, (*batch, count, *a.shape[1:])) for a in ends))
 
 
-def search(factors: Array, starts: Array, generic: Array, criterion: Criterion, oblique: bool) -> Found:
-    """The best axes reached from ``starts`` (..., count, m, m). ``generic`` axes set the criterion's scale."""
+def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> Found:
+    factors, starts, generic = given
+    xp, count, p = namespace(factors), starts.shape[-3], factors.shape[-1]
+    sample = factors
+    if p > 2 * _SURVEY_ROWS and count > 1 and not isinstance(criterion, Target | Custom):
+        chosen = np.sort(np.random.default_rng(0).choice(p, _SURVEY_ROWS, replace=False))
+        sample = xp.take(factors, constant(chosen, factors), axis=-1)
+
+    if isinstance(criterion, Orthomax):
+        ends, scale = turn_pairs(criterion, sample, starts, tol if sample is factors else _SURVEY_TOLERANCE, _MAX_ITER)
+        axes, converged, n_best = _best(ends, scale)
+        if sample is not factors:
+            axes, converged, _ = _best(*turn_pairs(criterion, factors, axes[..., None, :, :], tol, _MAX_ITER))
+        return Found(axes, converged, ends.collapsed[..., 0], n_best)
+
+    def with_scale(factors: Array) -> Rows:
+        moment = measure(criterion, False, generic, factors).moment
+        size = inner(moment, moment)
+        return Rows(factors, root(size, size > 0))
+
+    rows = with_scale(factors)
+    axes, n_best = starts[..., 0, :, :], xp.astype(xp.ones_like(rows.scale), xp.int32)
+    if count > 1:
+        surveyed = rows if sample is factors else with_scale(sample)
+        axes, _, n_best = _best(_survey(oblique, criterion, surveyed, starts), surveyed.scale)
+    best = descend(oblique, criterion, rows, axes, tol, _MAX_ITER)
+    return Found(best.axes if oblique else orthonormalized(best.axes), best.converged, best.collapsed, n_best)
+
+
+def search(factors: Array, starts: Array, generic: Array, criterion: Criterion, oblique: bool, tol: float) -> Found:
+    """The best axes reached from ``starts``, differentiable in the factors and the criterion."""
     frozen, fixed = stop_gradient((factors, criterion))
     size = 8 * starts.shape[-3] * frozen.shape[-2] * frozen.shape[-1]
-    found = over_members(partial(_search, oblique), frozen.shape[:-2], (frozen, starts, generic), fixed, size)
+    solver = partial(_search, oblique, max(tol, 8 * epsilon(frozen)))
+    found = over_members(solver, frozen.shape[:-2], _Given(frozen, starts, generic), fixed, size)
     return found._replace(axes=implicit(found.axes, (factors, criterion), partial(newton_step, oblique)))

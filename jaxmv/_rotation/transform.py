@@ -12,8 +12,9 @@ from .._arrays.linalg import eigh, inverse, solve
 from .._solvers.matrix_functions import polar, root
 from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
+from .descent import COLLAPSE
 from .geometry import unit_rows
-from .search import COLLAPSE, search
+from .search import search
 
 
 class Settings(NamedTuple):
@@ -22,6 +23,7 @@ class Settings(NamedTuple):
     oblique: bool
     normalize: bool
     n_starts: int
+    tol: float = 1e-10  # On the gradient, relative to the criterion's own scale.
 
 
 class Rotated(NamedTuple):
@@ -132,7 +134,7 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         start_settings = settings._replace(oblique=oblique)
         starts, generic = _starts(stop_gradient(normalized), stop_gradient(searched), start_settings, anchor)
         rows = _told_apart(normalized) if settings.normalize and isinstance(searched, Varimax) else normalized
-        axes, *flags = search(eye(m, generic) @ rows.mT, starts, generic, searched, oblique)
+        axes, *flags = search(eye(m, generic) @ rows.mT, starts, generic, searched, oblique, settings.tol)
         correlation = axes @ axes.mT if oblique else eye(m, generic) + xp.zeros_like(generic)
         result = Rotated(inverse(axes) if oblique else axes.mT, correlation, None, *flags)
     else:

@@ -13,12 +13,14 @@ from .._arrays.arrays import (
     epsilon,
     eye,
     full,
+    is_jax,
     largest,
     namespace,
 )
-from .._arrays.control import for_members
 from .._arrays.linalg import eigh, solve_definite, solve_lower
+from .._arrays.members import for_members
 
+_SMALL = 32  # Up to this order, Cholesky's method saves less time than it takes to compile.
 _PAIRS = 8
 _MANY = 10_000  # Variables, from which half as many pairs are kept, to save memory.
 
@@ -52,8 +54,10 @@ def newton(hessian: Array, gradient: Array, free: Array) -> Array:
         sizes = sizes + epsilon(values) ** 0.75 * xp.max(sizes, axis=-1, keepdims=True)
         return vectors @ (vectors.mT @ system[1] / sizes[..., None])
 
+    if is_jax(gradient) and gradient.shape[-1] <= _SMALL:
+        return reflected((hessian, downhill))[..., 0]
     step = solve_definite(hessian, downhill)
-    return for_members(~xp.isfinite(step[:, 0, 0]), reflected, (hessian, downhill), step)[..., 0]
+    return for_members(~xp.isfinite(step[..., 0, 0]), reflected, (hessian, downhill), step)[..., 0]
 
 
 class Secants(NamedTuple):
@@ -66,19 +70,21 @@ class Secants(NamedTuple):
 
     @classmethod
     def empty(cls, x: Array) -> "Secants":
-        zero, pairs = full(x.shape, 0.0, x), _PAIRS if x.shape[1] < _MANY else _PAIRS // 2
-        blank = namespace(x).broadcast_to(zero[:, None, :], (x.shape[0], pairs, x.shape[1]))
-        return cls(x, zero, blank, blank)
+        """Before the first step, the last point is at infinity."""
+        *batch, size = x.shape
+        blank = namespace(x).broadcast_to(full((), 0.0, x), (*batch, _PAIRS if size < _MANY else _PAIRS // 2, size))
+        return cls(full(x.shape, float("inf"), x), blank[..., 0, :], blank, blank)
 
 
 def quasi_newton(x: Array, gradient: Array, curvature: Array, free: Array, memory: Secants) -> tuple[Array, Secants]:
     """The L-BFGS step from the diagonal Hessian ``curvature``, its two loops written as one triangular system."""
-    xp, pairs = namespace(x), memory.steps.shape[1]
-    steps = xp.concat([memory.steps[:, 1:, :], (x - memory.x)[:, None, :]], axis=1)
-    changes = xp.concat([memory.changes[:, 1:, :], (gradient - memory.gradient)[:, None, :]], axis=1)
+    xp, pairs = namespace(x), memory.steps.shape[-2]
+    latest = xp.where(xp.isinf(memory.x), 0.0, x - memory.x)
+    steps = xp.concat([memory.steps[..., 1:, :], latest[..., None, :]], axis=-2)
+    changes = xp.concat([memory.changes[..., 1:, :], (gradient - memory.gradient)[..., None, :]], axis=-2)
     memory = Secants(x, gradient, steps, changes)
     mask = as_float(free, x)
-    steps, gradient = steps * mask[:, None, :], (gradient * mask)[..., None]
+    steps, gradient = steps * mask[..., None, :], (gradient * mask)[..., None]
     products = changes @ steps.mT
     bends = diagonal(products)
     useful = as_float(bends > 0, x)

@@ -1,24 +1,26 @@
 """The confirmatory estimator: maximum likelihood over a pattern of free parameters."""
 
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, largest, namespace, outer
-from .._arrays.control import best_of_starts, over_members
+from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, largest, namespace, outer, take
+from .._arrays.control import repeat
 from .._arrays.derivatives import Step, implicit, stop_gradient
 from .._arrays.linalg import inverse
+from .._arrays.members import over_members
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._exploratory.objectives import Likelihood
 from .._model.algebra import implied_deviations
-from .._model.estimator import Estimator, Limits, Sample, Solution, Warm
+from .._model.estimator import Estimator, Limits, Sample, Solution, Stopping, Warm
 from .._model.model import FactorModel, bare_model
 from .._model.woodbury import Pairs
 from .._rotation.arrangement import signs
-from .._solvers.bounded import Minimum, Point, Problem, improves, minimize
+from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped, newton, pseudo_inverse, restricted
+from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
 from .parameters import Local, Pattern, columns_of, directions, entries, pack, unpack
 
 _N_STARTS = 5
@@ -43,10 +45,13 @@ def _first_guess(pattern: Pattern, correlation: Array) -> Array:
     free = constant(np.array(pattern.loadings, dtype=float), correlation)
     strength = free * ((correlation * correlation) @ free + constant(np.linspace(1e-4, 0, p)[:, None], free))
     vectors = as_float(strength == xp.max(strength, axis=-2, keepdims=True), free)
-    for _ in range(4):
-        vectors = free * (correlation @ vectors)
-        sizes = xp.sqrt(xp.sum(vectors * vectors, axis=-2, keepdims=True))
-        vectors = vectors / sizes
+
+    def power_step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        pushed = free * (correlation @ state[0])
+        sizes = xp.sqrt(xp.sum(pushed * pushed, axis=-2, keepdims=True))
+        return pushed / sizes, sizes
+
+    vectors, sizes = repeat(4, power_step, (vectors, vectors[..., :1, :]))
     loadings = 0.85 * vectors * xp.sqrt(sizes / (xp.sum(free, axis=-1, keepdims=True) + 1e-9))
     between = vectors.mT @ correlation @ vectors
     between = between / xp.sqrt(outer(diagonal(between), diagonal(between)))
@@ -69,36 +74,52 @@ def _start_table(pattern: Pattern) -> np.ndarray:
     return table
 
 
-def _search(pattern: Pattern, n_starts: int, given: tuple[Array, ...], limits: tuple[Any, Any]) -> Minimum:
-    xp, which, p = namespace(given[0]), directions(pattern), pattern.shape[0]
+class _Given(NamedTuple):
+    correlation: Array
+    guess: Array
+    lower: Array
+    least: Array  # How far each bound may drop.
 
-    def evaluate(given: tuple[Array, ...], theta: Array, warm: None, accuracy: Array) -> Point:
-        local = Local.at(unpack(pattern, theta), given[0])
+
+class _Slope(NamedTuple):
+    likelihood: Local
+    gradient: Array
+    unit: Array  # The change in each parameter that changes Σ by about one.
+    free: Array
+
+
+def _search(pattern: Pattern, n_starts: int, given: _Given, stopping: Stopping) -> Minimum:
+    xp, which, p = namespace(given.guess), directions(pattern), pattern.shape[0]
+
+    def evaluate(given: _Given, theta: Array, bounds: Bounds, memory: None) -> Point:
+        local = Local.at(unpack(pattern, theta), given.correlation)
         gradient, sizes = local.gradient(which), diagonal(local.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
-        unit = 1 / xp.sqrt(
-            entries(local.precision, which.a, which.a) * entries(local.precision, which.b, which.b) + 0.1
-        )
-        near = largest(xp.where((theta > given[2]) | (gradient < 0), gradient * unit, 0.0)) < _SCORING_ABOVE
-        curvature = local.hessian(which, as_float(near, theta)[:, None, None]) * outer(unit, unit)
-        noise = 8 * epsilon(theta) * (xp.sum(sizes[:, :p], axis=-1) + xp.abs(local.deviance))
-        return Point(local.deviance, noise, gradient, 2 * noise[:, None] / unit, unit, curvature, None)
+        first, second = (take(sizes, index, -1) for index in (which.a, which.b))
+        unit = 1 / xp.sqrt(first * second + 0.1)
+        noise = 8 * epsilon(theta) * (xp.sum(sizes[..., :p], axis=-1) + xp.abs(local.deviance))
 
-    def direction(given: Any, theta: Array, point: Point, free: Array, memory: None) -> tuple[Array, None]:
-        return capped(newton(point.curvature, point.gradient * point.unit, free) * point.unit, 0.5), None
+        def relax(held: Array) -> Array:
+            lower = bounds.lower
+            steep = held & Likelihood.steep(gradient * lower, lower / unit, lower)
+            return xp.where(steep, xp.minimum(xp.maximum(lower / 10, given.least), lower), lower)
 
-    def relax(given: tuple[Array, ...], point: Point, lower: Array, held: Array) -> Array:
-        steep = held & Likelihood.steep(point.gradient * lower, lower / point.unit, lower)
-        return xp.where(steep, xp.minimum(xp.maximum(lower / 10, given[3]), lower), lower)
+        verdict = judge(theta, gradient, stopping.tol / 4 / unit, 2 * noise[..., None] / unit, bounds, relax)
+        slope = _Slope(local, gradient, unit, verdict.free)
+        return Point(local.deviance, noise, verdict.stationary, verdict.bounds, slope)
 
-    def run(given: tuple[Array, ...], numbers: Array) -> Minimum:
-        theta = given[1] * xp.take(constant(_start_table(pattern), given[1]), numbers, axis=0)
-        return minimize(Problem(evaluate, direction, relax), given, theta, given[2], None, None, *limits)
+    def direction(given: _Given, theta: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
+        local, gradient, unit, free = point.local
+        near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
+        curvature = local.hessian(which, as_float(near, theta)[..., None, None]) * outer(unit, unit)
+        return capped(newton(curvature, gradient * unit, free) * unit, 0.5), None
 
     def suspect(found: Minimum) -> Array:
-        return ~found.converged | xp.any(found.at_bound, axis=-1)
+        return ~found.converged | xp.any(found.state.reached, axis=-1)
 
-    return best_of_starts(run, given, n_starts, suspect, improves)
+    problem = Problem(evaluate, direction, lambda theta, step, bounds: bounds.move(theta, step))
+    starts = given.guess[..., None, :] * constant(_start_table(pattern)[:n_starts], given.guess)
+    return minimize_from_starts(problem, given, starts, Bounds.at(given.lower), stopping.max_iter, suspect)
 
 
 def _newton_step(pattern: Pattern, start: Array, frozen: tuple[Array, Array]) -> Step:
@@ -165,13 +186,15 @@ class Confirmatory(Estimator):
         )
         search = partial(_search, pattern, _N_STARTS if warm is None else 1)
         size = 16 * guess.shape[-1] ** 2
-        found = over_members(search, ones.shape[:-1], (frozen, guess, lower, least), limits.stopping(frozen), size)
+        found = over_members(
+            search, ones.shape[:-1], _Given(frozen, guess, lower, least), limits.stopping(frozen), size
+        )
 
-        model = unpack(pattern, implicit(found.x, (correlation, ~found.at_bound), partial(_newton_step, pattern)))
+        model = unpack(pattern, implicit(found.x, (correlation, ~found.state.reached), partial(_newton_step, pattern)))
         implied = implied_deviations(model)
         model = rescaled(model, 1 / implied if self.standardize else deviations, signs(model.loadings))
         scale = deviations * implied if self.standardize else xp.ones_like(deviations)
-        heywood = found.at_bound[..., first : first + p]
+        heywood = found.state.reached[..., first : first + p]
         return Solution(
             updated(model, mean=sample.mean, scale=scale), heywood, found.converged & sound, found.n_iter, sound
         )

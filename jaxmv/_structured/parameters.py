@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, diagonal, eye, namespace, outer, total
+from .._arrays.arrays import Array, constant, diagonal, eye, namespace, outer, take, total
 from .._arrays.linalg import inverse_factor
 from .._model.model import FactorModel, bare_model
 from .._model.woodbury import Pairs
@@ -66,7 +66,7 @@ def unpack(pattern: Pattern, theta: Array) -> FactorModel:
     xp, (p, m), first = namespace(theta), pattern.shape, pattern.first_uniqueness
     batch, zero = theta.shape[:-1], xp.zeros_like(theta[..., :1])
     padded = xp.concat([theta, zero, zero + 1], axis=-1)
-    loadings, correlation = (xp.take(padded, constant(index, theta), axis=-1) for index in _positions(pattern))
+    loadings, correlation = (take(padded, index, -1) for index in _positions(pattern))
     return bare_model(
         xp.reshape(loadings, (*batch, p, m)),
         theta[..., first : first + p],
@@ -82,7 +82,7 @@ def pack(pattern: Pattern, model: FactorModel) -> Array:
     flat = xp.concat([xp.reshape(a, (*batch, -1)) for a in (model.loadings, model.factor_correlation)], axis=-1)
     index = np.unique(np.concatenate(_positions(pattern)), return_index=True)[1][:first]
     rest = [] if model.residual_covariances is None else [model.residual_covariances]
-    return xp.concat([xp.take(flat, constant(index, flat), axis=-1), model.uniquenesses, *rest], axis=-1)
+    return xp.concat([take(flat, index, -1), model.uniquenesses, *rest], axis=-1)
 
 
 def columns_of(model: FactorModel) -> Array:
@@ -95,16 +95,11 @@ def entries(matrix: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
     """``matrix[..., rows, columns]``."""
     xp = namespace(matrix)
     flat = xp.reshape(matrix, (*matrix.shape[:-2], -1))
-    return xp.take(flat, constant(rows * matrix.shape[-1] + columns, matrix), axis=-1)
+    return take(flat, rows * matrix.shape[-1] + columns, -1)
 
 
 def traces(u: Array, v: Array, rows: Directions, columns: Directions) -> Array:
     """tr(U Σ_s V Σ_t) for each parameter s of ``rows`` and t of ``columns``, U and V being in the extended basis."""
-    xp = namespace(u)
-
-    def take(matrix: Array, index: np.ndarray, axis: int) -> Array:
-        return xp.take(matrix, constant(index, matrix), axis=axis)
-
     # Columns first, while the matrices are small: gathering whole rows is several times faster.
     u_a, u_b, v_a, v_b = (take(w, index, -1) for w in (u, v) for index in (columns.a, columns.b))
     result = take(u_a, rows.a, -2) * take(v_b, rows.b, -2) + take(u_b, rows.a, -2) * take(v_a, rows.b, -2)

@@ -27,13 +27,11 @@ JOBS = {
 
 
 @pytest.fixture(params=["jax", pytest.param("torch", marks=pytest.mark.torch), "cupy"])
-def place(request, monkeypatch):
+def place(request, as_on_an_accelerator):
     library = pytest.importorskip(request.param)
-    if request.param == "torch":  # With a gradient and this switch, PyTorch does all the work on the CPU too.
-        monkeypatch.setattr("jaxmv._arrays.control.TENSORS_ON_HOST", False)
+    if request.param == "torch":
         device = library.accelerator.current_accelerator() if library.accelerator.is_available() else "cpu"
         return lambda x: library.tensor(x, dtype=library.float32, device=device, requires_grad=True)
-    monkeypatch.setattr("jaxmv._arrays.control.SOLVES_SIDE_BY_SIDE", True)
     return float32 if library is jax else lambda x: library.asarray(x, dtype="float32")
 
 
@@ -47,8 +45,7 @@ def test_results_stay_on_the_device_at_full_float32_precision(name, place):
     assert_close(to_numpy(found), job(x), 3e-4)
 
 
-def test_a_callers_vmap_joins_the_batch_of_a_device(monkeypatch):
-    monkeypatch.setattr("jaxmv._arrays.control.SOLVES_SIDE_BY_SIDE", True)
+def test_a_callers_vmap_joins_the_batch_of_a_device(as_on_an_accelerator):
     x = np.stack([simulate(200, 7, 1 + seed % 2, seed) for seed in range(6)]).reshape(2, 3, 200, 7)
     floors = np.array([0.005, 0.5])
 

@@ -179,7 +179,7 @@ def test_numpy_input_compiles_nothing():
 
 @pytest.mark.quick
 def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options(monkeypatch):
-    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 1)  # Whatever other tests have compiled.
+    monkeypatch.setattr("jaxmv._arrays.kernels._PROGRAMS_KEPT", 10**6)  # Whatever other tests have compiled.
     x = float32(HS[:, :5])
     covariance, left, right = float32(np.cov(HS[:, :5].T)), x[:, :2], x[:, 2:]
 
@@ -202,19 +202,17 @@ def test_a_second_call_compiles_nothing_whatever_the_names_and_numeric_options(m
 
 @pytest.mark.quick
 @pytest.mark.skipif(sys.platform != "linux" or jax.default_backend() != "cpu", reason="counts Linux's memory maps")
-@pytest.mark.parametrize("mapped", [False, True], ids=["rows", "members under vmap"])
-def test_a_crowded_process_gets_back_the_memory_maps_of_compiled_kernels(mapped, monkeypatch):
+def test_a_loop_over_many_shapes_gets_back_the_memory_maps_of_compiled_kernels(monkeypatch):
     def maps_after(sizes):
         for n in sizes:
-            x = jax.device_put((np.tile(HS[:20], (n, 1, 1)) if mapped else HS[:n]).astype(np.float32))
-            (jax.vmap(mv.moments) if mapped else mv.moments)(x)
+            mv.moments(jax.device_put(HS[:n].astype(np.float32)))
         return Path("/proc/self/maps").read_text().count("\n")
 
-    monkeypatch.setattr("jaxmv._arrays.programs._compiled", {})
-    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 1)
-    monkeypatch.setattr("jaxmv._arrays.programs._SLOW", 0)  # However fast the machine compiles.
-    before, crowded = maps_after([30]), maps_after(range(31, 51))
-    monkeypatch.setattr("jaxmv._arrays.programs._CROWDED", 0)
+    monkeypatch.setattr("jaxmv._arrays.kernels._PROGRAMS_KEPT", 1)
+    before = maps_after([29, 30])
+    monkeypatch.setattr("jaxmv._arrays.kernels._PROGRAMS_KEPT", 10**6)
+    crowded = maps_after(range(31, 51))
+    monkeypatch.setattr("jaxmv._arrays.kernels._PROGRAMS_KEPT", 20)
     assert maps_after([51]) < (before + crowded) / 2
 
 

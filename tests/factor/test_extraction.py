@@ -14,6 +14,7 @@ from tests.support import (
     hard_problem,
     identified_models,
     implied,
+    large_hard_problem,
     load_cases,
     quietly,
     rows,
@@ -113,6 +114,17 @@ def test_ml_matches_a_search_from_many_starts_on_fresh_hard_problems():
         )
         reached.append(fit_hard(correlation, n, m).discrepancy < best + 1e-6)
     assert np.mean(reached) >= 0.98
+
+
+def test_no_fit_of_a_large_hard_problem_is_worse_than_factanals():
+    """Too few factors, or two pairs of near duplicates, among 30 to 400 variables."""
+    for case in load_cases("hard_ml_large"):
+        correlation, n, m = large_hard_problem(case["seed"])
+        assert_allclose(np.linalg.slogdet(correlation)[1], case["log_det"], atol=1e-6)
+        with quietly():
+            fit = mv.efa(mv.Moments.from_covariance(correlation, n), m, rotation=None, min_uniqueness=0.005)
+        assert fit.converged
+        assert fit.discrepancy <= (case["factanal_discrepancy"] or np.inf) + 1e-6, case["seed"]
 
 
 def triad(r12, r13, r23):

@@ -1,0 +1,47 @@
+"""Kernels: pure functions of arrays, which JAX compiles and other libraries run as they are."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from .arrays import first_array, is_jax
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_PROGRAMS_KEPT = 48
+"""Of each kernel. XLA takes up to a thousand memory maps for a fit on a CPU, and Linux allows a process 65,530."""
+
+
+def full_precision() -> Any:
+    """The context for all JAX tracing, derivative and batching rules included. A GPU would round products to TF32."""
+    return jax.default_matmul_precision("highest")
+
+
+def kernel(function: F) -> F:
+    """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
+    n_programs = 0
+
+    def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
+        nonlocal n_programs
+        n_programs += 1
+        with full_precision():
+            return function(*args, **dict(options))
+
+    traced.__name__ = function.__name__
+    compiled = jax.jit(traced, static_argnums=0)
+
+    @wraps(function)
+    def run(*args: Any, **options: Any) -> Any:
+        nonlocal n_programs
+        if not is_jax(first_array(args[0])):
+            with np.errstate(all="ignore"):  # Kernels report through flags, as they must on JAX.
+                return function(*args, **options)
+        if n_programs >= _PROGRAMS_KEPT:
+            n_programs = 0
+            compiled.clear_cache()
+        return compiled(tuple(options.items()), *args)
+
+    return cast(F, run)

@@ -1,0 +1,75 @@
+"""The search for one extraction, or a flat batch: the cheap iteration first, and more only where it is needed."""
+
+from functools import partial
+from typing import NamedTuple
+
+from .._arrays.arrays import Array, diagonal, full, largest, namespace, plus_diagonal
+from .._arrays.control import select
+from .._arrays.members import for_members
+from .._model.estimator import Stopping
+from .._moments.operators import Dense
+from .alternation import Position, converge, ritz_pairs, rough_basis
+from .profiled import Found, Given, Plan, solve_profiled
+from .starts import best_single_predictor, has_near_duplicates, stands_clear, survey
+
+ALTERNATES_UP_TO = 1000
+"""Variables. With more, a survey would cost many times the fit, and near duplicates are too weak to take a factor."""
+
+_STEPS_PER_ITERATION = 4  # Of the cheap iteration, as they count toward `n_iter` and `max_iter`.
+_NEAR = 0.1  # A last move under this leaves a better start than the one that was given.
+
+
+class _Unfinished(NamedTuple):
+    given: Given
+    reached: Position
+    near: Array
+    clear: Array
+    n_iter: Array
+
+
+def _finish(plan: Plan, stopping: Stopping, part: _Unfinished) -> Found:
+    given, xp = part.given, namespace(part.near)
+    start = part.reached
+    if plan.trusted:
+        start = select(part.near, start, Position(given.uniquenesses[..., None, :], given.loadings))
+    else:
+        data = given.operator.matrix, start, given.floor, given.least  # type: ignore[union-attr]
+        start = for_members(~part.clear, lambda data: survey(plan.objective, *data), data, start)
+    given = given._replace(uniquenesses=start.uniquenesses[..., 0, :], loadings=start.basis)
+    return solve_profiled(plan, given, stopping, xp.astype(part.n_iter, xp.int32))
+
+
+def search(plan: Plan, given: Given, stopping: Stopping) -> Found:
+    """The best optimum that is found or, from a ``trusted`` start, the one that it leads to."""
+    operator, objective, xp = given.operator, plan.objective, namespace(given.floor)
+    p = given.floor.shape[-1]
+    if not (plan.bounded and isinstance(operator, Dense) and p <= ALTERNATES_UP_TO):
+        return solve_profiled(plan, given, stopping, full(given.floor.shape[:-1], 0, given.floor))
+
+    matrix, basis = operator.matrix, given.loadings
+    guess = best_single_predictor(matrix) if basis is None else given.uniquenesses
+    guess = xp.maximum(guess, given.floor)[..., None, :]
+    start = Position(guess, rough_basis(objective, matrix, guess, plan.m) if basis is None else basis)
+    max_steps = _STEPS_PER_ITERATION * stopping.max_iter / 2
+    reached, last_move, n_steps = converge(objective, matrix, start, given.floor, stopping.tol / 2, max_steps)
+    n_iter = xp.ceil(n_steps / _STEPS_PER_ITERATION)
+
+    values, axes = ritz_pairs(objective, matrix, reached)
+    uniquenesses = reached.uniquenesses[..., 0, :]
+    loadings = axes * xp.sqrt(values)[..., None]
+    residuals = plus_diagonal(matrix - loadings.mT @ loadings, -uniquenesses)
+    weighted = objective.weighted(axes, reached.uniquenesses)
+    leverage = xp.sum(weighted * axes, axis=-2)
+    clear = stands_clear(loadings, uniquenesses, leverage, residuals)
+    if not plan.trusted:
+        clear = clear & ~has_near_duplicates(guess[..., 0, :], operator.diagonal)
+
+    # The conditions for an optimum, each as the size of the step that it asks for.
+    in_uniquenesses = largest(diagonal(residuals) / (uniquenesses * (1 - leverage) ** 2))
+    in_loadings = largest(weighted @ residuals / xp.sqrt(values)[..., None], (-2, -1))
+    solved = clear & (in_uniquenesses <= stopping.tol) & (in_loadings <= 4 * stopping.tol)
+
+    on_floor = full(uniquenesses.shape, False, matrix)
+    found = Found(xp.flip(loadings, axis=-2), uniquenesses, on_floor, solved, xp.astype(n_iter, xp.int32))
+    unfinished = _Unfinished(given, reached, largest(last_move, (-2, -1)) < _NEAR, clear, n_iter)
+    return for_members(~solved, partial(_finish, plan, stopping), unfinished, found)

@@ -1,0 +1,95 @@
+"""Any criterion's minimum from one start, by the steps of Barzilai and Borwein."""
+
+from functools import partial
+from typing import NamedTuple
+
+from .._arrays.arrays import Array, at_most, epsilon, full, namespace
+from .._solvers.matrix_functions import orthonormalized
+from .._solvers.minimize import Point, Problem, minimize
+from .criteria import Criterion
+from .geometry import Measured, measure, unit_rows
+
+WIDENING = 1.002
+"""Of the tolerance at each step, so that a search that rounding holds back still ends."""
+
+COLLAPSE = 1e3
+"""The trace of Φ⁻¹ at which two factors correlate 0.999."""
+
+
+class Rows(NamedTuple):
+    factors: Array
+    scale: Array  # Of the criterion. Gradients are in this unit.
+
+
+class Reached(NamedTuple):
+    axes: Array
+    value: Array
+    converged: Array
+    collapsed: Array
+
+
+class _State(NamedTuple):
+    tolerance: Array
+    collapsed: Array
+
+
+class _Memory(NamedTuple):
+    gradient: Array
+    rate: Array  # The last step, for each unit of gradient. Its sign says which of the two lengths is next.
+    value: Array
+    allowance: Array  # How far a running average of past values lies above the last. A step may rise that much.
+
+
+def inner(a: Array, b: Array) -> Array:
+    xp, shape = namespace(a), (*a.shape[:-2], -1)
+    return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
+
+
+def _uphill(oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
+    """The gradient over a rough curvature, which lets weak factors turn as readily as strong ones.
+
+    It is a change in X if that is oblique, and else in C.
+    """
+    xp = namespace(scale)
+    if not oblique:
+        return at.gradient / scale
+    if at.curvature is not None:
+        return at.gradient / ((at.rotated * at.rotated) @ at.curvature + 1e-6 * scale) @ axes
+    sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
+    return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
+
+
+def _evaluate(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, state: _State, memory: _Memory) -> Point:
+    xp, at = namespace(axes), measure(criterion, oblique, axes, rows.factors, frozen=True)
+    gradient = _uphill(oblique, axes, at, rows.scale[..., None, None])
+    slope = xp.sqrt(inner(gradient, gradient))
+    collapsed = inner(at.transform, at.transform) > COLLAPSE if oblique else state.collapsed
+    noise = memory.allowance + 16 * epsilon(axes) * (rows.scale + xp.abs(at.value))
+    stationary = ~(slope > state.tolerance) | collapsed
+    return Point(at.value, noise, stationary, _State(WIDENING * state.tolerance, collapsed), (gradient, slope))
+
+
+def _direction(rows: Rows, axes: Array, point: Point, memory: _Memory, length: Array) -> tuple[Array, _Memory]:
+    xp, (gradient, slope) = namespace(axes), point.local
+    turn, first = memory.gradient - gradient, memory.rate == 0
+    bend = xp.abs(inner(turn, memory.gradient))
+    ratio = xp.where(memory.rate > 0, bend / inner(turn, turn), inner(memory.gradient, memory.gradient) / bend)
+    rate = xp.where(first, at_most(0.5 / slope, 2.0), xp.minimum(xp.abs(memory.rate) * length * ratio, 1 / slope))
+    allowance = xp.where(first, 0.0, 0.7 * (memory.allowance + memory.value - point.value))
+    signed = xp.where(memory.rate > 0, -rate, rate)
+    return -rate[..., None, None] * gradient, _Memory(gradient, signed, point.value, allowance)
+
+
+def _move(oblique: bool, axes: Array, step: Array, state: _State) -> Array:
+    if oblique:
+        return unit_rows(axes + step)
+    # Two terms of the exponential and a correction, which are only products. Later steps remove the rest.
+    return orthonormalized(axes + step @ (axes + 0.5 * (step @ axes)))
+
+
+def descend(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, tol: float, max_iter: int) -> Reached:
+    xp, batch = namespace(axes), tuple(axes.shape[:-2])
+    problem = Problem(partial(_evaluate, oblique, criterion), _direction, partial(_move, oblique))
+    state, zero = _State(full(batch, tol, axes), full(batch, False, axes)), full(batch, 0.0, axes)
+    found = minimize(problem, rows, axes, state, _Memory(xp.zeros_like(axes), zero, zero, zero), max_iter, n_axes=2)
+    return Reached(found.x, found.value, found.converged & ~found.state.collapsed, found.state.collapsed)

@@ -1,0 +1,121 @@
+"""The one optimiser: take a step, and accept it or shorten it. It serves one problem, or a flat batch of them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._arrays.arrays import Array, arange, epsilon, full, namespace
+from .._arrays.control import perhaps, select
+from .._arrays.members import iterate
+
+_SHORTEST = 4.0**-7  # A step this short is taken even if the value rises: what rose was its error.
+
+
+class Point(NamedTuple):
+    """An objective at one ``x``."""
+
+    value: Array
+    noise: Array  # By how much the value may exceed the last accepted one.
+    stationary: Array
+    state: Any  # Handed to the next evaluation, and to the caller.
+    local: Any  # Whatever the direction needs, such as the gradient and the curvature.
+    rough: Array | None = None  # Whether the evaluation must be repeated at the same place, which improves it.
+
+
+class Problem(NamedTuple):
+    """The functions that define a minimisation. ``given`` is its data, and ``memory`` is what a direction keeps."""
+
+    evaluate: Callable[[Any, Array, Any, Any], Point]  # Of (given, x, state, memory).
+    direction: Callable[[Any, Array, Point, Any, Array], tuple[Array, Any]]  # Of (given, x, point, memory, length).
+    move: Callable[[Array, Array, Any], Array]  # Of (x, step, state): the allowed point that a step leads to.
+
+
+class Minimum(NamedTuple):
+    x: Array
+    value: Array
+    converged: Array
+    n_iter: Array
+    state: Any
+
+
+class _Accepted(NamedTuple):
+    x: Array
+    value: Array
+    step: Array
+    length: Array  # The share of the step that is tried next.
+    memory: Any
+
+
+class _Search(NamedTuple):
+    done: Array
+    base: _Accepted
+    latest: Minimum
+
+
+def _unevaluated(x: Array, state: Any, batch: tuple[int, ...]) -> Minimum:
+    return Minimum(x, full(batch, float("inf"), x), full(batch, False, x), full(batch, 0, x), state)
+
+
+def minimize(
+    problem: Problem, given: Any, x: Array, state: Any, memory: Any, max_iter: Any, n_earlier: Any = 0, n_axes: int = 1
+) -> Minimum:
+    """Descend from ``x``, whose last ``n_axes`` belong to one member, to a stationary point.
+
+    Each pass evaluates once, so that JAX compiles one copy of the objective.
+    """
+    xp, batch = namespace(x), tuple(x.shape[: x.ndim - n_axes])
+    along_x = (..., *[None] * n_axes)
+
+    def advance(search: _Search, given: Any) -> _Search:
+        base, count = search.base, search.latest.n_iter + 1
+        x = problem.move(base.x, base.length[along_x] * base.step, search.latest.state)
+        point = problem.evaluate(given, x, search.latest.state, base.memory)
+
+        stuck = base.length <= _SHORTEST
+        accepted = (point.value <= base.value + point.noise) | stuck
+        shorter = 0.25 * base.length
+        if point.rough is not None:
+            accepted = accepted & ~point.rough
+            shorter = xp.where(point.rough, base.length, shorter)
+        finite = xp.isfinite(point.value)
+        converged = accepted & point.stationary & finite
+        done = converged | stuck & ~finite | (count >= max_iter)
+        latest = Minimum(x, point.value, converged, count, point.state)
+        if not batch and not perhaps(~done):
+            return _Search(done, base, latest)
+
+        step, memory = problem.direction(given, x, point, base.memory, base.length)
+        moved = _Accepted(x, point.value, step, xp.ones_like(shorter), memory)
+        return _Search(done, select(accepted, moved, base._replace(length=shorter)), latest)
+
+    start = _unevaluated(x, state, batch)
+    start = start._replace(n_iter=start.n_iter + n_earlier)
+    base = _Accepted(x, start.value, xp.zeros_like(x), full(batch, 1.0, x), memory)
+    return iterate(advance, lambda search: search.done, _Search(start.converged, base, start), given).latest
+
+
+def _improves(new: Minimum, old: Minimum) -> Array:
+    """Whether ``new`` is lower by more than rounding, or converged where ``old`` did not and is no higher."""
+    margin = 1e-9 + 64 * epsilon(new.x) * (new.x.shape[-1] + namespace(new.x).abs(new.value))
+    no_higher = ~(new.value > old.value + margin)
+    return (new.value < old.value - margin) | new.converged & ~old.converged & no_higher
+
+
+def minimize_from_starts(
+    problem: Problem, given: Any, starts: Array, state: Any, max_iter: Any, suspect: Callable[[Minimum], Array]
+) -> Minimum:
+    """From the first of ``starts`` (..., count, n) and, where that minimum is ``suspect``, from the others in turn."""
+    xp, batch, count = namespace(starts), tuple(starts.shape[:-2]), starts.shape[-2]
+    if count == 1:
+        return minimize(problem, given, starts[..., 0, :], state, None, max_iter)
+
+    def advance(search: tuple[Array, Minimum], data: tuple[Any, Array, Any]) -> tuple[Array, Minimum]:
+        (number, best), (given, starts, state) = search, data
+        place = xp.astype(number, arange(1, starts).dtype)[..., None, None]
+        start = xp.take_along_axis(starts, xp.broadcast_to(place, starts[..., :1, :].shape), axis=-2)[..., 0, :]
+        found = minimize(problem, given, start, state, None, max_iter)
+        first = number == 0
+        following = xp.where(first & ~suspect(found), count, number + 1)
+        return following, select(first | _improves(found, best), found, best)
+
+    blank = full(batch, 0, starts), _unevaluated(starts[..., 0, :], state, batch)
+    return iterate(advance, lambda search: search[0] >= count, blank, (given, starts, state))[1]
