@@ -4,7 +4,7 @@ from typing import Any
 
 from .._arrays.arrays import is_array
 from .._input import checks
-from .._input.tables import Table, check_not_a_matrix, read_table
+from .._input.tables import Table, check_not_a_matrix, read_quietly, table_problems
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 
@@ -35,9 +35,10 @@ def read_blocks(x: Any, y: Any, confounds: Any) -> dict[str, Table]:
             raise TypeError(
                 f"`{argument}` must be one table of rows. For chunks or a matrix, use `moments` and `cca_from_moments`."
             )
-    tables = {argument: read_table(block, argument, vector="column") for argument, block in given.items()}
+    tables = {argument: read_quietly(block, argument, vector="column") for argument, block in given.items()}
     for argument in "xy":
         check_not_a_matrix(tables[argument], argument)
+    checks.warn([problem for name in given for problem in table_problems(given[name], tables[name], name)])
     return tables
 
 

@@ -11,8 +11,8 @@ from .._arrays.linalg import cholesky
 from .._arrays.records import updated
 from .._input import checks
 from .._input.checks import Names, label, listing
-from .._input.frames import as_frame
-from .._input.tables import Table, in_order_of, read_table
+from .._input.frames import as_frame, is_xarray
+from .._input.tables import Table, in_order_of, read_quietly
 from .._model.woodbury import Pairs
 from .._moments.moments import Moments
 from .._moments.observations import MISSING
@@ -44,6 +44,14 @@ def _unidentified(pattern: Pattern) -> np.ndarray | None:
     return np.linalg.norm(vectors[:, values < 2e-11], axis=1) > 1e-4
 
 
+def _general_factor(free: np.ndarray) -> int | None:
+    """The first factor that has all of another's indicators, and more."""
+    shared = free.T.astype(int) @ free
+    sizes = shared.diagonal()
+    general = ((shared == sizes) & (sizes[:, None] > sizes)).any(axis=1)
+    return int(general.argmax()) if general.any() else None
+
+
 def _check_identified(pattern: Pattern, factors: Sequence[str], names: Names) -> None:
     free, which = np.array(pattern.loadings), directions(pattern)
     p, m = free.shape
@@ -54,6 +62,11 @@ def _check_identified(pattern: Pattern, factors: Sequence[str], names: Names) ->
             has = "one indicator" if count else "no indicators"
             raise ValueError(f'The model is not identified: factor "{factor}" has {has}. Give it more, or drop it.')
     if (loose := _unidentified(pattern)) is not None:
+        if pattern.oblique and (general := _general_factor(free)) is not None:
+            raise ValueError(
+                f'The model is not identified: factor "{factors[general]}" loads on all the indicators of another, '
+                "so the two cannot also correlate. For a bifactor model, pass `oblique=False`."
+            )
         a, b = which.a[loose], which.b[loose]
         blamed = [f'factor "{factors[j]}"' for j in np.unique(b[(b >= p) & (b < p + m)] - p)]
         blamed = blamed or [f"column {label(names, i)}" for i in np.unique(a[a < p])]
@@ -67,10 +80,10 @@ def _check_identified(pattern: Pattern, factors: Sequence[str], names: Names) ->
 def _columns_of(data: Any) -> tuple[Names, int]:
     if isinstance(data, Moments):
         return data.names, data.mean.shape[-1]
-    frame = None if is_array(data) or isinstance(data, Table) else as_frame(data, "data")
+    frame = None if is_array(data) or isinstance(data, Table) or is_xarray(data) else as_frame(data, "data")
     if frame is not None:
         return tuple(map(str, frame.columns)), len(frame.columns)
-    table = read_table(data, "data")
+    table = read_quietly(data, "data")
     return table.names, table.shape[-1]
 
 

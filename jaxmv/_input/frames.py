@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import sys
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -11,11 +12,39 @@ from .checks import Names, columns, listing, plain
 
 _INDEX_NAME = re.compile(r"|Unnamed: \d+(_level_\d+)?(\.\d+)?|__index_level_\d+__")
 _NUMBER_NAME = re.compile(r"\s*(-?\d+(?:\.\d+)?)(?:\.\d+|_duplicated_\d+)?\s*")
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.]*,\d[\d,.]*")
+_MOST_HEADER_ROWS = 4  # Under the names. Qualtrics adds two, and SurveyMonkey one.
+
+
+def is_xarray(x: Any) -> bool:
+    return "xarray" in sys.modules and isinstance(x, sys.modules["xarray"].DataArray)
+
+
+def axis_labels(x: Any) -> list[Any]:
+    """For each axis of a ``DataArray``, a pandas index: its own, or a coordinate of distinct texts. Otherwise None."""
+
+    def labels(dimension: Any) -> Any:
+        if dimension in x.indexes:
+            return x.indexes[dimension]
+        texts = (own.to_index() for own in x.coords.values() if own.dims == (dimension,) and own.dtype.kind in "OU")
+        return next((index for index in texts if index.is_unique), None)
+
+    return [labels(dimension) for dimension in x.dims]
+
+
+def labelled_as_pandas(x: Any) -> Any:
+    """A labelled ``DataArray`` of one or two axes as a series or a frame, and anything else as it is."""
+    if not is_xarray(x) or x.ndim > 2 or all(labels is None for labels in axis_labels(x)):
+        return x
+    native = x.to_pandas()
+    for axis, labels in enumerate(axis_labels(x)):
+        native = native if labels is None else native.set_axis(labels, axis=axis)
+    return native
 
 
 def as_frame(x: Any, argument: str) -> Any:
     """A narwhals frame, or None if ``x`` is neither a frame nor a series."""
+    x = labelled_as_pandas(x)
     try:
         frame: Any = nw.from_native(x, pass_through=True, allow_series=True)
     except nw.exceptions.DuplicateError as error:
@@ -34,10 +63,16 @@ def _why_text(name: str, cells: list[str], alone: bool) -> str:
     words = [cell for cell in cells if not re.fullmatch(r"\s*-?[\d.]+(e[-+]?\d+)?\s*", cell)]
     if not words:
         return "It holds numbers stored as text. Convert it."
+    if any(cell.startswith('{"ImportId"') for cell in cells[:2]):
+        return "The file is a Qualtrics export, with two more rows of header: read it with `skiprows=[1, 2]`."
     if _DECIMAL_COMMA.fullmatch(words[0]):
         return f'It holds "{words[0]}": read the file with `decimal=","` or `thousands=","`.'
-    if len(words) == 1 and words[0] == cells[0] and len(cells) > 2:
-        return f'Its first cell, "{words[0]}", is no number. If it is the header, skip the title with `skiprows=`.'
+    if len(words) <= _MOST_HEADER_ROWS and words == cells[: len(words)] and len(cells) > len(words) + 1:
+        return (
+            f'Its numbers start below "{words[-1]}". If the file has more rows of header, as a survey export does, '
+            f"read it with `skiprows={list(range(1, len(words) + 1))}`. "
+            "Skip a title with `skiprows=` too, and name a mark for empty cells in `na_values=`."
+        )
     if len(words) < len(cells) / 2:
         return f'It holds "{words[0]}" among its numbers. If that marks an empty cell, name it in `na_values=`.'
     return "Drop it, or recode it as numbers or as an ordered categorical."
@@ -49,18 +84,33 @@ class Ranked(str):
     levels: tuple[Any, ...] = ()
 
 
-def _named(series: Any, earlier: str | None) -> str:
-    """Categories that are rising numbers stand for themselves, and any others for their ranks."""
-    levels = getattr(earlier, "levels", ())
-    if not levels and series.dtype in (nw.Categorical, nw.Enum) and nw.is_ordered_categorical(series):
-        levels = tuple(series.cat.get_categories().to_list())
-        if all(isinstance(level, int | float) for level in levels) and list(levels) == sorted(levels):
-            levels = ()
-    if not levels:
-        return str(series.name)
-    name = Ranked(series.name)
-    name.levels = levels
-    return name
+def _orders(series: Any) -> list[list[Any]] | None:
+    """The ordered categories of a column, or None if it has none. In Arrow, each chunk has its own."""
+    native = series.to_native()
+    if series.implementation.is_pyarrow() or hasattr(native.dtype, "pyarrow_dtype"):
+        import pyarrow
+
+        arrow = native if series.implementation.is_pyarrow() else pyarrow.array(native)
+        if not getattr(arrow.type, "ordered", False):
+            return None
+        return [chunk.dictionary.drop_null().to_pylist() for chunk in getattr(arrow, "chunks", [arrow])]
+    if series.dtype in (nw.Categorical, nw.Enum) and nw.is_ordered_categorical(series):
+        return [series.cat.get_categories().to_list()]
+    return None
+
+
+def _levels(orders: list[list[Any]], where: str) -> tuple[Any, ...]:
+    """The labels that stand for their ranks; none if they are rising numbers, which stand for themselves."""
+    if all(all(isinstance(level, int | float) for level in order) and order == sorted(order) for order in orders):
+        return ()
+    fullest = max(orders, key=len)
+    for order in orders:
+        if order != [level for level in fullest if level in order]:
+            raise ValueError(
+                f"{where} has chunks whose ordered labels disagree: {listing(map(repr, fullest))} in one, and "
+                f"{listing(map(repr, order))} in another. Give them all the same categories."
+            )
+    return tuple(fullest)
 
 
 def _ranks(series: Any, levels: tuple[Any, ...], where: str) -> np.ndarray:
@@ -76,22 +126,37 @@ def _spread(series: Any, present: list[Any]) -> np.ndarray:
     return values
 
 
-def _column(series: Any, name: str, argument: str, alone: bool) -> np.ndarray:
-    dtype, where = series.dtype, f'Column "{plain(str(series.name))}" of `{argument}`'
-    if isinstance(name, Ranked):
-        return _ranks(series, name.levels, where)
+def _numbers(series: Any, name: str, where: str, alone: bool) -> np.ndarray:
+    """The cells of a column that has no ordered categories."""
+    dtype = series.dtype
     if dtype.is_numeric() or dtype == nw.Boolean:
         return series.cast(nw.Float64).to_numpy()
     if dtype in (nw.Categorical, nw.Enum):
-        if nw.is_ordered_categorical(series):
-            return _spread(series, series.drop_nulls().to_list())
-        raise TypeError(f"{where} has unordered categories. Give them an order, or recode them as indicators.")
+        raise TypeError(
+            f"{where} has unordered categories. If they are the value labels of an SPSS or Stata file, read it with "
+            "`convert_categoricals=False`. Otherwise give them an order, or recode them as indicators."
+        )
     if dtype.is_temporal():
         raise TypeError(f"{where} holds dates or times. Drop it, or convert it to numbers.")
     cells = series.drop_nulls().to_list()
     if all(isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
         return _spread(series, cells)
-    raise TypeError(f"{where} holds text. {plain(_why_text(str(series.name), list(map(str, cells)), alone))}")
+    raise TypeError(f"{where} holds text. {plain(_why_text(name, list(map(str, cells)), alone))}")
+
+
+def _column(series: Any, name: str, levels: tuple[Any, ...], argument: str, alone: bool) -> tuple[np.ndarray, str]:
+    """The cells as numbers, and the name with any labels that were ranked. ``levels`` are a fit's, if it has some."""
+    where = f'Column "{plain(name)}" of `{argument}`'
+    if not levels:
+        orders = _orders(series) if series.dtype in (nw.Categorical, nw.Enum) else None
+        if orders is None:
+            return _numbers(series, name, where, alone), name
+        levels = _levels(orders, where)
+    if not levels:
+        return _spread(series, series.drop_nulls().to_list()), name
+    ranked = Ranked(name)
+    ranked.levels = levels
+    return _ranks(series, levels, where), ranked
 
 
 def frame_values(frame: Any, argument: str, earlier: Names) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -107,10 +172,9 @@ def frame_values(frame: Any, argument: str, earlier: Names) -> tuple[np.ndarray,
         elif frame.implementation.is_polars() and set(frame.schema.values()) <= {nw.Float64, nw.Int64}:
             return frame.to_numpy(), names
     values = np.empty(frame.shape, np.float32 if set(frame.schema.values()) == {nw.Float32} else np.float64, order="F")
-    found = []
+    found, fitted = list(names), levels(earlier or names)
     for j, series in enumerate(frame.iter_columns()):
-        found.append(_named(series, earlier[j] if earlier else None))
-        values[:, j] = _column(series, found[j], argument, frame.shape[1] == 1)
+        values[:, j], found[j] = _column(series, names[j], fitted[j], argument, frame.shape[1] == 1)
     return values, tuple(found)
 
 

@@ -1,6 +1,7 @@
 """The one place where users' tables become arrays with names."""
 
 import dataclasses
+from collections import Counter, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, constant, is_array, is_traced, namespace, to_numpy
-from .checks import Names, columns, listing
-from .frames import as_frame, check_header, frame_values, make_frame
+from .checks import Names, columns, listing, warn
+from .frames import as_frame, axis_labels, check_header, frame_values, is_xarray, make_frame
+from .matrices import CORNER, MARGIN, holds_a_matrix, is_bare_matrix
+from .no_answer import no_answer_problems
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -66,6 +69,13 @@ class Table:
         return dataclasses.replace(self, values=values, names=tuple(names)).to_frame()
 
 
+def check_distinct(names: Sequence[str], where: str) -> None:
+    """Names are kept as text, in which 1 and "1" are the same."""
+    if len(set(names)) < len(names):
+        repeated = listing(f'"{name}"' for name, count in Counter(names).items() if count > 1)
+        raise ValueError(f"Several columns of {where} have a name that prints as {repeated}. Rename them.")
+
+
 def find_columns(available: Sequence[str], wanted: Sequence[str], where: str) -> list[int]:
     """The positions of named columns. Spaces around a name matter only where they tell two columns apart."""
     positions = {name.strip(): j for j, name in enumerate(available)} | {name: j for j, name in enumerate(available)}
@@ -73,7 +83,23 @@ def find_columns(available: Sequence[str], wanted: Sequence[str], where: str) ->
     if min(found, default=0) < 0:
         has = f"It has {listing(map(repr, available))}." if available else "Its columns have no names: use numbers."
         raise ValueError(f"There is no {columns(tuple(wanted), np.array(found) < 0)} in {where}. {has}")
+    if len(set(available)) < len(available):
+        taken = {available[j] for j in found}
+        check_distinct([name for name in available if name in taken], where)
     return found
+
+
+def _unmasked(items: Any, argument: str) -> Any:
+    """Nested sequences with NaN for their masked cells. NumPy would drop the masks, and the labels of rows too."""
+    if isinstance(items, np.ma.MaskedArray):
+        return as_array(items, argument)
+    if nw.dependencies.is_pandas_series(items) or is_xarray(items):
+        labels = axis_labels(items)[-1:] if is_xarray(items) else [items.index]
+        if any(own is not None and list(own) != list(range(len(own))) for own in labels):
+            raise TypeError(f"`{argument}` is a list of labelled rows. Join them into one data frame first.")
+    if isinstance(items, list | tuple | deque) and not set(map(type, items)) <= {float, int}:
+        return [_unmasked(item, argument) for item in items]
+    return items
 
 
 def as_array(x: Any, argument: str) -> Array:
@@ -83,12 +109,13 @@ def as_array(x: Any, argument: str) -> Array:
             f"`{argument}` is a Dask array. Compute it first, or apply this to each block with `map_blocks`."
         )
     if isinstance(x, np.ma.MaskedArray):
-        return np.ma.filled(x.astype(float), np.nan)
+        return np.where(np.ma.getmaskarray(x), np.nan, as_array(np.asarray(x.filled(0)), argument).astype(float))
     if isinstance(x, np.ndarray) or not is_array(x):
         if hasattr(x, "toarray"):
             raise TypeError(f"`{argument}` is a sparse matrix. Make it dense with `.toarray()`.")
         if isinstance(x, str | bytes | dict) or hasattr(x, "__fspath__") or x is None:
             raise TypeError(f"`{argument}` must be an array or a data frame, not {type(x).__name__}.")
+        x = _unmasked(x, argument) if isinstance(x, list | tuple | deque) else x
         try:
             array = np.asarray(x)
         except ValueError:
@@ -111,30 +138,63 @@ def _numeric(array: np.ndarray, argument: str) -> np.ndarray:
     return array.astype(float)
 
 
-def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | None = None) -> Table:
-    """Rows (..., n, p). Named columns are matched to ``wanted``; a vector can be one "row" or one "column"."""
-    frame = None if is_array(x) or isinstance(x, Table) else as_frame(x, argument)
+def _of_frame(frame: Any, argument: str, wanted: Names) -> Table:
+    given = frame.columns
+    if not given:
+        raise ValueError(f"`{argument}` has no columns.")
+    if wanted is not None:
+        numbers = find_columns(list(map(str, given)), wanted, f"`{argument}`")
+        frame = frame if numbers == list(range(len(given))) else frame[:, numbers]
+    (values, names), index = frame_values(frame, argument, wanted), nw.maybe_get_index(frame)
+    if wanted is None:
+        check_distinct(names, f"`{argument}`")
+        check_header(given, values, index, argument)
+    return Table(values, names, frame.implementation.value, index)
+
+
+def _of_array(x: Any, argument: str, vector: str | None) -> Table:
+    values = as_array(x, argument)
+    labels = axis_labels(x) if is_xarray(x) else [None] * values.ndim
+    if values.ndim == 1 and vector == "column":
+        values, labels = values[:, None], [*labels, None]
+    elif values.ndim == 1 and vector == "row":
+        values, labels = values[None, :], [None, *labels]
+    if values.ndim < 2 or not values.shape[-1] or 0 in values.shape[:-2]:
+        raise ValueError(f"`{argument}` must have shape (..., rows, columns), not {tuple(values.shape)}.")
+    if labels[-1] is None:
+        return Table(values, index=labels[-2])
+    names = tuple(map(str, labels[-1]))
+    check_distinct(names, f"`{argument}`")
+    return Table(values, names, index=labels[-2])
+
+
+def read_quietly(x: Any, argument: str, wanted: Names = None, *, vector: str | None = None) -> Table:
+    """``read_table`` for a caller that reads several tables, and gathers their ``table_problems`` in one warning."""
+    frame = None if is_array(x) or isinstance(x, Table) or is_xarray(x) else as_frame(x, argument)
     if frame is not None and vector == "row" and nw.dependencies.is_pandas_series(x):
         frame = as_frame(x.to_frame().T, argument)
     if frame is not None:
-        given = frame.columns
-        if not given:
-            raise ValueError(f"`{argument}` has no columns.")
-        if wanted is not None:
-            numbers = find_columns(list(map(str, given)), wanted, f"`{argument}`")
-            frame = frame if numbers == list(range(len(given))) else frame[:, numbers]
-        (values, names), index = frame_values(frame, argument, wanted), nw.maybe_get_index(frame)
-        if wanted is None:
-            check_header(given, values, index, argument)
-        return Table(values, names, frame.implementation.value, index)
-    if isinstance(x, Table):
-        return x if wanted is None or x.names is None else x.pick(find_columns(x.names, wanted, f"`{argument}`"))
-    values = as_array(x, argument)
-    if values.ndim == 1 and vector:
-        values = values[:, None] if vector == "column" else values[None, :]
-    if values.ndim < 2 or not values.shape[-1] or 0 in values.shape[:-2]:
-        raise ValueError(f"`{argument}` must have shape (..., rows, columns), not {tuple(values.shape)}.")
-    return Table(values)
+        return _of_frame(frame, argument, wanted)
+    table = x if isinstance(x, Table) else _of_array(x, argument, vector)
+    if isinstance(table.values, np.ma.MaskedArray):
+        table = dataclasses.replace(table, values=as_array(table.values, argument))
+    if wanted is None or table.names is None:
+        return table
+    return table.pick(find_columns(table.names, wanted, f"`{argument}`"))
+
+
+def table_problems(x: Any, table: Table, argument: str) -> list[str]:
+    """What to warn of in the frame ``x`` that ``table`` was read from. A ``Table`` has been read before."""
+    if isinstance(x, Table) or table.names is None or table.values.ndim != 2:
+        return []
+    return no_answer_problems(table.values, table.names, argument)
+
+
+def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | None = None) -> Table:
+    """Rows (..., n, p). Named columns are matched to ``wanted``; a vector can be one "row" or one "column"."""
+    table = read_quietly(x, argument, wanted, vector=vector)
+    warn(table_problems(x, table, argument))
+    return table
 
 
 def read_new_rows(x: Any, argument: str, names: Names, width: int, chosen: tuple[int, ...] | None = None) -> Table:
@@ -171,19 +231,28 @@ def check_finite(table: Table, argument: str) -> None:
             )
 
 
+def _looks_like_a_matrix(table: Table) -> bool:
+    (n, p), values = table.shape[-2:], table.values
+    if p < 2 or is_traced(values):
+        return False
+    if n == p and is_bare_matrix(to_numpy(values[..., : min(p, CORNER), : min(p, CORNER)]).astype(float)):
+        return True
+    if values.ndim != 2:
+        return False
+    if table.names and table.index is not None and table.index.dtype.kind == "O" and p < n <= CORNER:
+        rows = {str(name): i for i, name in enumerate(table.index)}  # Some columns of a matrix with labelled rows.
+        if rows.keys() >= set(table.names) and is_bare_matrix(to_numpy(values)[[rows[name] for name in table.names]]):
+            return True
+    size = CORNER + MARGIN
+    return abs(n - p) <= MARGIN and holds_a_matrix(to_numpy(values[: min(n, size), : min(p, size)]).astype(float))
+
+
 def check_not_a_matrix(table: Table, argument: str) -> None:
-    """A symmetric or triangular table is a covariance matrix passed as rows, which would give a plausible fit."""
-    n, p = table.shape[-2:]
-    if n != p or p < 2 or is_traced(table.values):
-        return
-    corner = to_numpy(table.values[..., : min(p, 200), : min(p, 200)]).astype(float)
-    above, below = (half[..., *np.triu_indices(corner.shape[-1], 1)] for half in (corner, corner.mT))
-    variances = corner.diagonal(0, -2, -1)
-    halved = p > 3 and any(not np.nan_to_num(half).any() for half in (above, below))
-    if (variances > 0).all() and (halved or np.allclose(above, below, rtol=1e-3, atol=1e-6 * variances.min())):
+    """A covariance matrix passed as rows would give a plausible fit."""
+    if _looks_like_a_matrix(table):
         raise ValueError(
             f"`{argument}` looks like a covariance or correlation matrix, not rows of observations. "
-            "Wrap it: `Moments.from_covariance(matrix, n_obs)`."
+            "Wrap it, without any means or SDs beside it: `Moments.from_covariance(matrix, n_obs)`."
         )
 
 
@@ -195,6 +264,8 @@ def read_labels(x: Any, argument: str, rows: Table, name: str) -> np.ndarray:
     if frame is not None:
         labels = frame.to_numpy().astype(object)
         labels[frame.select(nw.all().is_null()).to_numpy()] = None
+    elif isinstance(x, np.ma.MaskedArray):
+        labels = np.array(x.tolist(), dtype=object)  # With None for a masked label.
     else:
         labels = to_numpy(x) if is_array(x) else np.asarray(x, dtype=object)
     if labels.ndim != 1 and labels.shape[1:] != (1,):
@@ -202,7 +273,7 @@ def read_labels(x: Any, argument: str, rows: Table, name: str) -> np.ndarray:
     index = None if frame is None else nw.maybe_get_index(frame)
     check_paired(**{name: rows, argument: Table(labels.reshape(-1, 1), index=index)})
     cells, seen = labels.ravel().tolist(), dict[Any, int]()
-    if empty := sum(cell is None or cell != cell for cell in cells):
+    if empty := sum(cell is None or cell is np.ma.masked or cell != cell for cell in cells):
         raise ValueError(f"`{argument}` has no label for {empty:,} rows. Label them, or drop them.")
     return np.array([seen.setdefault(cell, len(seen)) for cell in cells])
 
@@ -216,6 +287,10 @@ def in_order_of(names: Names, values: Array, own: Names, argument: str) -> Array
 
 def read_vector(x: Any, argument: str, names: Names) -> Array:
     """A value for each variable. A pandas series that is indexed by names is put in the order of ``names``."""
-    if names and nw.dependencies.is_pandas_series(x) and all(isinstance(name, str) for name in x.index):
-        return read_table(x, argument, tuple(map(str, names)), vector="row").values[0]
+    if is_xarray(x) and x.ndim == 1:
+        x = x.to_numpy() if axis_labels(x)[0] is None else x.to_series().set_axis(axis_labels(x)[0])
+    if names and nw.dependencies.is_pandas_series(x):
+        named = all(isinstance(name, str) for name in x.index) or set(map(str, x.index)) == set(names)
+        if named and list(x.index) != list(range(len(x))):
+            return read_table(x, argument, tuple(map(str, names)), vector="row").values[0]
     return as_array(x, argument)

@@ -8,7 +8,7 @@ from .._arrays.arrays import Array, is_array, is_traced, to_numpy
 from .._input import checks
 from .._input.checks import label
 from .._input.frames import as_frame
-from .._input.tables import Table, in_order_of, read_table
+from .._input.tables import Table, in_order_of, read_quietly
 
 
 def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Table:
@@ -18,9 +18,9 @@ def read_loadings(given: Any, argument: str, *, free_cells: bool = False) -> Tab
         given, names = given.loadings, getattr(given, "names", None)
     elif frame is not None and "variable" in frame.columns:
         frame, names = frame.drop("variable"), tuple(map(str, frame["variable"].to_list()))
-    table = read_table(given if frame is None else frame, argument, vector="column")
-    if table.index is not None and all(isinstance(name, str) for name in table.index):
-        names = tuple(table.index)
+    table = read_quietly(given if frame is None else frame, argument, vector="column")
+    if table.index is not None and all(isinstance(name, str | tuple) for name in table.index):
+        names = tuple(map(str, table.index))
     if frame is not None and (table.names or ())[-2:] == ("communality", "uniqueness"):  # From ``fit.table()``.
         table = table.pick(range(table.shape[-1] - 2))
     if table.values.ndim == 2 and not is_traced(table.values):

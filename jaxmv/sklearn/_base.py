@@ -12,7 +12,9 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from .._input import checks
-from .._input.tables import Table
+from .._input.frames import labelled_as_pandas
+from .._input.no_answer import no_answer_problems
+from .._input.tables import Table, as_array
 
 FLOATS = {"dtype": [np.float64, np.float32], "ensure_all_finite": False}  # The fits check values, and name the column.
 _GLANCE = 32  # Rows that show most columns to vary, which spares a pass over the rest.
@@ -21,6 +23,22 @@ _GLANCE = 32  # Rows that show most columns to vary, which spares a pass over th
 def is_plain(x: Any) -> bool:
     """Whether scikit-learn's checks would return ``x`` as it is. They take as long as a small fit."""
     return type(x) is np.ndarray and x.dtype in (np.float64, np.float32) and x.ndim == 2 and min(x.shape) > 1
+
+
+def intact(x: Any, argument: str) -> Any:
+    """``x`` in a form whose masks and labels scikit-learn's checks keep."""
+    return as_array(x, argument) if isinstance(x, np.ma.MaskedArray | list | tuple) else labelled_as_pandas(x)
+
+
+def column_names(x: Any) -> checks.Names:
+    """Those of a frame, as text."""
+    names = getattr(x, "column_names", None) if not hasattr(x, "iloc") else None  # Arrow's `columns` are the cells.
+    names = names or getattr(x, "columns", None)
+    return None if names is None else tuple(map(str, names))
+
+
+def frame_problems(values: np.ndarray, names: checks.Names, argument: str) -> list[str]:
+    return no_answer_problems(values, names, argument) if names else []
 
 
 def _constant(x: np.ndarray) -> np.ndarray:
@@ -70,4 +88,7 @@ class Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimat
 
     def _new_rows(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return validate_data(self, X, reset=False, **FLOATS | {"ensure_all_finite": self.missing == "raise"})
+        X = intact(X, "X")
+        rows = validate_data(self, X, reset=False, **FLOATS | {"ensure_all_finite": self.missing == "raise"})
+        checks.warn(frame_problems(rows, column_names(X), "X"))
+        return rows

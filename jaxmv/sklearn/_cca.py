@@ -14,8 +14,8 @@ from .._canonical.arguments import read_shrinkage
 from .._canonical.cca import cca
 from .._canonical.result import CanonicalFit
 from .._input import checks
-from .._input.tables import Table
-from ._base import FLOATS, Columns, Transformer, is_plain
+from .._input.tables import Table, check_distinct
+from ._base import FLOATS, Columns, Transformer, column_names, frame_problems, intact, is_plain
 
 
 class Side(NamedTuple):
@@ -110,13 +110,16 @@ class CCA(RegressorMixin, MultiOutputMixin, Transformer):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit the rows of ``X`` and ``y``, which are paired by position."""
-        y_names, scale = getattr(y, "columns", None), checks.flag("scale", self.scale)
+        X, y, scale = intact(X, "X"), intact(y, "y"), checks.flag("scale", self.scale)
+        x_names, self._y_names = column_names(X), column_names(y)
         options = (FLOATS | {"ensure_min_samples": 2}, FLOATS | {"ensure_2d": False})
         X, y = validate_data(self, X, y, skip_check_array=is_plain(X) and is_plain(y), validate_separately=options)
         self._one_target, y = y.ndim == 1, y.reshape(len(y), -1).astype(X.dtype, copy=False)
+        checks.warn(frame_problems(X, x_names, "X") + frame_problems(y, self._y_names, "y"))
+        check_distinct(self._y_names or (), "`y`")
         self._columns = {
             "x": Columns.of(X, getattr(self, "feature_names_in_", None), "X"),
-            "y": Columns.of(y, y_names, "y"),
+            "y": Columns.of(y, self._y_names, "y"),
         }
         blocks = self._columns["x"].pick(X), self._columns["y"].pick(y)
         self.result_ = fit = cca(*blocks, self.n_components, shrinkage=self._shrinkage(*blocks), missing=self.missing)
@@ -145,15 +148,22 @@ class CCA(RegressorMixin, MultiOutputMixin, Transformer):
         scores = self._scores("x", self._new_rows(X))
         if y is None:
             return scores
+        y = intact(y, "y")
+        names = column_names(y)
+        if names and self._y_names and names != self._y_names:
+            raise ValueError(f"`y` must have the fit's columns, in their order: {checks.listing(self._y_names)}.")
         y = check_array(y, input_name="y", ensure_2d=False, **FLOATS)
         y = y.reshape(len(y), -1)
         if y.shape[1] != len(self.intercept_):
             raise ValueError(f"`y` has {y.shape[1]} columns, but the fit had {len(self.intercept_)}.")
+        checks.warn(frame_problems(y, names, "y"))
         return scores, self._scores("y", y)
 
     def fit_transform(self, X: Any, y: Any = None) -> Any:
         """Fit, and give the scores of both blocks. As in scikit-learn, that suits only a pipeline's last step."""
-        return self.fit(X, y).transform(X, y)
+        self.fit(X, y)
+        x_rows, y_rows = (check_array(intact(a, name), ensure_2d=False, **FLOATS) for name, a in (("X", X), ("y", y)))
+        return self._scores("x", x_rows), self._scores("y", y_rows.reshape(len(y_rows), -1))
 
     def inverse_transform(self, X: Any, y: Any = None) -> Any:
         """Rows in the data's units, from the scores of ``X``, or of both blocks."""

@@ -14,7 +14,7 @@ from .._input import checks
 from .._input.tables import Table
 from .._model.model import FactorModel, bare_model
 from .._moments.observations import MISSING
-from ._base import FLOATS, Columns, Transformer, is_plain
+from ._base import FLOATS, Columns, Transformer, column_names, frame_problems, intact, is_plain
 
 _CONSTANT_VARIANCE = 1e-12  # scikit-learn's noise variance for a constant column.
 
@@ -81,7 +81,10 @@ class FactorAnalysis(Transformer):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Fit the rows of ``X``; ``y`` is ignored."""
+        X = intact(X, "X")
+        names = column_names(X)
         X = validate_data(self, X, skip_check_array=is_plain(X), ensure_min_samples=2, ensure_min_features=2, **FLOATS)
+        checks.warn(frame_problems(X, names, "X"))
         columns = Columns.of(X, getattr(self, "feature_names_in_", None), "X")
         rows = columns.pick(X)
         n, p = rows.shape
@@ -114,6 +117,11 @@ class FactorAnalysis(Transformer):
         """The expected factors of each row, given the cells that it has."""
         X = self._new_rows(X)
         return self._model().scores(X)[:, : len(self.components_)]
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """Fit, and give the expected factors of the same rows."""
+        self.fit(X)
+        return self._model().scores(check_array(intact(X, "X"), **FLOATS))[:, : len(self.components_)]
 
     def score_samples(self, X: Any) -> np.ndarray:
         """The log-likelihood of each row, over the cells that it has."""
