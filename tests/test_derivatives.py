@@ -313,6 +313,87 @@ def test_jax_second_derivatives_follow_dependent_wide_rows_apart(x64):
     assert_close(found, finite_differences(lambda t: job(np.array(t)), 4e-3), 1e-6)
 
 
+def crowded_blocks(case, q=20):
+    """Twelve rows that float32 holds exactly."""
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(12, 8 if case == "narrow" else 20)), random.normal(size=(12, q))
+    if case == "repeated row":
+        x[1] = x[0]
+    if case == "smooth":
+        x = np.linalg.qr(random.normal(size=(12, 12)))[0] * np.logspace(0, -3, 12) @ x
+    return x.astype(np.float32).astype(float), y.astype(np.float32).astype(float)
+
+
+def crowded_weights(x, y, shrinkage):
+    weights = mv.cca(x, y, 2, shrinkage=shrinkage).x_weights
+    return blend(weights), weights
+
+
+CROWDED_GRADIENT = jax.jit(jax.grad(crowded_weights, has_aux=True))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("case", "q", "shrinkage"),
+    [
+        ("plain", 20, 1e-4),
+        ("plain", 20, 1e-6),
+        ("repeated row", 20, 1e-4),
+        ("smooth", 20, 1e-4),
+        ("smooth", 3, 1e-4),
+        ("narrow", 8, 1e-5),
+    ],
+)
+def test_float32_tells_crowded_pairs_apart(case, q, shrinkage):
+    x, y = crowded_blocks(case, q)
+    gradient, weights = CROWDED_GRADIENT(float32(x), float32(y), shrinkage)
+    expected = crowded_weights(x, y, shrinkage)[1]
+    assert np.linalg.norm(weights - expected) < 2e-4 * np.linalg.norm(expected)
+    directions = np.random.default_rng(1).normal(size=(6, *x.shape))
+    steps = [[crowded_weights(x + h * d, y, shrinkage)[0] for h in (-1e-5, 1e-5)] for d in directions]
+    slopes = np.diff(steps)[:, 0] / 2e-5
+    assert np.linalg.norm(np.tensordot(directions, gradient) - slopes) < 0.005 * np.linalg.norm(slopes)
+
+
+@pytest.mark.exhaustive
+def test_a_gradient_that_float32_cannot_hold_is_nan():
+    x, y = crowded_blocks("repeated row")
+    gradient, weights = CROWDED_GRADIENT(float32(x), float32(y), 1e-7)
+    assert np.isnan(gradient).all() and np.isfinite(weights).all()
+
+
+def test_a_vanishing_shrinkage_gives_the_shortest_weights_that_agree():
+    """In the limit both blocks have the same variates: the least eigenvectors of (XX')⁺ + (YY')⁺."""
+    x, y = crowded_blocks("plain")
+    zx, zy = ((a - a.mean(axis=0)) / a.std(axis=0) for a in (x, y))
+    expected = np.linalg.eigh(sum(np.linalg.pinv(z @ z.T, 1e-10) for z in (zx, zy)))[1][:, 1:3]
+    variates = mv.cca(x, y, 2, shrinkage=1e-14).transform(x)
+    assert_allclose(np.abs(variates) / 11**0.5, np.abs(expected), atol=1e-9)
+
+
+def test_pytorchs_second_derivatives_follow_crowded_pairs(torch):
+    (x, y), direction = crowded_blocks("smooth"), np.random.default_rng(1).normal(size=(12, 20)) / 1000
+    x[1], y[1] = x[0], y[0]
+    x[2] = x[3] + 1e-4 * x[2]
+
+    def job(t):
+        return crowded_weights(constant(x, t) + t * constant(direction, t), constant(y, t), 1e-5)[0]
+
+    t = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    (first,) = torch.autograd.grad(job(t), t, create_graph=True)
+    found = [first.item(), torch.autograd.grad(first, t)[0].item()]
+    assert_allclose(found, finite_differences(lambda t: job(np.array(t)), 0.02), rtol=1e-3)
+
+
+def test_the_float32_loss_has_its_gradient_for_nearly_collinear_outputs(torch):
+    _, x, y, _ = behind_a_bottleneck()
+    noisy = (np.stack([x, y]) + 0.01 * np.random.default_rng(1).normal(size=(2, *x.shape))).astype(np.float32)
+    single, double = (torch.tensor(noisy, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.float64))
+    for both in (single, double):
+        mv.cca_loss(*both, 4, shrinkage=1e-5).backward()
+    assert (single.grad - double.grad).norm() < 1e-3 * double.grad.norm()
+
+
 def behind_a_bottleneck():
     """Collinear outputs, and the float64 gradient of their loss. The float32 error grows as one over the shrinkage."""
     random = np.random.default_rng(0)

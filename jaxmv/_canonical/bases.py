@@ -1,23 +1,36 @@
 """Coordinates for the weights of a block of standardised rows Z, in which its metric is nearly white.
 
 A first whitening comes from a Gram matrix, whose small eigenvalues are rounding. Repeating it on the scores
-recovers them. Wide rows use the Gram matrix of the rows, and weights Z'α.
+recovers them. Wide rows use the Gram matrix of the rows, and weights Z'α; or the singular values of Z, where a
+small shrinkage needs the digits that the Gram matrix has lost.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace, outer
-from .._arrays.derivatives import Step, implicit, stop_gradient
-from .._arrays.linalg import eigh, inverse
-from .._solvers.matrix_functions import as_singular_vectors, as_whitener, reciprocal, root
+from .._arrays.control import when
+from .._arrays.derivatives import Step, change, implicit, stop_gradient
+from .._arrays.linalg import eigh, inverse, inverse_factor, svd
+from .._solvers.matrix_functions import TIE_POWER, as_singular_vectors, as_whitener, polar, reciprocal, root
 from .._solvers.whitening import Whitener, rank_cutoff, whiten
+
+# Gaps between correlations are about the shrinkage divided by the number of columns. This many widths of a tie
+# is every shrinkage in float32, and those under 4e-4 in float64.
+_CROWDED = 1e6
+
+# Against float64, gradients in float32 were some 2% off where 1 − ρ² of the leading pair was this many rounding
+# units of the last pair's, and up to 40% off at a twentieth of that.
+_LOST = 30
+
+_FAINT = 100  # A shrinkage of this many times an eigenvalue makes the eigenvalue's rounding harmless.
 
 
 class Basis(NamedTuple):
     scores: Array  # From coordinates to variates.
     metric: Array
+    penalty: Array  # The part of the metric that is the shrinkage times the squared length of the weights.
     whitener: Whitener
     shrinkage: Array  # (..., 1, 1).
     null: Array | None  # For wide rows, the combinations of them that vanish. Their coordinates have no effect yet.
@@ -27,37 +40,132 @@ def shrunken(correlation: Array, shrinkage: Array) -> Array:
     return correlation + shrinkage[..., None, None] * (eye(correlation.shape[-1], correlation) - correlation)
 
 
+class _RowSpace(NamedTuple):
+    """Coordinates for the weights Z'α of wide rows."""
+
+    axes: Array  # From coordinates to α, but for its part in ``null``.
+    null: Array
+    scores: Array
+    lengths: Array  # The cross-products of the coordinates' weights.
+
+
+def _white_axes(values: Array, vectors: Array, cutoff: float, c: Array) -> tuple[Array, Array, Array]:
+    """From the eigenpairs of ZZ': the axes in α, a mask of ones for those within the rank, and their scales."""
+    kept = values > cutoff * namespace(values).max(values, axis=-1, keepdims=True)
+    scales = 1 / root(values * (values + stop_gradient(c)[..., 0] * (1 - values)), kept)[..., None, :]
+    return vectors * scales, as_float(kept, values)[..., None, :], scales
+
+
+def _by_gram(gram: Array, values: Array, vectors: Array, cutoff: float, c: Array) -> _RowSpace:
+    axes, spans, _ = _white_axes(values, vectors, cutoff, c)
+    # What the null coordinates add is zero but for rounding, so only its derivatives stay.
+    scores = gram @ axes
+    scores = scores - stop_gradient(scores) * (1 - spans)
+    lengths = axes.mT @ scores
+    lengths = lengths - stop_gradient(lengths) * (1 - spans.mT * spans)
+    return _RowSpace(axes * spans, axes * (1 - spans), scores, lengths)
+
+
+def _by_svd(z: Array, cutoff: float, c: Array) -> _RowSpace:
+    """Slower, and accurate for small singular values too.
+
+    As the rows move by E, the coordinates' weights move by E'A, which is large where a singular value is small.
+    Its part within the rows' span only renames the coordinates, so it is undone here, and need not cancel later.
+    """
+    left, singular, right = svd(stop_gradient(z))
+    axes, spans, scales = _white_axes(singular**2, left, cutoff, c)
+    directions, norms = right.mT * spans, singular[..., None, :] * scales * spans
+    moved, identity = change(z), eye(z.shape[-2], z)
+    within = moved @ directions
+    renamed = inverse(identity + reciprocal(norms, spans > 0).mT * (within.mT @ axes))
+    outside = (moved @ moved.mT - within @ within.mT) @ axes @ renamed
+    scores = (left * singular[..., None, :] + within) * norms + outside
+    lengths = identity * norms**2 + (axes @ renamed).mT @ outside
+    return _RowSpace((axes * spans) @ renamed, axes * (1 - spans), scores, lengths)
+
+
 def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[Array], Array]]:
     """The basis, and the map from its coordinates to weights."""
     xp, (n, p), c = namespace(z), z.shape[-2:], shrinkage[..., None, None]
     least = eps ** (4 / 3)  # The squared singular value, relative to the largest, at which the rank ends.
     clip = max(16 * epsilon(z), 100 * least)
 
-    def finished(scores: Array, metric: Array, null: Array | None) -> Basis:
-        return Basis(scores, metric, whiten(metric, least / clip, epsilon(z)), c, null)
+    def finished(scores: Array, penalty: Array, null: Array | None) -> Basis:
+        metric = (1 - c) * (scores.mT @ scores) + penalty
+        return Basis(scores, metric, penalty, whiten(metric, least / clip, epsilon(z)), c, null)
 
     if p < n:
         values, vectors = eigh(stop_gradient(shrunken(z.mT @ z, shrinkage)))
         axes = vectors / xp.sqrt(xp.maximum(values, clip * at_least(values[..., -1:], 1.0)))[..., None, :]
-        scores = z @ axes
-        return finished(scores, (1 - c) * (scores.mT @ scores) + c * (axes.mT @ axes), None), lambda a: axes @ a
+        return finished(z @ axes, c * (axes.mT @ axes), None), lambda a: axes @ a
 
     gram = z @ z.mT
     values, vectors = eigh(stop_gradient(gram))
-    kept = values > max(rank_cutoff(n, epsilon(z)), least) * values[..., -1:]
-    sizes, spans = values * (values + stop_gradient(c)[..., 0] * (1 - values)), as_float(kept, values)
-    axes, null = vectors / root(sizes, kept)[..., None, :], vectors * (1 - spans)[..., None, :]
-    # What the null coordinates add is zero but for rounding, so only its derivatives stay.
-    scores = gram @ axes
-    scores = scores - stop_gradient(scores) * (1 - spans)[..., None, :]
-    metric = (1 - c) * (scores.mT @ scores) + c * (axes.mT @ scores)
-    metric = metric - stop_gradient(metric) * (1 - outer(spans, spans))
+
+    # Centring leaves one eigenvalue at zero. Any other small one has lost digits, which a small shrinkage needs.
+    faint, small = epsilon(z) ** 0.5 * values[..., -1], stop_gradient(shrinkage)
+    rough = (values[..., min(n - 1, 1)] < faint) & (small > 0) & (small < _FAINT * faint)
+    quick = _by_gram(gram, values, vectors, max(rank_cutoff(n, epsilon(z)), least), c)
+    space = when(rough, lambda: _by_svd(z, least, c), quick)
 
     def weights(a: Array) -> Array:
-        idle = null @ a
-        return z.mT @ (axes @ (a * spans[..., None])) + (z.mT @ idle - stop_gradient(z).mT @ idle)
+        idle = space.null @ a
+        return z.mT @ (space.axes @ a) + (z.mT @ idle - stop_gradient(z).mT @ idle)
 
-    return finished(scores, metric, null), weights
+    return finished(space.scores, c * space.lengths, space.null), weights
+
+
+def may_crowd(shrinkage: Array) -> Array:
+    """Whether this shrinkage (..., 2) could leave the correlations of blocks that fill the rows too close to part."""
+    most = namespace(shrinkage).max(stop_gradient(shrinkage), axis=-1)
+    return (most > 0) & (most < _CROWDED * epsilon(most) ** TIE_POWER)
+
+
+def spread_apart(whitened: Array, bases: Sequence[Basis], whiteners: Sequence[Array]) -> Array:
+    """A matrix with the singular vectors of the whitened cross-correlation T, and wider gaps between its values.
+
+    Blocks that fill the space of the rows have correlations ρ that differ by less than their shrinkages c and d,
+    which rounding hides. With κ = (1 − c)(1 − d), the matrix T (I − κ T'T)^(−1/2) has the values ρ / √(1 − κρ²).
+    And I − κ T'T needs no subtraction: it is y's penalty, plus the loss of the ridge regression of y on x.
+    """
+    if whitened.shape[-2] < whitened.shape[-1]:
+        return spread_apart(whitened.mT, bases[::-1], whiteners[::-1]).mT
+    xp, (x, y) = namespace(whitened), bases
+    crowded = may_crowd(xp.concat([x.shrinkage[..., 0], y.shrinkage[..., 0]], axis=-1))
+
+    def shortfall(axes: Array) -> Array:
+        """I − κ T'T along these axes, within the rank of y."""
+        own, slopes = whiteners[1] @ axes, whiteners[0] @ (whitened @ axes)
+        residuals = y.scores @ own - (1 - x.shrinkage) * (x.scores @ slopes)
+        loss = residuals.mT @ residuals + (1 - x.shrinkage) * (slopes.mT @ x.penalty @ slopes)
+        return own.mT @ y.penalty @ own + (1 - y.shrinkage) * loss
+
+    def spread() -> Array:
+        identity, eps = eye(whitened.shape[-1], whitened), epsilon(whitened)
+        beyond_rank = identity * as_float(
+            xp.all(stop_gradient(y.whitener.matrix) == 0, axis=-2, keepdims=True), identity
+        )
+        # Along its own axes, in falling order, the small entries keep their digits in Cholesky's method.
+        axes = eigh(-stop_gradient(shortfall(identity)) - beyond_rank)[1]
+        within = shortfall(axes)
+        whole = within + (beyond_rank @ axes).mT @ (beyond_rank @ axes) + eps**1.5 * identity
+        factor = inverse_factor(whole).mT
+        least, most = xp.min(stop_gradient(diagonal(whole)), axis=-1), xp.max(stop_gradient(diagonal(within)), axis=-1)
+        lost = crowded & (least < _LOST * eps * most)
+        return _without_derivative(lost, whitened @ axes @ factor @ polar(factor).mT @ axes.mT)
+
+    return when(crowded, spread, whitened)
+
+
+def _scaling_step(*_: Any) -> Step:
+    return lambda _, inputs: inputs[0] * inputs[1]
+
+
+def _without_derivative(lost: Array, matrix: Array) -> Array:
+    """The same values, with a derivative of NaN for the members of a batch that are ``lost``."""
+    xp = namespace(matrix)
+    scale = xp.where(lost, xp.nan, as_float(~lost, stop_gradient(matrix)))[..., None, None]
+    return implicit(stop_gradient(matrix), (matrix, scale), _scaling_step)
 
 
 def _with_null_parts(bases: tuple[Basis, Basis], coordinates: list[Array], spans: list[Array], eps: float) -> Any:
@@ -72,10 +180,16 @@ def _with_null_parts(bases: tuple[Basis, Basis], coordinates: list[Array], spans
     back = inverse(values * both + eye(values.shape[-1], values) * (1 - both)) * both
 
     def solved(side: int) -> tuple[Array, Array | None]:
-        a, (_, metric, _, c, null) = coordinates[side], bases[side]
+        a, basis = coordinates[side], bases[side]
+        metric, c, null = basis.metric, basis.shrinkage, basis.null
         if null is None:
             return a, None
         pull = variates[1 - side] @ (back.mT if side else back) - (1 - c) * variates[side]
+        # In a direction that the rows barely span, α is a coordinate times a large scale, which would magnify the
+        # coordinate's rounding. The condition for the optimum gives it anew, for a pair that correlates well.
+        penalties = stop_gradient(diagonal(basis.penalty))[..., None]
+        correction = stop_gradient(basis.scores.mT @ pull - basis.penalty @ a) * reciprocal(penalties, penalties > 0.9)
+        a = a + correction * as_float(stop_gradient(diagonal(values)) > 0.5, a)[..., None, :]
         part = null.mT @ pull * reciprocal(c, stop_gradient(c) > 0)
         spanning = as_float(namespace(a).all(stop_gradient(null) == 0, axis=-2), a)[..., None]
         return a * spanning + part, part @ (a.mT @ metric @ spans[side])
@@ -95,7 +209,8 @@ def _tilting_step(eps: float, *_: Any) -> Step:
             spans.append(span)
             whiteners.append(span @ as_whitener(as_float(stop_gradient(metric) > 0.5, metric), metric))
         whitened = (bases[0].scores @ whiteners[0]).mT @ (bases[1].scores @ whiteners[1])
-        left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), whitened)
+        spread = spread_apart(whitened, bases, whiteners)
+        left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), spread)
         return _with_null_parts(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
 
     return step

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, diagonal, eye, full, namespace, outer, total
-from .._arrays.control import kernel, on_any_sharding
+from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, full, namespace, outer, total
+from .._arrays.control import kernel, on_any_sharding, when
 from .._arrays.derivatives import stop_gradient, with_gradient
 from .._arrays.linalg import inverse_factor
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.tables import check_paired, read_table
+from .._input.tables import check_paired, read_quietly, table_problems
 from .._solvers.matrix_functions import partial_polar, reciprocal_root, widened
 from .arguments import check_two_rows, n_pairs, read_shrinkage
+
+_ROUGH = 1e-5  # Rounding times the largest variance inflation. The gradient is off by some ten times that.
 
 
 class _Block(NamedTuple):
@@ -35,6 +37,16 @@ class _Block(NamedTuple):
         between = products * apart
         factor = inverse_factor(widened(identity + between * outer(inverse_sd * (1 - shrinkage[..., 0]), inverse_sd)))
         whitener = xp.astype(factor, rows.dtype, copy=False).mT * inverse_sd[..., None]
+
+        def again() -> Array:
+            """Whitened rows show the small eigenvalues that were rounding in X'X."""
+            scores, lengths = rows @ whitener, (whitener.mT * squares[..., None, :]) @ whitener
+            metric = (1 - shrinkage) * (scores.mT @ scores) + shrinkage * lengths
+            dead = identity * as_float(~alive, rows)[..., None, :]
+            return whitener @ inverse_factor(metric + dead).mT
+
+        inflation = xp.max(xp.sum(stop_gradient(factor) ** 2, axis=-2), axis=-1)
+        whitener = when(inflation * epsilon(rows) > _ROUGH, again, whitener)
         return cls(rows, between, 1 - shrinkage * apart, whitener)
 
     def gradients(self, other: "_Block", whitened: Array, polar: Array) -> tuple[Array, Array]:
@@ -77,7 +89,8 @@ def cca_loss(x: Any, y: Any, n_components: int | None = None, *, shrinkage: Any 
     ``cca``. A NaN in the input gives NaN, so that a training loop need not wait on a check.
     """
     shrinkage = read_shrinkage(shrinkage)
-    first, second = read_table(x, "x", vector="column"), read_table(y, "y", vector="column")
+    first, second = read_quietly(x, "x", vector="column"), read_quietly(y, "y", vector="column")
+    checks.warn(table_problems(x, first, "x") + table_problems(y, second, "y"))
     check_paired(x=first, y=second)
     checks.batch_shape(x=first.shape[:-2], y=second.shape[:-2])
     checks.square_limit(max(first.shape[-1], second.shape[-1]), "`cca` takes wide blocks.")

@@ -13,7 +13,7 @@ from .._arrays.derivatives import stop_gradient
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import reciprocal_root, root
 from .._solvers.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
-from .bases import Basis, basis_of, beyond_the_span, shrunken
+from .bases import Basis, basis_of, beyond_the_span, may_crowd, shrunken, spread_apart
 
 Fields = dict[str, Any]
 
@@ -34,6 +34,10 @@ class _Block(NamedTuple):
     variance: Callable[[Array], Array]  # Of the variates with these coordinates.
     basis: Basis | None = None  # Where there are rows.
 
+    @property
+    def n_confounds(self) -> int:
+        return 0 if self.slopes is None else self.slopes.shape[-2]
+
 
 def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
     varies = stop_gradient(variances) > least
@@ -45,7 +49,10 @@ def _pairs(
 ) -> Fields:
     xp, shrinkage = namespace(cross), known["shrinkage"]
     whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
-    left, right, converged = leading_singular_vectors(whitened, shape.k)
+    spread = whitened
+    if x.basis and y.basis and sum(whitened.shape[-2:]) + x.n_confounds >= x.basis.scores.shape[-2]:
+        spread = spread_apart(whitened, (x.basis, y.basis), (x.whitener.matrix, y.whitener.matrix))
+    left, right, converged = leading_singular_vectors(spread, shape.k)
     if x.basis and y.basis and (x.basis.null is not None or y.basis.null is not None):
         a, b = beyond_the_span((x.basis, y.basis), (left, right), shape.eps)
     else:
@@ -140,6 +147,8 @@ def from_moments(
 
     x, y = block(slice(0, p), 0), block(slice(p, size), 1)
     fields = _pairs(x, y, correlation[..., :p, p:], loadings, shape, known)
+    filled = x.whitener.rank + y.whitener.rank + rank >= stop_gradient(n_obs)
+    rough = rough | filled & may_crowd(known["shrinkage"])
     return fields, (rough | x.whitener.rough | y.whitener.rough) & finite
 
 
@@ -164,8 +173,8 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
     nuisance, rank = None, 0.0
     if len(rows) > 2:
         z, inverse_sd, _ = standardized(rows[2], rounding[2])
-        (scores, _, whitener, *_), to_slopes = basis_of(z, xp.zeros_like(share[..., 0, 0]), eps)
-        nuisance, rank = scores @ whitener.matrix, whitener.rank
+        confounds, to_slopes = basis_of(z, xp.zeros_like(share[..., 0, 0]), eps)
+        nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
     known = _known(
         xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank, shape
@@ -175,7 +184,10 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
         z, least, slopes = rows[side], rounding[side], None
         if nuisance is not None:
             explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
-            z, slopes = z - nuisance @ explained, to_slopes(whitener.matrix @ explained) * inverse_sd[..., None]
+            z, slopes = (
+                z - nuisance @ explained,
+                to_slopes(confounds.whitener.matrix @ explained) * inverse_sd[..., None],
+            )
         z, own_inverse, varies = standardized(z, least)
         basis, to_weights = basis_of(z, known["shrinkage"][..., side], eps)
         varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))

@@ -8,6 +8,9 @@ from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, largest, n
 from .._arrays.derivatives import Step, implicit, is_constant, stop_gradient
 from .._arrays.linalg import eigh, svd
 
+TIE_POWER = 0.6
+"""Values whose relative gap is under this power of the rounding unit count as tied."""
+
 
 def reciprocal(x: Array, valid: Array) -> Array:
     """``1 / x`` where ``valid`` and zero elsewhere, with a finite derivative everywhere."""
@@ -38,7 +41,7 @@ def _eigenvector_step(start: Array, matrix: Array) -> Step:
     noise = 16 * epsilon(start) * largest(values)[..., None, None]
 
     def ties(others: Array) -> Array:
-        width = epsilon(start) ** 0.6 * xp.abs(own[..., None, :]) + noise
+        width = epsilon(start) ** TIE_POWER * xp.abs(own[..., None, :]) + noise
         return xp.abs(own[..., None, :] - others[..., :, None]) <= width
 
     tied, tied_within = ties(values), as_float(ties(own), start)
