@@ -16,6 +16,8 @@ from .cca import cca
 from .result import CanonicalFit
 from .spectra import Axes, complete_blocks, confound_basis, principal_axes
 
+_CONSTANT = 1e-12  # A variate whose spread is this small beside its size differs only by rounding.
+
 
 @record
 class CrossValidation(Summarized):
@@ -24,8 +26,8 @@ class CrossValidation(Summarized):
     Attributes:
         fit: The CCA of all rows at the best shrinkage.
         shrinkage: That pair, for x and y.
-        correlations: The held-out correlation of each pair there, averaged over folds. Being the best of a grid,
-            it is a little optimistic.
+        correlations: The held-out correlation of each pair there, averaged over the folds that have one: a rare
+            column can leave a fold without. Being the best of a grid, it is a little optimistic.
         scores: The mean of those over pairs, for each value of ``x_grid`` (rows) and ``y_grid`` (columns).
     """
 
@@ -65,21 +67,30 @@ def assign_folds(groups: np.ndarray, n_folds: int, random: np.random.Generator) 
 
 
 def _held_out(x: Axes, y: Axes, x_grid: np.ndarray, y_grid: np.ndarray, k: int) -> np.ndarray:
-    """Correlations (x grid, y grid, pair). On principal axes, shrinkage only rescales the cross-correlation."""
+    """Correlations (x grid, y grid, pair); NaN for a pair that the fold lacks, or that is constant in its own rows.
+
+    On principal axes, shrinkage only rescales the cross-correlation.
+    """
     if len(y.values) > len(x.values):
         return _held_out(y, x, y_grid, x_grid, k).swapaxes(0, 1)
-    if len(y.values) < k:
-        raise ValueError(f"`n_components` is {k}, but a fold has only {len(y.values)} pairs.")
-    cross, result = x.scores.T @ y.scores, np.empty((len(x_grid), len(y_grid), k))
+    cross, result = x.scores.T @ y.scores, np.full((len(x_grid), len(y_grid), k), np.nan)
+    if not (k := min(k, len(y.values))):
+        return result
     for i, x_damping in enumerate(map(x.damping, x_grid)):
         half = cross * x_damping[:, None]
         gram = half.T @ half
         for j, y_damping in enumerate(map(y.damping, y_grid)):
             b = last_eigenvectors(gram * np.outer(y_damping, y_damping), k)[:, ::-1] * y_damping[:, None]
-            u, v = (a - a.mean(axis=0) for a in (x.held_out @ (half @ b * x_damping[:, None]), y.held_out @ b))
-            size = np.sqrt((u * u).sum(axis=0) * (v * v).sum(axis=0))
-            result[i, j] = (u * v).sum(axis=0) / np.where(size > 0, size, 1)
+            u, v = map(_unit_deviations, (x.held_out @ (half @ b * x_damping[:, None]), y.held_out @ b))
+            result[i, j, :k] = (u * v).sum(axis=0)
     return result
+
+
+def _unit_deviations(variates: np.ndarray) -> np.ndarray:
+    """Centred columns of unit length; NaN for one that is constant."""
+    deviations = variates - variates.mean(axis=0)
+    lengths = np.linalg.norm(deviations, axis=0)
+    return deviations / np.where(lengths > _CONSTANT * np.linalg.norm(variates, axis=0), lengths, np.nan)
 
 
 def _read_grids(shrinkage: Any) -> list[np.ndarray]:
@@ -127,17 +138,22 @@ def cca_cv(
             f"`n_folds` is {n_folds}, which leaves a fold under 3 rows: "
             f"there are {n} rows in {labels.max() + 1} groups."
         )
-    correlations = np.zeros((len(grids[0]), len(grids[1]), k))
+    sums, n_found = np.zeros((2, len(grids[0]), len(grids[1]), k))
     for fold in progress(range(n_folds), "Folds"):
         x_parts, y_parts, *rest = ((block[folds != fold], block[folds == fold]) for block in blocks)
         nuisance = confound_basis(*rest[0], eps) if rest else None
         axes = [principal_axes(*parts, nuisance, eps, exact=False) for parts in (x_parts, y_parts)]
         spare = len(x_parts[0]) - 1 - (0 if nuisance is None else nuisance[0].shape[1])
         used_up = np.add.outer(*(len(a.values) * (grid == 0) for a, grid in zip(axes, grids, strict=True)))
-        correlations += (
-            np.where((used_up >= spare)[..., None], np.nan, _held_out(axes[0], axes[1], grids[0], grids[1], k))
-            / n_folds
+        found = _held_out(axes[0], axes[1], grids[0], grids[1], k)
+        sums += np.where((used_up >= spare)[..., None], np.nan, np.nan_to_num(found))
+        n_found += ~np.isnan(found)
+    if (n_usable := int(n_found.all(axis=(0, 1)).sum())) < k:
+        raise ValueError(
+            f"`n_components` is {k}, but the folds have only {n_usable} pairs that vary both in the fitted and in the "
+            "held-out rows. Ask for fewer, or drop the columns that are redundant or nearly constant."
         )
+    correlations = sums / n_found
     scores = correlations.mean(axis=-1)
     if np.isnan(scores).all():
         raise ValueError("These blocks are too wide for a `shrinkage` of zero. Give the grid some positive values.")

@@ -8,7 +8,6 @@ import numpy as np
 from .._arrays.arrays import Array, to_numpy
 from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
-from .._canonical.cross_validation import assign_folds
 from .._exploratory.exploratory import Exploratory, most_factors
 from .._fits.fit import FactorFit, quiet_fit
 from .._input import checks
@@ -24,6 +23,7 @@ from .._moments.sample import standardized
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure, p_value
 from .._solvers.distributions import chi_square_tail
+from .folds import held_out_counts
 from .parallel import leading_run, parallel_analysis
 
 _FOLDS, _LEVEL, _AT_LEAST = 5, 0.05, 8
@@ -41,7 +41,8 @@ class Suggestions(Summarized):
         map: Velicer's mean squared partial correlation, after m components.
         p_value: Of the likelihood-ratio test of m factors.
         bic: Of the ML fit.
-        cross_validation: The mean log-likelihood of a held-out row, over five folds.
+        cross_validation: The mean log-likelihood of a held-out row, over five folds. A row without which a
+            column would be constant is never held out.
     """
 
     eigenvalues: Array
@@ -93,19 +94,21 @@ def _fit_of_rows(rows: Observations, estimator: Exploratory, missing: str, count
     return quiet_fit(Table(rows.values), estimator, missing, weights, counts)
 
 
-def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, folds: np.ndarray) -> float:
-    """The folds are one batch of fits, each with counts of zero on its own rows."""
-    x, weights = rows.values, np.ones(len(folds)) if rows.totals.relative is None else rows.totals.relative
-    train = folds != np.arange(_FOLDS)[:, None]
+def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, held: np.ndarray) -> float:
+    """The folds are one batch of fits, each without the counts (folds, n) that are ``held`` out of it."""
+    x = rows.values
+    weights = np.ones(len(x)) if rows.weights is None else rows.work.array(rows.weights)
+    train = (1.0 if rows.counts is None else rows.work.array(rows.counts)) - held
+    fold, row = np.nonzero(held)
     with np.errstate(all="ignore"):
         if estimator is None:
             _, mean, scale, _ = observed_margins(x, train * weights)
-            terms = ((x - mean[folds]) / scale[folds]) ** 2 + np.log(2 * math.pi * scale[folds] ** 2)
-            scores = -np.where(np.isnan(x), 0, terms).sum(axis=1) / 2
+            terms = ((x[row] - mean[fold]) / scale[fold]) ** 2 + np.log(2 * math.pi * scale[fold] ** 2)
+            scores = -np.where(np.isnan(x[row]), 0, terms).sum(axis=1) / 2
         else:
-            counts = train * (1.0 if rows.counts is None else rows.work.array(rows.counts))
-            scores = _fit_of_rows(rows, estimator, missing, counts).model.log_prob(x)[folds, np.arange(len(x))]
-    return float(scores @ weights / (weights @ ~np.isnan(x).all(axis=1)))
+            scores = _fit_of_rows(rows, estimator, missing, train).model.log_prob(x)[fold, row]
+        shares = held[fold, row] * weights[row]
+        return float(scores @ shares / shares.sum())
 
 
 def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, missing: str, seed: Any) -> np.ndarray:
@@ -113,8 +116,8 @@ def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, mi
     n, p = float(moments.n_obs), len(moments.mean)
     tests, bic, held_out = result = np.full((3, most + 1), np.nan)
     if rows is not None:
-        folds = assign_folds(np.arange(len(rows.values)), _FOLDS, checks.generator(seed))
-        held_out[0] = _held_out(rows, None, missing, folds)
+        held = held_out_counts(rows, _FOLDS, checks.generator(seed))
+        held_out[0] = _held_out(rows, None, missing, held)
     for m in progress(range(1, min(most, most_factors(p)) + 1), "Fits"):
         estimator = Exploratory(Limits(), None, None, None, "ml", m, True)
         if rows is not None and moments.kind == "em":
@@ -130,7 +133,7 @@ def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, mi
                 independent = rows.resolve(missing)[0].incomplete.independent
             bic[0] = bic[1] + 2 * n * (fit._log_likelihood - independent) - p * math.log(n)
         if rows is not None:
-            held_out[m] = _held_out(rows, estimator, missing, folds)
+            held_out[m] = _held_out(rows, estimator, missing, held)
     return result
 
 
