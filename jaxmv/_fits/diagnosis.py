@@ -10,6 +10,7 @@ from .._exploratory.exploratory import Exploratory
 from .._exploratory.extraction import METHODS
 from .._input.checks import columns
 from .._moments.moments import NO_THEORY, data_notes, data_problems
+from .._report.labels import coding_notes
 from .._report.summary import Report, figure, whole
 from .._rotation.rotate import rotation_problems
 from .._structured.confirmatory import Confirmatory
@@ -56,6 +57,12 @@ def advice(fit: Any) -> str:
     return "Try fewer factors, a larger `min_uniqueness`, or float64."
 
 
+def _residuals_are_improper(fit: Any) -> bool:
+    residual, (first, second) = np.diag(to_numpy(fit.uniquenesses)), np.array(fit.residual_pairs).T
+    residual[first, second] = residual[second, first] = to_numpy(fit.residual_covariances)
+    return bool(np.isfinite(residual).all() and np.isnan(cholesky(residual)).any())
+
+
 def problems(fit: Any) -> list[str]:
     """Of one concrete fit."""
     found, estimator = [], fit._recipe.estimator
@@ -71,6 +78,8 @@ def problems(fit: Any) -> list[str]:
         found.append(f"The pattern gives {columns(fit.names, idle)} no factor, and so no correlation with any other.")
     if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(fit.factor_correlation))).any():
         found.append("The factor correlations are not positive definite: two factors may be one.")
+    if fit.residual_pairs and _residuals_are_improper(fit):
+        found.append("The residual covariances are not positive definite, so scores seem better than they can be.")
     return found
 
 
@@ -80,6 +89,7 @@ def report(fit: Any) -> Report:
     if fit._moments is not None:
         notes = data_notes(fit._moments, "full-information ML" if fit._full_information else "EM")
         found += data_problems(fit._moments)
+    notes += coding_notes(fit.names)
     described = estimator.describe()
     if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
         starts = f"; {fit.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
