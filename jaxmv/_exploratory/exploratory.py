@@ -57,7 +57,9 @@ class Exploratory(Estimator):
 
     @property
     def scoring(self) -> str:
-        return "model" if self.is_likelihood else "components" if self.method == "principal_component" else "sample"
+        if self.method == "ml":
+            return "model" if self.penalty is None else "restricted"
+        return "components" if self.method == "principal_component" else "sample"
 
     def n_parameters(self, p: int) -> int:
         return p * (p + 1) // 2 - degrees_of_freedom(p, self.m)

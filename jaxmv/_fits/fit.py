@@ -1,13 +1,13 @@
 """``FactorFit``, and the two calls that make one."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, namespace, outer, to_numpy
-from .._arrays.control import kernel, select
-from .._arrays.linalg import inverse, solve
+from .._arrays.arrays import Array, is_traced, outer, to_numpy
+from .._arrays.control import kernel
 from .._arrays.records import assemble, record, static, updated
 from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory
@@ -17,10 +17,10 @@ from .._input.tables import Table
 from .._model.algebra import implied_deviations
 from .._model.estimator import Estimator, Recipe
 from .._model.model import FactorModel
-from .._model.scores import Ingredients, dual
+from .._model.scores import Ingredients
 from .._moments.coding import Coding
 from .._moments.moments import Moments, data_problems
-from .._moments.reading import polychoric, read_rows
+from .._moments.reading import read_rows
 from .._report.summary import Report
 from .._rotation.loadings import read_target
 from .._rotation.options import read_rotation
@@ -30,7 +30,9 @@ from .._structured.modification import ModificationIndices, modification_indices
 from . import diagnosis
 from .goodness import GoodnessOfFit, goodness
 from .orientation import align_fit, rotate_fit
+from .repetition import aligned_alike, source_of, summarized_alike, treatment_of_empty_cells
 from .routes import fit_data
+from .scoring import fit_ingredients
 from .table import loadings_table
 
 
@@ -61,6 +63,7 @@ class FactorFit(FactorModel):
     _baseline: Array = None  # The discrepancy of uncorrelated variables.
     _log_likelihood: Array = None  # For each observation.
     _target: Array = None  # Of a Procrustes alignment; zero without one.
+    _arranged: Array = None  # The loadings as an alignment ordered and reflected them; zero without one.
     _moments: Moments | None = None  # None for a wide fit.
     _recipe: Recipe = static(default=None)
     _full_information: bool = static(default=False)
@@ -79,16 +82,18 @@ class FactorFit(FactorModel):
         return self._compute(_residuals)
 
     def refit(self, data: Any, *, weights: Any = None, counts: Any = None) -> "FactorFit":
-        """Fit other data with the same options, rotation included. Named columns are matched by name."""
-        coding = self._ordinal_coding()
-        if coding is not None and not isinstance(data, Moments):
-            data = polychoric(self._own_columns(data), np.array(coding.sizes) > 0, weights=weights, counts=counts)
-            weights = counts = None
-        recipe = self._recipe
-        fit = run_fit(data, recipe.estimator, recipe.missing, weights, counts, names=self.names, chosen=recipe.columns)
+        """Fit other data with the same options, rotation and alignment included. Named columns are matched by name.
+
+        If this is a fit of ``Moments``, rows are summarised as those were: pairwise, listwise, by EM or by
+        ``polychoric``.
+        """
+        if (given := summarized_alike(self, data, weights, counts)) is not None:
+            data, weights, counts = given, None, None
+        recipe, missing = self._recipe, treatment_of_empty_cells(self)
+        fit = run_fit(data, recipe.estimator, missing, weights, counts, names=self.names, chosen=recipe.columns)
         if fit.loadings.shape[-2] != (p := self.loadings.shape[-2]):
             raise ValueError(f"`data` has {fit.loadings.shape[-2]} columns, but the fit has {p} variables.")
-        return updated(fit, factor_names=self.factor_names)
+        return aligned_alike(self, updated(fit, factor_names=self.factor_names))
 
     def rotate(
         self, criterion: Any, *, oblique: bool | None = None, normalize: bool | None = None, n_starts: int | None = None
@@ -111,7 +116,7 @@ class FactorFit(FactorModel):
             fields = work.give(
                 rotate_fit(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
             )
-        fit = updated(self, **fields, _recipe=Recipe(estimator, recipe.missing, recipe.columns, recipe.library))
+        fit = updated(self, **fields, _recipe=dataclasses.replace(recipe, estimator=estimator))
         if fit.converged.ndim == 0 and not is_traced(fit):
             checks.warn(rotation_problems(fit._rotation_converged, fit._collapsed))
         return fit
@@ -212,26 +217,10 @@ class FactorFit(FactorModel):
         return jax.tree.map(to_numpy, self)
 
     def _scores_need_inverse(self) -> bool:
-        return self._scoring == "model" or (self._scoring == "sample" and self._moments is None)
+        return self._scoring in ("model", "restricted") or (self._scoring == "sample" and self._moments is None)
 
-    def _ingredients(self) -> Ingredients:
-        """With the sample covariance in place of Σ. For unpenalised ML the two give the same weights."""
-        own, loadings = super()._ingredients(), self.loadings
-        if self._scoring == "components":  # Also right where the sample covariance is singular.
-            own = own._replace(over_covariance=lambda: dual(loadings, loadings) @ inverse(self.factor_correlation))
-        if self._moments is None:
-            components = own._replace(
-                times_covariance=lambda b: loadings @ (self.factor_correlation @ (loadings.mT @ b))
-            )
-            return components if self._scoring == "components" else own
-        if self._scoring == "model":
-            return own
-        sample = self._moments.covariance / outer(self.scale, self.scale)
-        own = own._replace(times_covariance=lambda b: sample @ b)
-        if self._scoring == "components":
-            return own
-        regular = namespace(sample).isfinite(self._baseline)
-        return own._replace(over_covariance=lambda: solve(select(regular, sample, self._low_rank().dense()), loadings))
+    def _ingredients(self, method: str) -> Ingredients:
+        return fit_ingredients(self, super()._ingredients(method), method)
 
     def _batch_notes(self) -> list[str]:
         notes = super()._batch_notes()
@@ -259,7 +248,10 @@ def quiet_fit(
     chosen: tuple[int, ...] | None = None,
 ) -> FactorFit:
     """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
-    return assemble(FactorFit, **fit_data(data, estimator, missing, weights, counts, init, names, chosen))
+    fields = fit_data(data, estimator, missing, weights, counts, init, names, chosen)
+    if isinstance(data, Moments) and data.mean.shape[-1] > fields["loadings"].shape[-2]:
+        fields["_recipe"] = dataclasses.replace(fields["_recipe"], source=source_of(data))
+    return assemble(FactorFit, **fields, _arranged=fields["_target"])  # Both start as zeros.
 
 
 def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:

@@ -1,7 +1,7 @@
-"""The kernels behind ``fit.rotate`` and ``fit.align``. Each returns the fields of the fit that change."""
+"""The kernels behind ``rotate``, ``align`` and ``refit``. Each returns the fields of the fit that change."""
 
 from .._arrays.arrays import Array, eye, namespace
-from .._arrays.control import kernel
+from .._arrays.control import kernel, select
 from .._arrays.records import updated
 from .._exploratory.exploratory import Exploratory
 from .._model.algebra import orthogonal_loadings
@@ -16,11 +16,13 @@ def rotate_fit(model: FactorModel, extracted: Array, estimator: Exploratory) -> 
     model = updated(model, loadings=orthogonal_loadings(model))
     rotated = estimator.orient(Solution(model, None, None, None, None), None)
     model = turned(model, rotated)
+    no_target = namespace(extracted).zeros_like(model.loadings)
     return rotation_fields(rotated) | {
         "loadings": model.loadings,
         "factor_correlation": model.factor_correlation,
         "converged": extracted & rotated.converged,
-        "_target": namespace(extracted).zeros_like(model.loadings),
+        "_target": no_target,
+        "_arranged": no_target,
     }
 
 
@@ -37,4 +39,26 @@ def aligned(model: FactorModel, target: Array, how: str) -> tuple[FactorModel, A
 def align_fit(model: FactorModel, earlier: Array, target: Array, *, how: str) -> Fields:
     model, transform = aligned(model, target, how)
     target = earlier @ transform if how == "permute" else target + 0 * earlier
-    return {"loadings": model.loadings, "factor_correlation": model.factor_correlation, "_target": target}
+    arranged = model.loadings if how == "permute" else namespace(target).zeros_like(model.loadings)
+    return _aligned_fields(model, target, arranged)
+
+
+@kernel
+def realign_fit(model: FactorModel, target: Array, arranged: Array) -> Fields:
+    """Repeat another fit's alignment: to its Procrustes ``target``, or failing one to its ``arranged`` loadings."""
+    xp = namespace(model.loadings)
+    target, arranged = (xp.broadcast_to(a, model.loadings.shape) for a in (target, arranged))
+    was_turned, was_arranged = (xp.any(a != 0, axis=(-2, -1)) for a in (target, arranged))
+    permuted = select(was_arranged, aligned(model, arranged, "permute")[0], model)
+    procrustes = aligned(model, select(was_turned, target, model.loadings), "orthogonal")[0]
+    model = select(was_turned, procrustes, permuted)
+    return _aligned_fields(model, target + 0, select(was_arranged, model.loadings, arranged + 0))
+
+
+def _aligned_fields(model: FactorModel, target: Array, arranged: Array) -> Fields:
+    return {
+        "loadings": model.loadings,
+        "factor_correlation": model.factor_correlation,
+        "_target": target,
+        "_arranged": arranged,
+    }

@@ -27,6 +27,7 @@ class Reliability(Summarized):
         total_alpha, total_alpha_standardized, total_omega: The same for the sum of all items. That omega is over the
             sum's observed variance, as psych's.
         keys: (..., p, m): 1 for an item of a factor's scale, −1 for a reversed one, and otherwise 0.
+        latent: Whether the sums are of the latent responses behind ordinal items, and not of their codes.
     """
 
     alpha: Array
@@ -38,6 +39,7 @@ class Reliability(Summarized):
     keys: Array
     names: Names = static(default=None)
     factor_names: tuple[str, ...] = static(default=())
+    latent: bool = static(default=False)
 
     @property
     def reverse_keyed(self) -> dict[str, list[Any]]:
@@ -66,7 +68,11 @@ class Reliability(Summarized):
             if items
         ]
         whole = f"All items: alpha {figure(self.total_alpha)}, omega {figure(self.total_omega)}."
-        return Report("Reliability", [Grid(self.factor_names, table), *notes, whole])
+        title = "Reliability of the sums of the items as they are coded"
+        if self.latent:
+            title = "Reliability of the sums of the latent responses"
+            notes.append("The sums of the codes are less reliable. For theirs, fit the rows without `polychoric`.")
+        return Report(title, [Grid(self.factor_names, table), *notes, whole])
 
 
 @kernel
@@ -104,7 +110,7 @@ def reliability(fit: FactorFit, *, reverse: bool = True) -> Reliability:
     principal component is, as by psych's ``check.keys``.
 
     From polychoric correlations these are the reliabilities of the latent variables' sum ("ordinal alpha"), which
-    exceed those of the codes' sum.
+    exceed those of the codes' sum. The summary and ``latent`` say so.
     """
     if not isinstance(fit, FactorFit):
         raise TypeError(f"`fit` must be the result of `efa` or `cfa`, not {type(fit).__name__}.")
@@ -113,4 +119,4 @@ def reliability(fit: FactorFit, *, reverse: bool = True) -> Reliability:
     estimator = fit._recipe.estimator
     members = estimator.pattern.loadings if isinstance(estimator, Confirmatory) else None
     result = fit._compute(_reliability, members=members, reverse=checks.flag("reverse", reverse))
-    return updated(result, names=fit.names, factor_names=fit._factor_labels())
+    return updated(result, names=fit.names, factor_names=fit._factor_labels(), latent=fit._kind() == "polychoric")

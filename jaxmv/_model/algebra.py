@@ -9,13 +9,12 @@ from .._arrays.arrays import NUMPY, Array, constant, is_jax, namespace, nan_unle
 from .._arrays.control import cut, kernel, slices
 from .._arrays.linalg import cholesky
 from . import scores as scoring
-from .woodbury import positive_part, seen_cells
+from .woodbury import seen_cells
 
 Model = Any
 """A ``FactorModel`` in the working library, without names."""
 
 _BARTLETT_LIMIT = 20  # A score whose error variance is this many times a complete row's is noise, and unbounded.
-_FILL_FLOOR = 1e-3  # On the uniquenesses of an unbounded method, where they only weigh cells to predict an empty one.
 
 
 def orthogonal_loadings(model: Model) -> Array:
@@ -102,21 +101,27 @@ def log_prob(model: Model, x: Array, *, gaps: bool) -> Array:
 
 @kernel
 def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
-    xp, weights = namespace(x), scoring.score_weights(model._ingredients(), method)
+    xp, parts = namespace(x), model._ingredients(method)
     mean, scale = model.mean[..., None, :], model.scale[..., None, :]
     if not gaps:
-        weights = weights / scale.mT
+        weights = scoring.score_weights(parts, method) / scale.mT
         return by_rows(lambda x: (x - mean) @ weights, x, mean.dtype)
-    sigma = model._low_rank()
-    if not model._scores_need_inverse():
-        sigma = positive_part(sigma, _FILL_FLOOR)[0]
+    sigma = model._proper_low_rank()
     complete = sigma.completion(model.n_factors * (method == "bartlett"))
     usual = complete(xp.zeros_like(mean), xp.ones_like(mean))[1]
+    # Predicted cells give a pattern's own regression and Bartlett scores cheaply, but no promised variance or slope.
+    predicts = method == "regression" or (method == "bartlett" and model._ordinal_coding() is None)
+    weights = scoring.score_weights(parts, method)
 
     def of(x: Array) -> Array:
-        z, seen = seen_cells((x - mean) / scale)
-        filled, errors = complete(z, seen)
-        found = filled @ weights
+        centred, seen = seen_cells(x - mean)
+        z = centred / scale  # Only now, since an empty cell would make the derivative in the scale NaN.
+        filled, errors = (None, None) if method in scoring.STANDARDIZED_METHODS else complete(z, seen)
+        if predicts:
+            found = filled @ weights
+        else:
+            own = scoring.scores_by_pattern(parts, sigma, z, seen, weights, method)
+            found = xp.where(xp.all(seen > 0, axis=-1, keepdims=True), z @ weights, own)
         if usual is not None:
             found = xp.where(errors > _BARTLETT_LIMIT * usual, xp.nan, found)
         return nan_unless(xp.broadcast_to(xp.any(seen > 0, axis=-1), found.shape[:-1]), found)
@@ -126,12 +131,12 @@ def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
 
 @kernel
 def score_weights(model: Model, *, method: str) -> Array:
-    return scoring.score_weights(model._ingredients(), method)
+    return scoring.score_weights(model._ingredients(method), method)
 
 
 @kernel
 def determinacy(model: Model, *, method: str) -> Array:
-    return scoring.determinacy(model._ingredients(), method)
+    return scoring.determinacy(model._ingredients(method), method)
 
 
 @kernel

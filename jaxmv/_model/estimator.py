@@ -1,5 +1,6 @@
 """What exploratory and confirmatory fits share: the stages from a sample to a model, and a fit's recipe."""
 
+import dataclasses
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -118,8 +119,11 @@ class Estimator:
 
     @property
     def scoring(self) -> str:
-        """Score weights use the "sample" covariance; the "model" or the "components" alone where that is the same."""
-        return "sample"
+        """What score weights invert. It is Σ for a "restricted" model, whose loadings need not agree with S.
+
+        Otherwise it is S for "sample", or what gives the same weights: Σ for "model", and LΦL' for "components".
+        """
+        return "restricted"
 
     @property
     def pairs(self) -> Pairs:
@@ -151,19 +155,28 @@ class Estimator:
         raise NotImplementedError
 
 
+class Source(NamedTuple):
+    """All the variables of a ``Moments`` of which a fit took some. The rest had a say in which rows counted."""
+
+    names: Names
+    ordinal: tuple[bool, ...]
+
+
+@dataclasses.dataclass(eq=False)
 class Recipe:
     """A fit's options, kept in its tree's structure so that ``refit`` works and a fit can be the carry of a scan."""
 
-    def __init__(
-        self, estimator: Estimator, missing: str, columns: tuple[int, ...] | None, library: str | None
-    ) -> None:
-        self.estimator, self.missing, self.columns, self.library = estimator, missing, columns, library
+    estimator: Estimator
+    missing: str
+    columns: tuple[int, ...] | None
+    library: str | None
+    source: Source | None = None
 
     @cached_property
     def _key(self) -> Hashable:
         leaves, structure = jax.tree.flatten(self.estimator)
         values = (id(a) if is_traced(a) else to_numpy(a).tobytes() if is_array(a) else a for a in leaves)
-        return structure, *values, self.missing, self.columns, self.library
+        return structure, *values, self.missing, self.columns, self.library, self.source
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_key"}

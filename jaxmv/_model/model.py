@@ -19,9 +19,10 @@ from .._rotation.rotate import by_factor, factor_labels
 from . import algebra
 from .hand_built import read_fields
 from .scores import SCORE_METHODS, Ingredients
-from .woodbury import LowRank, Pairs
+from .woodbury import LowRank, Pairs, positive_part
 
 _ZERO = 64  # Rounding units, of its variable's variance, at or below which a uniqueness has no inverse.
+_STAND_IN = 1e-3  # The least share of a variance that scores take to be unique, where a method has no floor.
 
 
 class _Optional:
@@ -155,7 +156,8 @@ class FactorModel(Summarized):
         """Factor scores (..., n, m), as the kind of table that ``x`` is.
 
         A row with empty cells is scored from the cells that it has, and one with none gets NaN. So does a
-        Bartlett score whose factor the row barely measures, since nothing would bound it.
+        Bartlett score whose factor the row barely measures, since nothing would bound it, and an Anderson–Rubin
+        or ten Berge score to which the row's cells are too few to give unit variance.
         ``method`` is "regression", "bartlett", "anderson_rubin" or "ten_berge".
         """
         table, scores = self._on_rows(algebra.scores, x, missing, method=self._score_method(method))
@@ -168,7 +170,10 @@ class FactorModel(Summarized):
         return self._compute(algebra.score_weights, method=self._score_method(method))
 
     def determinacy(self, method: str = "regression") -> Array:
-        """The correlation of each factor with its scores."""
+        """The correlation of each factor with the scores of a complete row.
+
+        For a fit of polychoric correlations, these are the scores of the codes, as ``scores`` returns them.
+        """
         return self._compute(algebra.determinacy, method=self._score_method(method))
 
     def sample(self, n: int, *, seed: Any = 0) -> Array:
@@ -253,7 +258,11 @@ class FactorModel(Summarized):
         plain = LowRank(self.uniquenesses, self.loadings, self.factor_correlation)
         return plain.with_pairs(self.residual_pairs, self.residual_covariances)
 
-    def _ingredients(self) -> Ingredients:
+    def _proper_low_rank(self) -> LowRank:
+        """Σ with positive uniquenesses, also for a fit whose scores do not ask for them."""
+        return self._low_rank() if self._scores_need_inverse() else positive_part(self._low_rank(), _STAND_IN)[0]
+
+    def _ingredients(self, method: str) -> Ingredients:
         return Ingredients.of(self.loadings, self.factor_correlation, self._low_rank())
 
     def _is_single(self) -> bool:

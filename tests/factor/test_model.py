@@ -128,7 +128,7 @@ def test_scores_agree_with_psych_in_jax_float32(case):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_a_fits_scores_use_the_sample_covariance(method):
+def test_an_exploratory_fits_scores_use_the_sample_covariance(method):
     x = rows("holzinger")
     fit, correlation = mv.efa(x, 3, method=method, rotation="oblimin"), np.corrcoef(x.T)
     weights = np.linalg.solve(correlation, fit.structure)

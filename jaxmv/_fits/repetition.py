@@ -1,0 +1,80 @@
+"""What ``refit`` repeats beyond the estimator: the way from rows to moments, and an alignment."""
+
+from typing import Any
+
+import numpy as np
+
+from .._arrays.arrays import is_array, is_traced, to_numpy
+from .._arrays.records import updated
+from .._arrays.workspace import Workspace
+from .._input.frames import as_frame
+from .._input.tables import Table
+from .._model.estimator import Source
+from .._moments.chunks import is_chunked
+from .._moments.moments import Moments
+from .._moments.reading import moments, polychoric, read_rows
+from .orientation import realign_fit
+
+
+def source_of(given: Moments) -> Source:
+    coding = given._coding
+    return Source(given.names, (False,) * given.mean.shape[-1] if coding is None else tuple(map(bool, coding.sizes)))
+
+
+def treatment_of_empty_cells(fit: Any) -> str:
+    """The ``missing`` that the fit's rows met, which a fit of ``Moments`` was not told."""
+    own = fit._moments
+    if own is None or fit._full_information:
+        return fit._recipe.missing
+    if own.kind == "pairwise":
+        return "pairwise"
+    if own.kind == "em":
+        return "auto" if fit._recipe.missing == "auto" else "fiml"
+    dropped_rows = own.kind == "sample" and not is_traced(own.n_missing) and to_numpy(own.n_missing).any()
+    return "listwise" if dropped_rows else fit._recipe.missing
+
+
+def _has_columns(data: Any, source: Source) -> bool:
+    frame = None if is_array(data) or isinstance(data, Table) else as_frame(data, "data")
+    names = getattr(data, "names", None) if frame is None else list(map(str, frame.columns))
+    if names and source.names:
+        return set(source.names) <= set(names)
+    return (len(names) if names else np.shape(data)[-1]) == len(source.ordinal)
+
+
+def summarized_alike(fit: Any, data: Any, weights: Any, counts: Any) -> Moments | None:
+    """The moments of ``data`` as the fit's own were made, where a fit of the rows would not come to the same."""
+    own, source, missing = fit._moments, fit._recipe.source, treatment_of_empty_cells(fit)
+    if own is None or fit._full_information or isinstance(data, Moments):
+        return None
+    if own.kind != "polychoric" and (is_chunked(data) or (own.kind == "sample" and missing != "listwise")):
+        return None
+    if source is not None and _has_columns(data, source):
+        table, ordinal = read_rows(data, "data", source.names), source.ordinal
+    elif own.kind == "polychoric" or (own.kind == "em" and fit._recipe.estimator.method == "ml"):
+        table, ordinal = fit._own_columns(data), source_of(own).ordinal
+    else:
+        return None
+    if table.shape[-1] != len(ordinal):
+        raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {len(ordinal)} variables.")
+    if own.kind == "polychoric":
+        return polychoric(table, ordinal, weights=weights, counts=counts)
+    return moments(table, weights=weights, counts=counts, missing="fiml" if own.kind == "em" else missing)
+
+
+def aligned_alike(fit: Any, new: Any) -> Any:
+    """``new``, aligned as ``fit`` was."""
+    targets = fit._target, fit._arranged
+    if not is_traced(targets):
+        targets = to_numpy(fit._target), to_numpy(fit._arranged)
+        if not any(target.any() for target in targets):
+            return new
+    own, other = tuple(fit.loadings.shape[:-2]), tuple(new.loadings.shape[:-2])
+    if own and other[-len(own) :] != own:
+        if is_traced(targets):
+            return new
+        raise ValueError(
+            f"These fits are aligned, and have batch axes {own}, but `data` has {other}. Refit one member."
+        )
+    with Workspace(new.loadings, also=targets) as work:
+        return updated(new, **work.give(realign_fit(work.take(new.model._bare()), *map(work.array, targets))))
