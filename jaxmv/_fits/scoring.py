@@ -47,7 +47,7 @@ def fit_ingredients(fit: Any, own: Ingredients, method: str) -> Ingredients:
 
     if fit._moments is None and fit._scoring == "components":
         return own._replace(times_covariance=times_components, times_standard=times_components)
-    if fit._moments is None:
+    if fit._moments is None or (fit._scoring == "model" and coding is None):
         return own
 
     def implied() -> Array:
