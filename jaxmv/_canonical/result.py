@@ -12,7 +12,7 @@ from .._arrays.workspace import Workspace, compute
 from .._input import checks
 from .._input.checks import Names, columns
 from .._input.frames import make_frame
-from .._input.tables import Table, check_finite, check_paired, read_new_rows
+from .._input.tables import Table, check_finite, check_paired, read_new_rows, table_problems
 from .._moments.incomplete import completed_rows
 from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
 from .._moments.sample import side_by_side, standardized
@@ -146,6 +146,7 @@ class CanonicalFit(Summarized):
         tables = {
             k: read_new_rows(a, k, names, mean.shape[-1]) for k, (a, names, mean) in given.items() if a is not None
         }
+        checks.warn([problem for k in tables for problem in table_problems(given[k][0], tables[k], k)])
         check_paired(**tables)
         checks.batch_shape(
             fit=self.correlations.shape[:-1], **{name: table.shape[:-2] for name, table in tables.items()}

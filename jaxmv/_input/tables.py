@@ -198,8 +198,11 @@ def read_table(x: Any, argument: str, wanted: Names = None, *, vector: str | Non
 
 
 def read_new_rows(x: Any, argument: str, names: Names, width: int, chosen: tuple[int, ...] | None = None) -> Table:
-    """Rows for a fit of ``width`` variables, which may have been the ``chosen`` columns of a wider array."""
-    table = read_table(x, argument, names, vector="row" if width > 1 else "column").chosen(chosen)
+    """Rows for a fit of ``width`` variables, which may have been the ``chosen`` columns of a wider array.
+
+    The caller warns of their ``table_problems``.
+    """
+    table = read_quietly(x, argument, names, vector="row" if width > 1 else "column").chosen(chosen)
     if table.shape[-1] != width:
         raise ValueError(f"`{argument}` has {table.shape[-1]} columns, but the model has {width} variables.")
     return table

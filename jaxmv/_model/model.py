@@ -12,7 +12,7 @@ from .._arrays.records import assemble, record, static, updated
 from .._arrays.workspace import Workspace, compute
 from .._input import checks
 from .._input.checks import Names, columns
-from .._input.tables import Table, as_array, check_finite, read_new_rows
+from .._input.tables import Table, as_array, check_finite, read_new_rows, table_problems
 from .._moments.coding import Coding
 from .._report.summary import Grid, Report, Summarized, row_labels
 from .._rotation.rotate import by_factor, factor_labels
@@ -216,6 +216,7 @@ class FactorModel(Summarized):
     def _on_rows(self, function: Callable[..., Array], x: Any, missing: str, **options: Any) -> tuple[Table, Array]:
         missing = checks.choice("missing", missing, ("auto", "fiml"))
         table = read_new_rows(x, "x", self.names, self.loadings.shape[-2], self._chosen_columns())
+        checks.warn(table_problems(x, table, "x"))
         checks.batch_shape(x=table.shape[:-2], loadings=self.loadings.shape[:-2])
         with Workspace(self.loadings, table.values, also=self) as work:
             model, rows, gaps = work.take(self._bare()), work.rows(table.values), missing == "fiml"

@@ -12,7 +12,7 @@ from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.frames import as_frame, levels
-from .._input.tables import Table, read_table
+from .._input.tables import Table, read_quietly, table_problems
 from .._report.progress import progress
 from .moments import Moments, merged
 from .observations import Observations, variances
@@ -64,9 +64,10 @@ def _merged(*parts: Moments | None) -> Moments | None:
 
 def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:
     result, start, example = None, 0, None
+    problems: list[str] = []
     extras = {name: a for name, a in (("weights", weights), ("counts", counts)) if a is not None}
     for number, chunk in enumerate(progress(chunks, "Moments")):
-        table = read_table(chunk, "x")
+        table = read_quietly(chunk, "x")
         if result is not None and table.shape[-1] != result.mean.shape[-1]:
             raise ValueError(f"Chunk {number} of `x` has {table.shape[-1]} columns, not {result.mean.shape[-1]}.")
         if (
@@ -74,7 +75,8 @@ def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str)
             and result.names
             and (table.names != result.names or levels(table.names) != levels(result.names))
         ):
-            table = read_table(chunk, "x", result.names)
+            table = read_quietly(chunk, "x", result.names)
+        problems = problems or table_problems(chunk, table, "x")
         stop = start + table.shape[-2]
         if any(len(a) < stop for a in extras.values()):
             raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each row of all the chunks.")
@@ -84,11 +86,12 @@ def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str)
         example = table.values[..., :0, :] + 0 if example is None else example
     if any(len(a) != start for a in extras.values()):
         raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each of the {start:,} rows.")
+    checks.warn(problems)
     return result, example
 
 
 def _of_block(block: Any, weights: Any, counts: Any, missing: str) -> Moments | None:
-    return _of_chunk(read_table(block, "x"), weights, counts, missing)
+    return _of_chunk(read_quietly(block, "x"), weights, counts, missing)
 
 
 def _of_dask(x: Any, weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:

@@ -64,6 +64,10 @@ READERS = {
     "cca": lambda x: mv.cca(x.iloc[:, :5], x.iloc[:, 5:]),
     "cca_cv": lambda x: mv.cca_cv(x.iloc[:, :5], x.iloc[:, 5:]),
     "cca_loss": lambda x: mv.cca_loss(x.iloc[:, :5], x.iloc[:, 5:]),
+    "permutation_test": lambda x: mv.permutation_test(
+        mv.cca(*np.hsplit(x.to_numpy(), 2)), x.iloc[:, :5], x.iloc[:, 5:], n_resamples=9
+    ),
+    "chunks": lambda x: mv.moments([x[:150], x[150:]]),
     "manova": lambda x: mv.manova(x, np.arange(300) % 2),
     "FactorAnalysis": lambda x: FactorAnalysis(2).fit_transform(x),
     "CCA": lambda x: CCA().fit_transform(x.iloc[:, :5], x.iloc[:, 5:]),
