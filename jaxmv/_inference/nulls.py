@@ -50,7 +50,7 @@ def ordinal_null(n: float, coding: Coding) -> Null:
     cuts = [to_numpy(own) for own in coding.thresholds(None)]
     shape = len(cuts), round(n)
     return Null(
-        lambda random, count: correlations_once_cut(random.standard_normal((count, *shape)), cuts),
+        lambda random, count: correlations_once_cut(random.standard_normal((count, *shape)), cuts, coding.empty_cell),
         2 * shape[0] * sum(shape),
     )
 

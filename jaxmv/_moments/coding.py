@@ -30,9 +30,10 @@ class Coding:
     cuts: Array
     centres: Array  # The mean of the latent variable within each category.
     sizes: tuple[int, ...] = static()
+    empty_cell: float = static()  # What the lone empty cell of a 2×2 table was given.
 
     @classmethod
-    def of(cls, categories: Sequence[np.ndarray], thresholds: Sequence[np.ndarray]) -> "Coding":
+    def of(cls, categories: Sequence[np.ndarray], thresholds: Sequence[np.ndarray], empty_cell: float) -> "Coding":
         from .bivariate_normal import FAR, category_moments  # It brings scipy.special.
 
         sizes = tuple(map(len, categories))
@@ -41,7 +42,7 @@ class Coding:
             edges = np.concatenate([[-FAR], thresholds[j], [FAR]])
             codes[j, : sizes[j]], cuts[j, : sizes[j] - 1] = categories[j], thresholds[j]
             centres[j, : sizes[j]] = np.clip(category_moments(edges)[1], edges[:-1], edges[1:])
-        return cls(codes, cuts, centres, sizes)
+        return cls(codes, cuts, centres, sizes, empty_cell)
 
     def thresholds(self, names: Names) -> Thresholds:
         result = Thresholds(self.cuts[j, : max(size - 1, 0)] for j, size in enumerate(self.sizes))
@@ -51,7 +52,7 @@ class Coding:
     def pick(self, numbers: Sequence[int]) -> "Coding":
         xp = namespace(self.codes)
         codes, cuts, centres = (xp.stack([a[j, :] for j in numbers]) for a in (self.codes, self.cuts, self.centres))
-        return Coding(codes, cuts, centres, tuple(self.sizes[j] for j in numbers))
+        return Coding(codes, cuts, centres, tuple(self.sizes[j] for j in numbers), self.empty_cell)
 
     def latent(self, x: Array, names: Names, argument: str) -> Array:
         """``x`` with each code replaced by its category's latent mean."""

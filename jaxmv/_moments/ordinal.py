@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from .bivariate_normal import Floats
-from .polychoric_pairs import Margin, polychoric_pairs
+from .polychoric_pairs import Correction, Margin, polychoric_pairs
 from .polyserial_pairs import polyserial_pairs
 
 MAX_CATEGORIES = 50
@@ -41,22 +41,25 @@ class _Columns(NamedTuple):
 
 
 def latent_correlations(
-    values: Floats, ordinal: NDArray[np.bool_], weights: Floats | None, labels: Sequence[str]
+    values: Floats, ordinal: NDArray[np.bool_], weights: Floats | None, labels: Sequence[str], empty_cell: float = 0.0
 ) -> Latent:
     """Polychoric, polyserial or Pearson correlations, each from the rows where both columns are seen.
 
-    Thresholds, means and standard deviations come from each whole column. Empty table cells are not corrected.
+    Thresholds, means and standard deviations come from each whole column.
 
     Args:
         values: Shape (n, p), with NaN in empty cells and finite elsewhere. A column that varies does so in the rows
             of every other column too, which ``Observations.check_shared_variance`` makes sure of.
         ordinal: Which of the p columns are ordinal.
-        weights: Non-negative, on any scale. A row of zero weight is as if absent.
+        weights: Non-negative. A row of zero weight is as if absent.
         labels: The columns' names as they should appear in errors.
+        empty_cell: What the lone empty cell of a 2×2 table is given. It alone depends on the scale of ``weights``.
     """
     rows: slice | NDArray[np.bool_] = slice(None)
+    correction = Correction(empty_cell)
     if weights is not None:
-        weights = weights / (weights.max(initial=0) or 1)
+        heaviest = float(weights.max(initial=0)) or 1.0
+        weights, correction = weights / heaviest, Correction(empty_cell, min(1 / heaviest, len(weights)))
         rows = weights >= np.finfo(np.float64).tiny
         weights = weights[rows]
 
@@ -79,10 +82,11 @@ def latent_correlations(
             standardised, mean[j], sd[j] = _standardise(column, weights)
             columns.continuous.append(standardised)
     _check_seen_together(np.array(seen), labels)
-    return Latent(_correlations([columns], ordinal, weights)[0], tuple(categories), tuple(thresholds), mean, sd)
+    correlation = _correlations([columns], ordinal, weights, correction)[0]
+    return Latent(correlation, tuple(categories), tuple(thresholds), mean, sd)
 
 
-def correlations_once_cut(latent: Floats, cuts: Sequence[Floats]) -> Floats:
+def correlations_once_cut(latent: Floats, cuts: Sequence[Floats], empty_cell: float = 0.0) -> Floats:
     """The two-step correlations of many complete tables (count, p, n), after each column is cut at its ``cuts``.
 
     A column without cuts stays continuous.
@@ -94,7 +98,7 @@ def correlations_once_cut(latent: Floats, cuts: Sequence[Floats]) -> Floats:
                 columns.margins.append(_cut(column, own))
             else:
                 columns.continuous.append(_standardise(column, None)[0])
-    return _correlations(tables, np.array([len(own) > 0 for own in cuts]), None)
+    return _correlations(tables, np.array([len(own) > 0 for own in cuts]), None, Correction(empty_cell))
 
 
 def _cut(column: Floats, cuts: Floats) -> Margin:
@@ -110,7 +114,9 @@ def _cut(column: Floats, cuts: Floats) -> Margin:
     return Margin(codes, ndtri(np.array(below[1:]) / len(column)))
 
 
-def _correlations(tables: Sequence[_Columns], ordinal: NDArray[np.bool_], weights: Floats | None) -> Floats:
+def _correlations(
+    tables: Sequence[_Columns], ordinal: NDArray[np.bool_], weights: Floats | None, correction: Correction
+) -> Floats:
     """A matrix for each table. The pairs of all the tables are solved together."""
     (coded,), (measured,), count = np.nonzero(ordinal), np.nonzero(~ordinal), len(tables)
     result = np.tile(np.eye(len(ordinal)), (count, 1, 1))
@@ -119,7 +125,7 @@ def _correlations(tables: Sequence[_Columns], ordinal: NDArray[np.bool_], weight
     if len(coded) > 1:
         own = np.stack(np.triu_indices(len(coded), 1))
         pairs = (own[:, None] + len(coded) * np.arange(count)[:, None]).reshape(2, -1)
-        found = polychoric_pairs([margin for table in tables for margin in table.margins], pairs, weights)
+        found = polychoric_pairs([margin for table in tables for margin in table.margins], pairs, weights, correction)
         left, right = coded[own]
         result[:, left, right] = result[:, right, left] = found.reshape(count, -1)
     mixed = [(column, margin) for table in tables for column in table.continuous for margin in table.margins]

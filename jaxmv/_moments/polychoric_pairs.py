@@ -24,6 +24,13 @@ class Margin(NamedTuple):
     thresholds: Floats
 
 
+class Correction(NamedTuple):
+    """Of the lone empty cell of a 2×2 table."""
+
+    empty_cell: float  # The observations that it is given.
+    unit: float = 1.0  # The weight of an average observation.
+
+
 class _Stack:
     """Columns that have the same number of categories."""
 
@@ -41,7 +48,9 @@ class _Stack:
         return bits.view(np.uint64)
 
 
-def polychoric_pairs(margins: Sequence[Margin], pairs: Indices, weights: Floats | None) -> Floats:
+def polychoric_pairs(
+    margins: Sequence[Margin], pairs: Indices, weights: Floats | None, correction: Correction
+) -> Floats:
     """The correlation of each of the (2, count) ``pairs`` of margins, all of which were observed together."""
     sizes = np.array([len(margin.thresholds) + 1 for margin in margins])
     pairs = np.where(sizes[pairs[0]] > sizes[pairs[1]], pairs[::-1], pairs)  # No table is another shape's transpose.
@@ -57,8 +66,24 @@ def polychoric_pairs(margins: Sequence[Margin], pairs: Indices, weights: Floats 
         for begin in range(0, len(chosen), width):
             batch = chosen[begin : begin + width]
             i, j = places[pairs[:, batch]]
-            correlations[batch] = _solve(_tables(x, y, i, j, weights), x.edges.take(i, 1), y.edges.take(j, 1))
+            tables = _tables(x, y, i, j, weights)
+            if x.k == y.k == 2:
+                tables = _corrected(tables, correction)
+            correlations[batch] = _solve(tables, x.edges.take(i, 1), y.edges.take(j, 1))
     return correlations
+
+
+def _corrected(tables: NDArray[np.number], correction: Correction) -> Floats:
+    """2×2 tables in which a lone empty cell is filled from its two neighbours, so that the margins stay.
+
+    Such a table has its greatest likelihood at ±1, however weak the true correlation is.
+    """
+    checkerboard, empty = np.array([[1, -1], [-1, 1]]), tables == 0
+    lone = empty.sum(axis=(1, 2), keepdims=True) == 1
+    direction = checkerboard * np.sum(checkerboard * empty, axis=(1, 2), keepdims=True) * lone
+    # A neighbour that weighs less than one observation gives up the same share of what it has.
+    available = np.where(direction < 0, tables, np.inf).min(axis=(1, 2), keepdims=True)
+    return tables + direction * correction.empty_cell * np.minimum(available, correction.unit)
 
 
 def _solve(tables: NDArray[np.number], x: Floats, y: Floats) -> Floats:

@@ -17,6 +17,7 @@ from .observations import MISSING, Observations, variances
 from .pairwise import repaired
 
 MAX_ORDINAL = 5_000
+EMPTY_CELL = 0.5  # The default of lavaan's `zero.add` for 2×2 tables.
 
 
 def read_rows(data: Any, argument: str, wanted: checks.Names = None) -> Table:
@@ -108,7 +109,9 @@ def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argume
     return found
 
 
-def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, list[str]]:
+def polychoric_moments(
+    rows: Observations, mask: np.ndarray, empty_cell: float = EMPTY_CELL
+) -> tuple[Moments, list[str]]:
     """Of one table on the host, with what a user should be warned of."""
     from .ordinal import latent_correlations  # It brings scipy.special, a tenth of the package's import time.
 
@@ -122,10 +125,10 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
         rows.check_shared_variance(to_numpy(relative) > 0)
     labels = [label(table.names, j) for j in range(len(mask))]
     if rows.weights is not None or times.sum() > len(times) or (times % 1).any():
-        latent = latent_correlations(rows.values, mask, relative, labels)
+        latent = latent_correlations(rows.values, mask, relative, labels, empty_cell)
     else:  # As in a resample. Plain rows are counted 64 at a time, and weighted ones singly.
         repeated = rows.values if (times == 1).all() else np.repeat(rows.values, times.astype(int), axis=0)
-        latent = latent_correlations(repeated, mask, None, labels)
+        latent = latent_correlations(repeated, mask, None, labels, empty_cell)
     correlation, change = repaired(latent.correlation)
     scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
     result = updated(
@@ -133,7 +136,7 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
         n_missing=times @ holes,
         repair=change,
         kind="polychoric",
-        _coding=Coding.of(latent.categories, latent.thresholds),
+        _coding=Coding.of(latent.categories, latent.thresholds, empty_cell),
     )
     problems = data_problems(result)
     if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
@@ -142,20 +145,27 @@ def polychoric_moments(rows: Observations, mask: np.ndarray) -> tuple[Moments, l
     return result, problems
 
 
-def polychoric(x: Any, ordinal: Any = None, *, weights: Any = None, counts: Any = None) -> Moments:
+def polychoric(
+    x: Any, ordinal: Any = None, *, empty_cell: float = EMPTY_CELL, weights: Any = None, counts: Any = None
+) -> Moments:
     """Correlations of the normal variables behind ordinal columns, by the two-step method.
 
     Pairs are polychoric (tetrachoric, if binary), polyserial or Pearson, as their columns are ordinal or not.
-    Each pair uses the rows that show both. Empty cells of a contingency table are not corrected, as in lavaan
-    with ``zero.add=0``; psych adds 0.5. A matrix that is not positive definite is repaired, with a warning.
+    Each pair uses the rows that show both. A matrix that is not positive definite is repaired, with a warning.
     The work is done on the host, outside JAX's transformations.
 
     Args:
         x: Rows (n, p). An ordinal column has at most 50 categories, whose codes matter only in their order.
         ordinal: The names or numbers of the ordinal columns; by default, all.
+        empty_cell: The part of an observation that is moved into the lone empty cell of a 2×2 table, keeping the
+            margins, as by lavaan's ``zero.add``. With 0 such a pair correlates ±1. Larger tables are left alone.
+            Under ``weights`` an observation has the mean weight.
         weights: Relative weights, as floats.
         counts: How often each row occurred, for a table of response patterns.
     """
+    empty_cell = float(checks.number("empty_cell", empty_cell, 0, 1, closed=True))
+    if empty_cell == 1:
+        raise ValueError("`empty_cell` must be below 1, since a whole observation could leave another cell empty.")
     table = read_rows(x, "x")
     if table.values.ndim != 2:
         raise ValueError(f"`x` must be one table (rows, columns), but its shape is {table.shape}.")
@@ -163,6 +173,6 @@ def polychoric(x: Any, ordinal: Any = None, *, weights: Any = None, counts: Any 
         raise ValueError(f"`x` has {p:,} columns, and the limit for polychoric correlations is {MAX_ORDINAL:,}.")
     rows = Observations.read({"x": table}, weights, counts, host=True)
     check_finite(table, "x")
-    result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table))
+    result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table), empty_cell)
     checks.warn(problems)
     return updated(rows.work.give(result), names=table.names, _library=table.library)
