@@ -9,7 +9,7 @@ import numpy as np
 import jaxmv as mv
 
 from . import designs
-from .studies import COVERAGE, Rate, Study
+from .studies import COVERAGE, OVERFITTED, Rate, Study
 
 N_ROWS = 500
 N_RESAMPLES = 299
@@ -95,6 +95,21 @@ def _coverage(
     return [rate(field, free) for field, free in model.free.items()]
 
 
+def _overfitted(draw: Callable, find_intervals: Callable, random: np.random.Generator, replications: int) -> list[Rate]:
+    def fit(x: np.ndarray, _: Any) -> Any:
+        return mv.cca(x[..., :10], x[..., 10:], 1)
+
+    def rate(label: str, correlations: list[float]) -> Rate:
+        model = Model("", designs.canonical_covariance(correlations, 10, 10), fit, {}, n_x=10)
+        intervals = find_intervals(random, model, None, draw(random, model.covariance, replications, 100))
+        low, high = np.concatenate([each.correlations.reshape(2, -1) for each in intervals], axis=1)
+        covered = (low <= correlations[0]) & (correlations[0] <= high)
+        return Rate(f"first correlation, {label}", np.where(np.isnan(low + high), np.nan, covered), OVERFITTED)
+
+    alone = [rate(f"{first:g}, the rest 0", [first]) for first in (0.0, 0.4, 0.7)]
+    return [*alone, rate("0.7, with two more of 0.7", [0.7] * 3)]
+
+
 def studies() -> list[Study]:
     models = {
         "varimax": _exploratory("ml", "varimax"),
@@ -108,10 +123,13 @@ def studies() -> list[Study]:
         ("normal", "normal theory", designs.normal, _normal_theory, models),
         ("robust", "robust, normal data", designs.normal, _robust, models),
         ("heavy", f"robust, t({designs.TAIL_DEGREES}) data", designs.heavy_tailed, _robust, models),
-        ("bootstrap", f"percentiles of {N_RESAMPLES} bootstraps", designs.normal, _bootstrap, small),
+        ("bootstrap", f"{N_RESAMPLES} bootstraps", designs.normal, _bootstrap, small),
     ]
     return [
         Study(f"{name}-{way}", f"{model.description}, n={N_ROWS}; {how}", partial(_coverage, model, draw, intervals))
         for way, how, draw, intervals, chosen in ways
         for name, model in chosen.items()
+    ] + [
+        Study(f"cca-overfitted-{way}", f"`cca`, 10+10 variables, n=100; {how}", partial(_overfitted, draw, intervals))
+        for way, how, draw, intervals, _ in ways
     ]

@@ -9,6 +9,7 @@ import numpy as np
 ALPHA = 0.05
 
 COVERAGE = (0.93, 0.97)
+OVERFITTED = (0.90, 1.0)  # Small samples cannot tell weak correlations from zero, so those are nearly always covered.
 SIZE = (0.03, 0.07)
 LATER_STEP = (0.0, 0.07)  # Past the first true null, a sequential test is conservative by design.
 

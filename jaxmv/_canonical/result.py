@@ -111,6 +111,8 @@ class CanonicalFit(Summarized):
         why = NO_THEORY.get(kind, "")
         if not is_traced(self.shrinkage) and to_numpy(self.shrinkage).any():
             why = "they do not hold under shrinkage; use `permutation_test`"
+        if not why and not is_traced(self.converged) and not to_numpy(self.converged).any():
+            why = "the pairs were not found"
         return updated(
             compute(
                 canonical_tests,

@@ -57,9 +57,9 @@ class CanonicalTests(Summarized):
         return self.wilks.ndim == 1
 
     def _note(self) -> str:
-        if np.isfinite(self.f[0]):
+        if not np.isnan(self.f[0]):
             return ""
-        if np.isfinite(self.chi_square[0]):
+        if not np.isnan(self.chi_square[0]):
             line = chi_square_line(self.chi_square[0], self.df[0], self.p_value[0])
             return f"Observed-data likelihood-ratio test of no association: {line}. No further tests: {self._why}."
         return f"No classical tests: {self._why or 'the sample is too small, or of unknown size'}."
@@ -96,14 +96,19 @@ def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
     xp, squares = namespace(cc.correlations), cc.correlations**2
     n, q, p = cc.n_obs - cc._confound_rank, cc.x_rank, cc.y_rank
     valid = xp.all(cc.shrinkage == 0, axis=-1) & cc.converged
-    logs, pillai, hotelling = xp.log1p(-squares), xp.sum(squares, axis=-1), xp.sum(squares / (1 - squares), axis=-1)
+    perfect = squares >= 1  # Its statistics are infinite, which must not reach the derivatives of later steps.
+    below = xp.where(perfect, 0.0, squares)
+    logs, odds = xp.where(perfect, -xp.inf, xp.log1p(-below)), xp.where(perfect, xp.inf, below / (1 - below))
+    pillai, hotelling = xp.sum(squares, axis=-1), xp.sum(odds, axis=-1)
     logs = xp.flip(xp.cumulative_sum(xp.flip(logs, axis=-1), axis=-1), axis=-1)
     if cc._rest is not None:  # The pairs that were not kept count too.
         rest = cc._rest if cc._rest.shape[-1] <= cc._rest.shape[-2] else cc._rest.mT
         gram = rest.mT @ rest
         remainder = eye(gram.shape[-1], gram) - gram
-        logs, pillai = logs + log_det(remainder)[..., None], pillai + total(rest * rest)
-        hotelling = hotelling + xp.sum(diagonal(solve(remainder, gram)), axis=-1)
+        rest_logs = log_det(remainder)
+        singular = xp.isnan(rest_logs)  # One of them is perfect.
+        logs, pillai = logs + xp.where(singular, -xp.inf, rest_logs)[..., None], pillai + total(rest * rest)
+        hotelling = hotelling + xp.where(singular, xp.inf, xp.sum(diagonal(solve(remainder, gram)), axis=-1))
 
     step = as_float(arange(squares.shape[-1], squares), squares)
     rows, columns = at_least(p[..., None] - step, 0.0), at_least(q[..., None] - step, 0.0)
@@ -119,7 +124,7 @@ def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
     chi_square_p = chi_square_tail(chi_square, at_least(df, 1.0))
 
     s, most, valid = xp.minimum(p, q), xp.maximum(p, q), valid & classical
-    spare, roy = n - 2 - p - q, squares[..., 0] / (1 - squares[..., 0])
+    spare, roy = n - 2 - p - q, odds[..., 0]
     return CanonicalTests(
         *(
             rao.statistic,
@@ -131,7 +136,7 @@ def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
             rao.df2,
             xp.where(classical[..., None], rao.p_value, chi_square_p),
         ),
-        _f_test(pillai, pillai / (s - pillai), p * q, s * (spare + s + 1), valid),
+        _f_test(pillai, pillai / at_least(s - pillai, 0.0), p * q, s * (spare + s + 1), valid),
         _f_test(hotelling, hotelling / s, p * q, s * spare + 2, valid),
         _f_test(roy, roy, most, n - 1 - most, valid),
     )

@@ -12,15 +12,16 @@ from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._moments.observations import Observations
-from .._moments.reading import polychoric_moments
 from .._report.progress import progress
 from .._report.summary import Report, Summarized
 from .estimates import Estimates, Interval, StandardErrors
-from .subjects import Replicate, Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
+from .identification import any_of, undetermined
+from .overfitting import Overfitting, overfitting_of
+from .own_rows import check_own_rows, latent_moments, read_own_rows
+from .subjects import CanonicalSubject, Replicate, Subject, check_fit, layout_of, needs_jax, subject_of
 
 MAX_STORED = 500_000_000
 _MANY_FAILED = 0.05
-_BIASED = 0.95
 
 
 def _quantiles(draws: Array, levels: list[float]) -> Array:
@@ -47,27 +48,27 @@ class Bootstrap(Summarized):
     n_resamples: int = static()
 
     def interval(self, level: float = 0.95) -> Interval:
-        """Percentile intervals."""
-        tail = (1 - checks.number("level", level, 0, 1)) / 2
+        """Percentile intervals; NaN for an estimate that the data do not determine.
 
+        Resamples overfit a canonical correlation once more, so its interval is that of ``standard_errors``.
+        """
+        tail = (1 - checks.number("level", level, 0, 1)) / 2
         draws = self.replicates._fields
         with Workspace(draws, host=not is_jax(self.n_failed), uncompiled=True) as work:
-            limits = {name: _quantiles(a, [tail, 1 - tail]) for name, a in work.take(draws).items()}
-            return Interval(work.give(limits), self.replicates._layout)
+            limits, errors = {}, work.take(self.standard_errors._fields)
+            for name, a in work.take(draws).items():
+                limits[name] = work.xp.where(work.xp.isnan(errors[name]), np.nan, _quantiles(a, [tail, 1 - tail]))
+            limits = work.give(limits)
+        if "correlations" in limits:
+            limits["correlations"] = self.standard_errors.interval(level).correlations
+        return Interval(limits, self.replicates._layout)
 
     def _problems(self) -> list[str]:
-        problems, failed, estimates = [], int(self.n_failed), self.standard_errors._estimates
+        problems, failed = [], int(self.n_failed)
         if failed > _MANY_FAILED * self.n_resamples:
             problems.append(
                 f"{failed:,} of {self.n_resamples:,} resamples failed and were left out, so errors may be too small."
             )
-        if "correlations" in estimates and self.n_resamples >= 100:
-            above = np.mean(to_numpy(self.replicates.correlations)[:, 0] > to_numpy(estimates["correlations"])[0])
-            if above > _BIASED:
-                problems.append(
-                    f"{above:.0%} of the resamples have a first correlation above the fit's: it is overfitted, and "
-                    "its interval is too high. Use `permutation_test` or `cca_cv`."
-                )
         return problems
 
     def _is_single(self) -> bool:
@@ -78,7 +79,7 @@ class Bootstrap(Summarized):
         return Report(
             report.title,
             [f"{self.n_resamples:,} resamples, of which {self.n_failed} failed.", *report.parts],
-            self._problems(),
+            [*report.problems, *self._problems()],
         )
 
 
@@ -95,14 +96,10 @@ def _replicates(subject: Subject, rows: Observations, counts: np.ndarray) -> Rep
     work, moments = rows.work, subject.moments
     if moments is None or moments._coding is None:
         return subject.of_rows(Observations(work, rows.tables, rows.weights, work.array(counts)))
-    ordinal = np.array(moments._coding.sizes) > 0
     covariances = np.full((len(counts), *moments.covariance.shape), np.nan)
     for covariance, drawn in zip(covariances, counts, strict=True):
-        try:
-            resample = Observations.read(rows.tables, rows.weights, drawn, host=True)
-            covariance[...] = polychoric_moments(resample, ordinal)[0].covariance
-        except ValueError:  # Such as a column that this resample leaves constant.
-            continue
+        if (resample := latent_moments(rows, drawn, moments._coding)) is not None:
+            covariance[...] = resample.covariance
     return subject.of_covariance(work.array(covariances))
 
 
@@ -117,6 +114,17 @@ def _deviations(draws: dict[str, Array], good: Array) -> dict[str, Array]:
         return xp.sqrt(xp.sum(xp.where(kept, a - mean, 0.0) ** 2, axis=0) / xp.where(count > 1, count - 1, xp.nan))
 
     return {name: deviation(a) for name, a in draws.items()}
+
+
+def _overfitting(subject: Subject, errors: dict[str, Array], resamples: Replicate) -> Overfitting | None:
+    """Overfitted correlations crowd together in resamples, and vary too little. Those of fixed variates do not."""
+    if not isinstance(subject, CanonicalSubject):
+        return None
+    spreads = errors["correlations"]
+    if resamples.own_variates is not None:
+        fixed = _deviations({"correlations": resamples.own_variates}, resamples.converged)["correlations"]
+        spreads = namespace(fixed).maximum(spreads, fixed)
+    return overfitting_of(subject.fit, spreads)
 
 
 def bootstrap(
@@ -160,9 +168,19 @@ def bootstrap(
             _replicates(subject, given, _draw(random, base, s.stop - s.start))
             for s in progress(slices(n_resamples, size // 2), "Bootstrap")
         ]
-        draws, good = jax.tree.map(lambda *a: xp.concat(a), *parts)
+        resamples = jax.tree.map(lambda *a: xp.concat(a), *parts)
+        draws, good, loose = resamples.estimates, resamples.converged, undetermined(subject)
         layout, n_failed = layout_of(fit), xp.count_nonzero(~good, axis=0)
-        errors = StandardErrors(_deviations(draws, good), layout, estimates, "bootstrap standard errors")
+        deviations = _deviations(draws, good)
+        deviations |= {name: xp.where(mask, xp.nan, deviations[name]) for name, mask in loose.items()}
+        errors = StandardErrors(
+            deviations,
+            layout,
+            estimates,
+            "bootstrap standard errors",
+            _undetermined=any_of(loose, subject.fit.converged),
+            _overfitting=_overfitting(subject, deviations, resamples),
+        )
         result = work.give(Bootstrap(errors, Estimates(nan_unless(good, draws), layout), n_failed, n_resamples))
     if not is_traced(result):
         checks.warn(result._problems())

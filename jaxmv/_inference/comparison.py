@@ -4,24 +4,34 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, full, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array, at_least, epsilon, full, is_traced, namespace, nan_unless, to_numpy
 from .._arrays.control import kernel
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
 from .._fits.diagnosis import NOT_CONVERGED, no_test, no_theory
 from .._fits.fit import FactorFit
+from .._moments.sample import standardized
 from .._report.summary import Report, Summarized, chi_square_line
 from .._solvers.distributions import chi_square_tail
+from .spare_factors import N_SIMULATIONS, has_spare_factors, simulated_moments
+
+_SAME = 1e-5  # Between correlations of the same rows: above the tolerance of EM.
 
 
 @record
 class LikelihoodRatio(Summarized):
-    """The result of ``likelihood_ratio_test``; NaN where the fits have no likelihood theory."""
+    """The result of ``likelihood_ratio_test``; NaN where the fits have no likelihood theory.
+
+    Attributes:
+        chi_square, df: The ratio, and the number of added parameters.
+        p_value: From the χ² distribution, unless it is ``simulated``.
+    """
 
     chi_square: Array
     df: Array
     p_value: Array
     _why: str = static(default="")
+    simulated: bool = static(default=False)
 
     def _is_single(self) -> bool:
         return self.chi_square.ndim == 0
@@ -29,7 +39,13 @@ class LikelihoodRatio(Summarized):
     def _report(self) -> Report:
         if np.isnan(self.chi_square):
             return Report(f"No likelihood-ratio test: {self._why or 'the fits have no valid χ²'}.")
-        return Report(f"Likelihood-ratio test: {chi_square_line(self.chi_square, self.df, self.p_value)}")
+        title = f"Likelihood-ratio test: {chi_square_line(self.chi_square, self.df, self.p_value)}"
+        if not self.simulated:
+            return Report(title)
+        source = f"p comes from {N_SIMULATIONS} samples of the restricted fit"
+        if np.isnan(self.p_value):
+            source = "too few samples of the restricted fit could be fitted to give p"
+        return Report(title, [f"With more factors the ratio is not χ², and {source}."])
 
 
 @kernel
@@ -40,6 +56,24 @@ def _test(restricted: FactorFit, unrestricted: FactorFit, *, df: int, valid: boo
     return LikelihoodRatio(chi_square, degrees, chi_square_tail(chi_square, degrees))
 
 
+@kernel
+def _shifted_tail(ratio: Array, mean: Array, variance: Array) -> Array:
+    """From the shifted χ² of that mean and variance, whose far tail falls as a likelihood ratio's does."""
+    df = variance / 2
+    return chi_square_tail(at_least(ratio - mean + df, 0.0), df)
+
+
+def _same_correlations(restricted: FactorFit, unrestricted: FactorFit) -> bool:
+    """Of concrete fits. Units do not matter to a likelihood ratio."""
+    if restricted._moments is None or unrestricted._moments is None:
+        return True
+    first = updated(restricted._moments, names=restricted.names)
+    second = updated(unrestricted._moments, names=unrestricted.names)._matched(restricted.names, "`full`")
+    tolerance = max(_SAME, *(epsilon(moments.covariance) ** 0.5 for moments in (first, second)))
+    a, b = (standardized(to_numpy(moments.covariance))[0] for moments in (first, second))
+    return np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
+
+
 def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
     same = restricted.loadings.shape[:-1] == unrestricted.loadings.shape[:-1]
     if same and restricted.names and unrestricted.names:
@@ -47,6 +81,8 @@ def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
     if same and not is_traced(restricted, unrestricted):
         marks: Any = [[to_numpy(a) for a in (fit.n_obs, fit._baseline)] for fit in (restricted, unrestricted)]
         same = np.allclose(marks[0], marks[1], rtol=1e-4, atol=1e-6, equal_nan=True)
+        # Without a baseline there is no ratio either, and EM may have stopped anywhere.
+        same = same and (np.isnan(marks[0][1]).all() or _same_correlations(restricted, unrestricted))
     if not same:
         raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
 
@@ -55,8 +91,11 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
     """Test a model against one that contains it, such as a pattern against unrestricted loadings.
 
     χ² is n times the difference of the discrepancies: one multiplier for both, whatever each fit prints alone.
-    That the models are nested is the caller's claim. Two exploratory fits with different numbers of factors are
-    nested, but on a boundary, where the test rejects too often.
+    That the models are nested is the caller's claim.
+
+    If ``full`` has more factors, the ratio is not χ². Both models are then fitted to 200 normal samples from
+    ``restricted``, on the host and with a fixed seed, and p comes from the shifted χ² with those ratios' mean and
+    variance. Correlated factors of separate variables are the exception: merging them leaves a χ².
     """
     for name, fit in (("restricted", restricted), ("full", full)):
         if not isinstance(fit, FactorFit):
@@ -69,4 +108,8 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
     if gap.ndim == 0 and not is_traced(gap) and to_numpy(gap) < -1e-4 and not why:
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
     result = compute(_test, restricted._bare(), full._bare(), df=more - fewer, valid=not why)
+    if not why and has_spare_factors(restricted._recipe.estimator, full._recipe.estimator):
+        tested = ~namespace(result.chi_square).isnan(result.chi_square)
+        p_value = compute(_shifted_tail, result.chi_square, *simulated_moments(restricted, full, tested))
+        result = updated(result, p_value=p_value, simulated=True)
     return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.arrays import Array, is_jax, is_traced, namespace, to_numpy
-from .._arrays.control import kernel, slices
-from .._arrays.derivatives import directional_derivatives
+from .._arrays.arrays import Array, epsilon, is_jax, is_traced, namespace, to_numpy
+from .._arrays.control import kernel, slices, when
+from .._arrays.derivatives import directional_derivatives, stop_gradient
 from .._arrays.workspace import Workspace
 from .._fits.diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
 from .._input.tables import Table, as_array
@@ -20,18 +20,23 @@ from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
 from .directions import Directions, empirical_directions, normal_directions
 from .estimates import StandardErrors
+from .identification import any_of, undetermined
 from .incomplete import em_directions, pairwise_directions
-from .subjects import Subject, check_fit, check_own_rows, layout_of, needs_jax, read_own_rows, subject_of
+from .overfitting import overfitting_of
+from .own_rows import check_own_rows, read_own_rows
+from .subjects import CanonicalSubject, FactorSubject, Subject, check_fit, layout_of, needs_jax, subject_of
 from .sufficient import saves_work, sufficient_directions
 
 MAX_DELTA_VARIABLES = 250  # The work grows with the fourth power.
 _INCOMPLETE = ("em", "pairwise")
 _AT_ONCE = 32  # Directions, at the least: each piece pays for one fit and its curvature.
+_ANYWHERE = 0.25  # A standardised error whose 95% interval is one unit wide, which marks a ridge.
+_PINNED = 3  # How many times smaller a floor must make an error, to count as all that holds the estimate.
 
 
 @kernel
 def _sums_of_squares(centre: Array, directions: Array, subject: Subject) -> dict[str, Array]:
-    slopes = directional_derivatives(lambda covariance: subject.of_covariance(covariance)[0], centre, directions)
+    slopes = directional_derivatives(lambda covariance: subject.of_covariance(covariance).estimates, centre, directions)
     return {name: namespace(a).sum(a * a, axis=0) for name, a in slopes.items()}
 
 
@@ -62,7 +67,7 @@ def _through_weights(subject: Subject, rows: Observations) -> dict[str, Array]:
     counts = rows.work.array(rows.counts)
 
     def estimates(counts: Array) -> dict[str, Array]:
-        return subject.of_rows(Observations(rows.work, rows.tables, rows.weights, counts))[0]
+        return subject.of_rows(Observations(rows.work, rows.tables, rows.weights, counts)).estimates
 
     slopes = jax.jacrev(estimates)(counts)
     return {name: jnp.sum(counts * a * a, axis=-1) for name, a in slopes.items()}
@@ -97,27 +102,51 @@ def _variances(subject: Subject, rows: Observations | None) -> dict[str, Array]:
     return _through_moments(subject, rows)
 
 
+def _held_by_a_floor(subject: FactorSubject, variances: dict[str, Array]) -> dict[str, Array]:
+    """Masks of the estimates that look precise only because a fit slid along a ridge until a floor stopped it."""
+    xp, (subject, variances) = namespace(subject.fit.loadings), stop_gradient((subject, variances))
+    on_floor = xp.any(subject.invalid()["uniquenesses"])
+    none = {name: xp.zeros_like(a) > 0 for name, a in variances.items()}
+    if not is_traced(on_floor) and not on_floor:
+        return none
+
+    def masks() -> dict[str, Array]:
+        freed, units = _through_moments(subject.off_the_floor(), None), subject.units()
+        ridge = any_of({name: a > (_ANYWHERE * units.get(name, 1.0)) ** 2 for name, a in freed.items()}, on_floor)
+        return {name: ridge & (a > _PINNED**2 * variances[name] + epsilon(a)) for name, a in freed.items()}
+
+    return when(on_floor, masks, none)
+
+
+def _not_identified(subject: Subject, variances: dict[str, Array]) -> dict[str, Array]:
+    masks = undetermined(subject)
+    if isinstance(subject, CanonicalSubject):
+        return masks
+    return {name: masks[name] | held for name, held in _held_by_a_floor(subject, variances).items()}
+
+
 def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
     why = _why_not(fit, tables is not None)
     with _workspace(fit, ([table.values for table in (tables or {}).values()], weights, counts)) as work:
         subject, rows = subject_of(fit, work), None
         estimates, xp = subject.estimates(), work.xp
-        if why:
-            variances = {name: a * xp.nan for name, a in estimates.items()}
-        else:
-            if tables is not None:
-                read = Observations.read(tables, weights, counts)
-                rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
-            variances = _variances(subject, rows)
-        unsure, inflation = subject.invalid(), subject.inflation()
-        errors = {
-            name: xp.where(subject.fit.converged & ~unsure.get(name, np.False_), xp.sqrt(a * inflation), xp.nan)
-            for name, a in variances.items()
-        }
+        if tables is not None and why != SIZE_UNKNOWN:
+            read = Observations.read(tables, weights, counts)
+            rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
+        variances = {name: a * xp.nan for name, a in estimates.items()} if why else _variances(subject, rows)
+        loose = {} if why else _not_identified(subject, variances)
+        on_bound, inflation, errors = subject.invalid(), subject.inflation(), {}
+        for name, variance in variances.items():
+            valid = subject.fit.converged & ~on_bound.get(name, np.False_) & ~loose.get(name, np.False_)
+            errors[name] = xp.where(valid, xp.sqrt(variance * inflation), xp.nan)
         if not why and not is_traced(fit.converged) and not fit.converged:
             why = NOT_CONVERGED
         title = "normal-theory standard errors" if tables is None else "robust standard errors"
-        return work.give(StandardErrors(errors, layout_of(fit), estimates, title, why))
+        overfitting = None
+        if isinstance(subject, CanonicalSubject):
+            overfitting = overfitting_of(subject.fit, errors["correlations"])
+        flag = any_of(loose, subject.fit.converged)
+        return work.give(StandardErrors(errors, layout_of(fit), estimates, title, why, flag, overfitting))
 
 
 def standard_errors(
@@ -127,8 +156,8 @@ def standard_errors(
 
     Without rows they assume normal data. For ML that is the expected information, as in lavaan. Given the fit's own
     rows (``x, y`` for a CCA) they are robust to any distribution; for ML, lavaan's MLM. Incomplete data need the
-    rows, and polychoric correlations need ``bootstrap``: otherwise the errors are NaN, as is that of a uniqueness
-    on its floor.
+    rows, and polychoric correlations need ``bootstrap``: otherwise the errors are NaN. So are those of a
+    uniqueness on its floor, and of the estimates that the data do not determine.
 
     Args:
         confounds, weights, counts: Those of the fit, when its rows are given.

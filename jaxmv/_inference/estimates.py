@@ -12,6 +12,12 @@ from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._report.summary import Grid, Report, Summarized, figure
+from .overfitting import Overfitting, correlation_limits
+
+UNDETERMINED = (
+    "The data do not determine the estimates whose error is n/a: other values fit as well. The usual causes are a "
+    "factor with only two indicators of its own, a rotation that has no best angle, and tied roots."
+)
 
 
 class Layout(NamedTuple):
@@ -92,18 +98,24 @@ class StandardErrors(Estimates):
     _estimates: dict[str, Array] = None  # type: ignore[assignment]
     _title: str = static(default="")
     _why: str = static(default="")
+    _undetermined: Array = False  # Whether any estimate is not identified.
+    _overfitting: Overfitting | None = None  # For a CCA.
 
     def interval(self, level: float = 0.95) -> Interval:
-        """Each estimate plus and minus its normal quantile times its standard error."""
+        """Each estimate plus and minus its normal quantile times its standard error.
+
+        The interval of a canonical correlation also allows for overfitting, so it can lie wholly below the estimate.
+        """
         z = NormalDist().inv_cdf((1 + checks.number("level", level, 0, 1)) / 2)
         with Workspace(self._fields, uncompiled=True) as work:
             estimates, errors = work.take((self._estimates, self._fields))
             limits = jax.tree.map(lambda a, se: work.xp.stack([a - z * se, a + z * se]), estimates, errors)
+            if self._overfitting is not None:
+                limits["correlations"] = correlation_limits(work.take(self._overfitting), z)
             return Interval(work.give(limits), self._layout)
 
     def _report(self) -> Report:
         if self._why:
             return Report(f"No standard errors: {self._why}.")
-        return Report(
-            f"Estimates ({self._title})", self._grids(lambda se, a: f"{figure(a)} ({figure(se)})", self._estimates)
-        )
+        grids = self._grids(lambda se, a: f"{figure(a)} ({figure(se)})", self._estimates)
+        return Report(f"Estimates ({self._title})", grids, [UNDETERMINED] if self._undetermined else [])

@@ -16,6 +16,8 @@ from .._input.tables import read_labels
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
 from .exchange import exchangeable, shuffles
+from .own_rows import is_fit_of
+from .subjects import subject_of
 
 _RIDGE = 1e-12  # Keeps Λ positive at a correlation of one.
 _ROUNDING = 1e-14  # In a squared correlation.
@@ -135,7 +137,13 @@ def permutation_test(
     labels = np.zeros(len(data[0]), int) if blocks is None else read_labels(blocks, "blocks", tables["x"], "x")[used]
     if np.bincount(labels).max() < 2:
         raise ValueError("`blocks` gives every row a label of its own, so no rows can be exchanged.")
-    eps, shrinkage, n = rows.work.epsilon, to_numpy(cc.shrinkage).astype(float), len(data[0])
+    if cc._moments is not None and cc._moments.kind == "polychoric":
+        raise ValueError("`permutation_test` permutes the rows as numbers, so it cannot test polychoric correlations.")
+    if not is_fit_of(subject_of(cc, rows.work), rows):
+        raise ValueError(
+            "These are not the rows that `cc` was made from, or it was weighted, which no permutation respects."
+        )
+    eps, shrinkage = rows.work.epsilon, to_numpy(cc.shrinkage).astype(float)
     nuisance = confound_basis(data[2], data[2][:0], eps) if len(data) > 2 else None
     axes = [
         principal_axes(block, block[:0], nuisance, eps, exact=c == 0) for block, c in zip(data, shrinkage, strict=False)
@@ -143,11 +151,8 @@ def permutation_test(
     u, v = sorted((a.scores * a.damping(c) for a, c in zip(axes, shrinkage, strict=True)), key=lambda a: -a.shape[1])
     left, _, right = np.linalg.svd(u.T @ v)
     u, v, steps, correlations = u @ left, v @ right.T, cc.n_components, to_numpy(cc.correlations)
-    first = u[:, 0] @ v[:, 0] / np.linalg.norm(u[:, 0]) / np.linalg.norm(v[:, 0])
-    if abs(to_numpy(cc.n_obs) - n) > 1e-3 or abs(first - correlations[0]) > 1e-3 or v.shape[1] < steps:
-        raise ValueError(
-            "These are not the rows that `cc` was made from, or it was weighted, which no permutation respects."
-        )
+    if v.shape[1] < steps:
+        raise ValueError(f"In this dtype the rows have only {v.shape[1]} of the {steps} pairs. Pass them as they were.")
     permuter, basis = _Permuter(labels, n_resamples, random), u[:, :0] if nuisance is None else nuisance[0]
     if shrinkage.any():
         statistic, p_value = permuter.shrunken(u, v, basis, steps)

@@ -1,13 +1,26 @@
 """What standard errors and the bootstrap need from a fit: its estimates, and how to get them from other data."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, is_traced, namespace, to_numpy
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    is_traced,
+    largest,
+    namespace,
+    outer,
+    to_numpy,
+)
 from .._arrays.control import kernel, select
 from .._arrays.derivatives import stop_gradient
-from .._arrays.records import record, static
+from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._canonical.cca import PER_PAIR, fit_pairs
 from .._canonical.pairs import Shape, from_moments
@@ -15,22 +28,40 @@ from .._canonical.result import CanonicalFit, pair_labels
 from .._exploratory.extraction import METHODS
 from .._fits.fit import FactorFit
 from .._fits.orientation import aligned
-from .._fits.pipeline import Fields, fit_moments, restrict
+from .._fits.pipeline import Fields, fit_estimated, fit_moments, restrict
 from .._fits.routes import fit_rows
-from .._input.tables import Table
-from .._model.algebra import communalities, residual_correlations
-from .._model.estimator import Estimator, Warm
+from .._model.algebra import communalities, implied_deviations, residual_correlations
+from .._model.estimator import Estimator, Limits, Warm
 from .._model.model import FactorModel, bare_model
 from .._moments.moments import Moments
 from .._moments.observations import Observations
+from .._moments.sample import standardized
 from .._report.summary import row_labels
 from .._structured.confirmatory import Confirmatory, rescaled
 from .directions import Statistics
 from .estimates import Layout
 from .sufficient import likelihood_scores, products_and_variances
 
-Replicate = tuple[dict[str, Array], Array]
-"""Estimates, aligned to the fit's own, and whether they converged."""
+_DISPLACEMENT = 0.05  # Of a start, on the standardised scale: plain to see on a ridge, yet within one basin.
+_LIFT = 0.05  # Of a uniqueness off its floor, as a share of the variance: ten times the default floor.
+_SAME_FIT = 1e-3  # In an implied correlation.
+_MODEL_FIELDS = ("loadings", "uniquenesses", "factor_correlation", "mean", "scale")
+_PROBES = 8  # Random combinations of the variables, through which two wide fits are compared.
+
+Trace = tuple[np.ndarray, np.ndarray]
+"""Standardised numbers as some rows give them, and as the fit has them."""
+
+
+class Replicate(NamedTuple):
+    estimates: dict[str, Array]  # Aligned to the fit's own.
+    converged: Array
+    own_variates: Array | None = None  # For a CCA with moments, the correlations under the fit's own weights.
+
+
+def _margins(mean: Array, scale: Array, own_mean: Array, own_scale: Array) -> list[Trace]:
+    mean, scale, own_mean, own_scale = map(to_numpy, (mean, scale, own_mean, own_scale))
+    rounding = np.finfo(np.float32).eps * np.abs(own_mean)
+    return [((mean - own_mean) / (own_scale + 1e3 * rounding), 0 * mean), (scale / own_scale, 1 + 0 * scale)]
 
 
 def _matching_signs(loadings: Array, reference: Array) -> Array:
@@ -65,7 +96,9 @@ def _aligned_estimates(model: FactorModel, own: Array, target: Array, *, confirm
 class FactorSubject:
     fit: FactorFit
     estimator: Estimator
+    fit_eps: float = static()  # The rounding unit of the fit, as the caller holds it.
     missing: str = static()
+    from_more_columns: bool = static()  # Whether its moments may be a part of larger ones.
 
     @property
     def moments(self) -> Moments | None:
@@ -88,15 +121,76 @@ class FactorSubject:
         model = bare_model(fields["loadings"], fields["uniquenesses"], **rest, residual_pairs=self.fit.residual_pairs)
         confirmatory = isinstance(self.estimator, Confirmatory)
         estimates = _aligned_estimates(model, self.fit.loadings, self.fit._target, confirmatory=confirmatory)
-        return estimates, fields["converged"]
+        return Replicate(estimates, fields["converged"])
 
-    def of_covariance(self, covariance: Array) -> Replicate:
+    def _fit_covariance(self, covariance: Array, estimator: Estimator, warm: Warm) -> Fields:
         xp, shape = namespace(covariance), stop_gradient(covariance).shape
         mean, n_obs = xp.broadcast_to(self.fit.mean, shape[:-1]), xp.broadcast_to(self.fit.n_obs, shape[:-2])
-        return self._replicate(fit_moments(mean, covariance, n_obs, self.estimator, self._warm()))
+        return fit_moments(mean, covariance, n_obs, estimator, warm)
+
+    def _fit_rows(self, rows: Observations) -> Fields:
+        if self.moments is not None and self.moments.kind == "em" and not self.fit._full_information:
+            return fit_estimated(rows.estimate(self.missing)[0], self.estimator, self._warm())
+        return fit_rows(rows, self.estimator, self.missing, self._warm())
+
+    def of_covariance(self, covariance: Array) -> Replicate:
+        return self._replicate(self._fit_covariance(covariance, self.estimator, self._warm()))
 
     def of_rows(self, rows: Observations) -> Replicate:
-        return self._replicate(fit_rows(rows, self.estimator, self.missing, self._warm()))
+        return self._replicate(self._fit_rows(rows))
+
+    def from_displaced_starts(self, covariances: Array, random: np.random.Generator) -> Replicate:
+        """A fit of each of ``covariances``, to full precision, from a start of its own.
+
+        A solver can crawl along a ridge for ever, so one that reproduces this fit's Σ counts as having converged.
+        """
+        xp, own, count = namespace(covariances), self.fit.model, covariances.shape[0]
+        (p, m), deviations = own.loadings.shape, implied_deviations(own)
+
+        def noise(*shape: int) -> Array:
+            return constant(_DISPLACEMENT * random.standard_normal((count, *shape)), covariances)
+
+        start = jax.tree.map(lambda a: xp.broadcast_to(a, (count, *a.shape)), Warm(own, self.fit.heywood))
+        turn = eye(m, covariances) + noise(m, m) / m**0.5
+        model = updated(
+            start.model,
+            loadings=own.loadings @ turn + noise(p, m) * deviations[:, None] / m**0.5,
+            uniquenesses=own.uniquenesses * xp.exp(4 * noise(p)),
+            factor_correlation=standardized(turn @ own.factor_correlation @ turn.mT)[0],
+        )
+        exact = updated(self.estimator, limits=Limits(self.estimator.limits.floor))
+        found = self._replicate(self._fit_covariance(covariances, exact, start._replace(model=model)))
+        loadings, correlation = found.estimates["loadings"], found.estimates["factor_correlation"]
+        gap = loadings @ correlation @ loadings.mT - own.loadings @ own.factor_correlation @ own.loadings.mT
+        off_diagonal = gap / outer(deviations, deviations) * (1 - eye(p, gap))
+        return found._replace(converged=found.converged | (largest(off_diagonal, (-2, -1)) < _SAME_FIT))
+
+    def units(self) -> dict[str, Array]:
+        """Of the estimates that are not always standardised."""
+        deviations = implied_deviations(self.fit.model)
+        units = {"loadings": deviations[:, None], "uniquenesses": deviations**2, "communalities": deviations**2}
+        if pairs := self.fit.residual_pairs:
+            units["residual_covariances"] = namespace(deviations).stack(
+                [deviations[i] * deviations[j] for i, j in pairs]
+            )
+        return units
+
+    def traces_in(self, rows: Observations) -> list[Trace]:
+        """The margins and the common covariance of a refit, which no rotation changes."""
+        fields, own = self._fit_rows(rows), jax.tree.map(to_numpy, self.fit.model)
+        seen = updated(own, **{name: to_numpy(fields[name]) for name in _MODEL_FIELDS})
+        if not (self.fit._extracted and fields["_extracted"]):  # A solver that was cut short goes on from there.
+            return [] if self.fit._full_information else _margins(seen.mean, seen.scale, own.mean, own.scale)
+        p = len(own.mean)
+        probes = np.random.default_rng(0).standard_normal((p, _PROBES)) / p**0.5
+
+        def summary(model: FactorModel) -> tuple[np.ndarray, np.ndarray]:
+            deviations = implied_deviations(model)
+            loadings = model.loadings / deviations[:, None]
+            return model.scale * deviations, loadings @ model.factor_correlation @ (loadings.T @ probes)
+
+        (scale, common), (own_scale, own_common) = summary(seen), summary(own)
+        return [*_margins(seen.mean, scale, own.mean, own_scale), (common, own_common)]
 
     def em_model(self) -> tuple[Array, Array]:
         """The mean and covariance that EM ended on: the fit's own under full information."""
@@ -127,12 +221,21 @@ class FactorSubject:
         on_floor = self.fit.heywood & METHODS[self.estimator.method].bounded
         return {"uniquenesses": on_floor, "communalities": on_floor}
 
+    def off_the_floor(self) -> "FactorSubject":
+        """The exact fit of a population like this fit, in which no uniqueness is on its floor."""
+        fit = self.fit
+        lift = _LIFT * as_float(fit.heywood, fit.uniquenesses) * implied_deviations(fit.model) ** 2
+        fit = updated(fit, uniquenesses=fit.uniquenesses + lift, heywood=fit.heywood & ~fit.heywood)
+        return updated(self, fit=updated(fit, _moments=updated(fit._moments, covariance=fit.covariance)))
+
 
 @record
 class CanonicalSubject:
     fit: CanonicalFit
-    eps: float = static()
+    eps: float = static()  # That of the rows, which decides the ranks.
+    fit_eps: float = static()
     missing: str = static()
+    from_more_columns = False
 
     @property
     def moments(self) -> Moments | None:
@@ -158,21 +261,63 @@ class CanonicalSubject:
     def estimates(self) -> dict[str, Array]:
         return self._with_shares(vars(self.fit))
 
-    def _replicate(self, fields: Fields) -> Replicate:
+    def _own_variates(self, covariance: Array) -> Array:
+        """The correlation of each of the fit's own pairs, under another covariance of x, y and the confounders."""
+        xp, fit = namespace(covariance), self.fit
+        a, b = fit.x_weights, fit.y_weights
+        u, v = [a, 0 * b], [0 * a, b]
+        if fit._confound_mean is not None:
+            u, v = [*u, -fit._x_slopes @ a], [*v, -fit._y_slopes @ b]  # type: ignore[operator]
+        both = xp.concat([xp.concat(u), xp.concat(v)], axis=-1)
+        k = a.shape[-1]
+        return diagonal(standardized(both.mT @ covariance @ both)[0][..., :k, k:])
+
+    def _replicate(self, fields: Fields, covariance: Array | None) -> Replicate:
         xp = namespace(fields["x_loadings"])
         both = (xp.concat([f["x_loadings"], f["y_loadings"]], axis=-2) for f in (fields, vars(self.fit)))
         flips = _matching_signs(*both)
-        return self._with_shares(
-            {k: fields[k] if k == "correlations" else fields[k] * flips for k in PER_PAIR}
-        ), fields["converged"]
+        estimates = self._with_shares({k: fields[k] if k == "correlations" else fields[k] * flips for k in PER_PAIR})
+        own = None if covariance is None else self._own_variates(stop_gradient(covariance))
+        return Replicate(estimates, fields["converged"], own)
 
     def of_covariance(self, covariance: Array) -> Replicate:
         fit, frozen = self.fit, stop_gradient(covariance)
         shape = Shape(fit.x_mean.shape[-1], fit.y_mean.shape[-1], fit.n_components, self.eps)
-        return self._replicate(from_moments(0 * frozen[..., 0], covariance, fit.n_obs, self._shrinkage, shape=shape)[0])
+        fields = from_moments(0 * frozen[..., 0], covariance, fit.n_obs, self._shrinkage, shape=shape)[0]
+        return self._replicate(fields, covariance)
 
     def of_rows(self, rows: Observations) -> Replicate:
-        return self._replicate(fit_pairs(rows, self._shrinkage, self.fit.n_components, self.missing)[0])
+        fields = fit_pairs(rows, self._shrinkage, self.fit.n_components, self.missing)[0]
+        return self._replicate(fields, None if fields["_moments"] is None else fields["_moments"].covariance)
+
+    def from_displaced_starts(self, covariances: Array, random: np.random.Generator) -> Replicate:
+        """A decomposition has no start."""
+        return self.of_covariance(covariances)
+
+    def units(self) -> dict[str, Array]:
+        """Of the weights: the largest standardised weight of the same variate."""
+        p, q, scale = len(self.fit.x_mean), len(self.fit.y_mean), standardized(self.centre)[1][:, None]
+        scales = {"x_weights": scale[:p], "y_weights": scale[p : p + q]}
+        return {name: largest(getattr(self.fit, name) * sd, -2) / sd for name, sd in scales.items()}
+
+    def traces_in(self, rows: Observations) -> list[Trace]:
+        """The means, variances and loadings of the fit's own variates, in complete rows."""
+        used, how = rows.resolve(self.missing)
+        if (how == "complete") != (self.moments is None):
+            return [(np.zeros(1), np.ones(1))]
+        if how != "complete":
+            return []
+        fit, shares = jax.tree.map(to_numpy, self.fit), to_numpy(used.weights_and_size()[0]).astype(float)
+        x, y, *nuisance = (to_numpy(used.work.array(block)) for block in used.blocks)
+        x, y, shares = x - fit.x_mean, y - fit.y_mean, shares / shares.sum() / (1 - 1 / fit.n_obs)
+        if nuisance:
+            confounds = nuisance[0] - fit._confound_mean
+            x, y = x - confounds @ fit._x_slopes, y - confounds @ fit._y_slopes
+        variates = shares[:, None] * np.hstack([x @ fit.x_weights, y @ fit.y_weights])
+        known = [np.hstack([fit.x_loadings, fit.x_cross_loadings]), np.hstack([fit.y_cross_loadings, fit.y_loadings])]
+        with np.errstate(all="ignore"):
+            seen = [block.T @ variates / np.sqrt(shares @ block**2)[:, None] for block in (x, y)]
+        return list(zip(seen, known, strict=True))
 
     def em_model(self) -> tuple[Array, Array]:
         assert self.moments is not None
@@ -209,14 +354,24 @@ def needs_jax(fit: FactorFit | CanonicalFit) -> bool:
     return isinstance(fit, FactorFit) and fit._recipe.estimator.needs_jax
 
 
+def _treatment(moments: Moments | None, asked: str) -> str:
+    """How empty cells were treated. A fit of a ``Moments`` was not told, so its moments say."""
+    if moments is None:
+        return asked
+    if moments.kind == "sample":
+        return "listwise" if not is_traced(moments.n_missing) and to_numpy(moments.n_missing).any() else asked
+    return "fiml" if moments.kind == "em" else "pairwise"
+
+
 def subject_of(fit: FactorFit | CanonicalFit, work: Workspace) -> Subject:
-    missing = fit._missing if isinstance(fit, CanonicalFit) else fit._recipe.missing
-    if fit._moments is not None and fit._moments.kind in ("pairwise", "polychoric"):
-        missing = "pairwise"  # A fit of such a ``Moments`` was not told so.
     if isinstance(fit, CanonicalFit):
-        return CanonicalSubject(work.take(fit._bare()), work.epsilon, missing)
-    estimator = fit._recipe.estimator.prepared(fit.loadings.shape[-2], work)
-    return FactorSubject(work.take(fit._bare()), estimator, missing)
+        missing = _treatment(fit._moments, fit._missing)
+        return CanonicalSubject(work.take(fit._bare()), work.epsilon, epsilon(fit.correlations), missing)
+    recipe = fit._recipe
+    estimator = recipe.estimator.prepared(fit.loadings.shape[-2], work)
+    missing = _treatment(fit._moments, recipe.missing)
+    from_more_columns = recipe.columns is not None and not fit._full_information
+    return FactorSubject(work.take(fit._bare()), estimator, epsilon(fit.loadings), missing, from_more_columns)
 
 
 def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
@@ -238,35 +393,3 @@ def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
     return Layout(
         (("loadings", variables, factors), *correlated, *[("residual_covariances", pairs, ("",))] * bool(pairs))
     )
-
-
-def read_own_rows(fit: FactorFit | CanonicalFit, rows: tuple[Any, ...], confounds: Any) -> dict[str, Table]:
-    """The tables that a fit was made from: one for a factor model; x, y and any confounders for a CCA."""
-    if isinstance(fit, CanonicalFit):
-        if len(rows) not in (2, 3) or (len(rows) == 3 and confounds is not None):
-            raise TypeError("Give the rows of this CCA as `x, y`, and any `confounds`.")
-        return fit._read(rows[0], rows[1], rows[2] if len(rows) == 3 else confounds)
-    if len(rows) != 1 or confounds is not None or isinstance(rows[0], Moments):
-        raise TypeError("Give the rows of this fit as one table.")
-    table = fit._own_columns(rows[0])
-    if table.shape[-1] != (p := fit.loadings.shape[-2]):
-        raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {p} variables.")
-    return {"data": table}
-
-
-def check_own_rows(subject: Subject, rows: Observations) -> Observations:
-    """The rows as the fit used them, after making sure that they are the fit's own."""
-    moments, (used, how) = subject.moments, rows.resolve(subject.missing)
-    if not used.visible or is_traced(subject):
-        return used
-    n_obs, own = float(to_numpy(used.totals.n_obs)), float(to_numpy(subject.fit.n_obs))
-    same = abs(n_obs - own) <= 1e-4 * own
-    if same and how == "complete" and moments is not None and moments.kind == "sample":
-        seen, known = (to_numpy(m.covariance) for m in (used.complete_moments(), moments))
-        same = bool((np.abs(seen - known) <= 1e-3 * np.sqrt(np.outer(known.diagonal(), known.diagonal()))).all())
-    if not same:
-        raise ValueError(
-            f"These are not the rows that the fit was made from (n = {n_obs:g} here, {own:g} there). "
-            "Pass the same rows, with the same `weights` and `counts`."
-        )
-    return used

@@ -226,12 +226,7 @@ def test_a_fit_of_pairwise_moments_is_resampled_pairwise():
     assert_allclose(*(mv.bootstrap(fit, x, n_resamples=5).replicates.loadings for fit in (by_moments, direct)))
 
 
-def test_confounders_widen_the_errors_and_overfitting_is_reported():
+def test_confounders_widen_the_errors():
     x, y, confounds = np.hsplit(np.random.default_rng(0).normal(size=(100, 24)), [2, 4])
     fit = mv.cca(x, y, confounds=confounds)
     assert_allclose(mv.standard_errors(fit).correlations, (1 - fit.correlations**2) / np.sqrt(100 - 20))
-    x, y = np.hsplit(confounds, 2)
-    with pytest.warns(mv.FitWarning, match="overfitted"):
-        mv.bootstrap(mv.cca(x, y), x, y, n_resamples=200)
-    with pytest.raises(ValueError, match="not the rows"):
-        mv.bootstrap(mv.cca(x, y), x, y[::-1])

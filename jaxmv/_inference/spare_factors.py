@@ -1,0 +1,94 @@
+"""The distribution of a likelihood ratio when the fuller model has factors to spare.
+
+Under the restricted model their loadings are not identified, so they are free to chase the largest residual. The
+ratio is then greater than a χ² on the number of added parameters, by an amount that has to be simulated.
+"""
+
+from functools import partial
+
+import jax
+import numpy as np
+
+from .._arrays.arrays import Array, at_least, constant, is_traced, nan_unless, to_numpy
+from .._arrays.control import slices
+from .._arrays.derivatives import stop_gradient
+from .._arrays.linalg import cholesky
+from .._arrays.records import updated
+from .._arrays.workspace import Workspace
+from .._exploratory.exploratory import Exploratory
+from .._fits.fit import FactorFit
+from .._fits.pipeline import fit_moments
+from .._model.estimator import Estimator, Limits
+from .._moments.sample import standardized
+from .._report.progress import progress
+from .._structured.confirmatory import Confirmatory
+
+N_SIMULATIONS = 200  # The size of a test at 5% then varies by about 1.3 points from one restricted fit to another.
+
+
+def has_spare_factors(restricted: Estimator, full: Estimator) -> bool:
+    """Not where correlated factors of separate variables are merged: those stay identified at a correlation of one."""
+    if isinstance(full, Confirmatory) and full.pattern.oblique and np.sum(full.pattern.loadings, axis=1).max() == 1:
+        return False
+    return full.m > restricted.m
+
+
+def _for_simulation(estimator: Estimator) -> Estimator:
+    """On the host, and without the rotation, which changes no likelihood."""
+    limits = Limits() if is_traced(estimator.limits) else jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
+    if isinstance(estimator, Exploratory):
+        estimator = updated(estimator, criterion=None, settings=None)
+    return updated(estimator, limits=limits)
+
+
+def _wishart(random: np.random.Generator, covariance: np.ndarray, n_obs: float, count: int) -> np.ndarray:
+    """Sample covariances of normal rows, by Bartlett's decomposition."""
+    p = len(covariance)
+    factor = np.tril(random.standard_normal((count, p, p)), -1)
+    factor[:, range(p), range(p)] = np.sqrt(random.chisquare(n_obs - 1 - np.arange(p), (count, p)))
+    factor = cholesky(covariance) @ factor
+    return factor @ factor.mT / (n_obs - 1)
+
+
+def _mean_and_variance(estimators: list[Estimator], correlation: np.ndarray, n_obs: float) -> np.ndarray:
+    p, random, ratios = len(correlation), np.random.default_rng(0), []
+    if not (n_obs > p and np.isfinite(correlation).all()):
+        return np.full(2, np.nan)
+    ready = [estimator.prepared(p, Workspace(correlation)) for estimator in estimators]
+    for where in progress(slices(N_SIMULATIONS, 16 * p * p), "Simulation"):
+        samples = _wishart(random, correlation, n_obs, count := where.stop - where.start)
+        fewer, more = (fit_moments(np.zeros((count, p)), samples, np.full(count, n_obs), e, None) for e in ready)
+        gaps = np.maximum(fewer["discrepancy"] - more["discrepancy"], 0)
+        ratios.extend(n_obs * gaps[fewer["_extracted"] & more["_extracted"]])
+    if len(ratios) < N_SIMULATIONS / 2:
+        return np.full(2, np.nan)
+    return np.array([np.mean(ratios), np.var(ratios, ddof=1)])
+
+
+def _of_each(estimators: list[Estimator], correlation: Array, n_obs: Array) -> np.ndarray:
+    correlation, n_obs = to_numpy(correlation), to_numpy(n_obs)
+    found = [
+        _mean_and_variance(estimators, correlation[member].astype(float), float(n_obs[member]))
+        for member in np.ndindex(n_obs.shape)
+    ]
+    return np.reshape(found, (*n_obs.shape, 2)).astype(n_obs.dtype)
+
+
+def simulated_moments(restricted: FactorFit, full: FactorFit, tested: Array) -> tuple[Array, Array]:
+    """The mean and variance of the ratio in normal samples from ``restricted``, for the members that are ``tested``.
+
+    With empty cells the samples have as many rows as show a typical pair of columns.
+    """
+    simulate = partial(_of_each, [_for_simulation(fit._recipe.estimator) for fit in (restricted, full)])
+    covariance, n_obs = stop_gradient((restricted.covariance, restricted.n_obs))
+    if restricted._full_information and restricted._moments is not None:
+        p = covariance.shape[-1]
+        paired = n_obs * (1 - stop_gradient(restricted._moments.n_missing) / (n_obs * p)) ** 2
+        n_obs = at_least(paired, p + 1.0)
+    correlation, n_obs = standardized(covariance)[0], nan_unless(tested, n_obs)
+    if is_traced(correlation, n_obs):
+        shape = jax.ShapeDtypeStruct((*n_obs.shape, 2), n_obs.dtype)
+        both = jax.pure_callback(simulate, shape, correlation, n_obs, vmap_method="broadcast_all")
+    else:
+        both = constant(simulate(correlation, n_obs), n_obs)
+    return both[..., 0], both[..., 1]

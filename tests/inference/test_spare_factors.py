@@ -1,0 +1,48 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from numpy.testing import assert_allclose
+
+import jaxmv as mv
+from tests.support import member, quietly, rows, simple_model
+
+MODEL = simple_model(8, 1)
+
+
+def one_and_two(x):
+    with quietly():
+        return mv.efa(x, 1), mv.efa(x, 2, rotation=None)
+
+
+def test_the_p_value_of_one_more_factor_is_its_tail_share_in_samples_of_the_truth():
+    """The samples that are tested stand at the median, and at the 5% point, of 600 true nulls."""
+    fewer, more = one_and_two(MODEL.sample(600 * 200, seed=1).reshape(600, 200, 8))
+    chosen = np.argsort(fewer.discrepancy - more.discrepancy)[[300, 570]]
+    test = mv.likelihood_ratio_test(member(fewer, chosen), member(more, chosen))
+    assert (np.abs(test.p_value - [0.5, 0.05]) < [0.1, 0.03]).all()
+    assert scipy.stats.chi2.sf(test.chi_square[1], test.df[1]) < 0.02
+    alone = mv.likelihood_ratio_test(member(fewer, chosen[1]), member(more, chosen[1]))
+    assert_allclose(alone.p_value, test.p_value[1])
+    assert "samples of the restricted fit" in repr(alone)
+
+
+def test_a_factor_that_is_there_is_found():
+    assert mv.likelihood_ratio_test(*one_and_two(rows("holzinger"))).p_value < 1e-10
+
+
+def test_only_factors_that_vanish_need_a_simulation():
+    x = rows("holzinger")[:, :6]
+    one, two = mv.cfa(x, np.ones((6, 1))), mv.cfa(x, np.repeat(np.eye(2), 3, axis=0))
+    merged = mv.likelihood_ratio_test(one, two)
+    assert_allclose(merged.p_value, scipy.stats.chi2.sf(merged.chi_square, 1))
+    assert not merged.simulated and not mv.likelihood_ratio_test(two, mv.efa(x, 2)).simulated
+    assert mv.likelihood_ratio_test(one, mv.efa(x, 2)).simulated
+
+
+@pytest.mark.exhaustive
+def test_the_simulation_runs_under_jit_and_vmap():
+    fits = one_and_two(MODEL.sample(400, seed=2).reshape(2, 200, 8))
+    found = jax.jit(jax.vmap(mv.likelihood_ratio_test))(*jax.tree.map(jnp.asarray, fits))
+    assert_allclose(found.p_value, mv.likelihood_ratio_test(*fits).p_value, atol=5e-3)
