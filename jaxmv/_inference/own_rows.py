@@ -21,7 +21,7 @@ from .subjects import Subject
 # In units of 1/√n, the standard error of a correlation. Another sample differs by several.
 _ROUNDED = 0.01  # Above what printing the rows to three decimals does.
 _SOLVED_AGAIN = 0.25  # For a second run of a solver, which may stop elsewhere.
-_OTHER_COLUMNS = 3.0  # For EM's estimates that also drew on columns which the fit left out.
+_ANOTHER_EM = 3.0  # For an EM that found no maximum, or that also drew on columns which the fit left out.
 
 _FLAT = 1e-5  # A standard deviation in a pair's own rows, as a share of the column's, that is only rounding.
 
@@ -76,6 +76,10 @@ def _same_moments(seen: Moments, known: Moments, tolerance: float, rounding: flo
     )
 
 
+def _unsettled(moments: Moments) -> bool:
+    return moments._converged is not None and not moments._converged
+
+
 def _reproduces_moments(subject: Subject, rows: Observations, error: float, rounding: float) -> bool:
     known = subject.moments
     assert known is not None
@@ -88,12 +92,13 @@ def _reproduces_moments(subject: Subject, rows: Observations, error: float, roun
     tolerance = max(_ROUNDED * error, rounding**0.5)
     if subject.from_more_columns:
         tolerance += float(to_numpy(known.repair)) + float(to_numpy(seen.repair))
-        tolerance += _OTHER_COLUMNS * error * (known.kind == "em")
+    if known.kind == "em" and (subject.from_more_columns or _unsettled(known)):
+        tolerance += _ANOTHER_EM * error
     return _same_moments(seen, known, tolerance, rounding)
 
 
 def _reproduces_estimates(subject: Subject, rows: Observations, error: float, rounding: float) -> bool:
-    """For a fit without settled moments: a wide one, or one whose unrestricted EM found no maximum."""
+    """For a wide fit, and for full information where the unrestricted model has no maximum."""
     tolerance = max(_SOLVED_AGAIN * error, rounding**0.5)
     return all(_agree(seen, known, tolerance) for seen, known in subject.traces_in(rows))
 
@@ -105,9 +110,10 @@ def is_fit_of(subject: Subject, rows: Observations) -> bool:
     if not abs(n_obs - own) <= 1e-4 * own:
         return False
     rounding = max(subject.fit_eps, rows.work.epsilon, *map(_rounding, rows.tables.values()))
-    known = subject.moments
-    settled = known is not None and (known._converged is None or bool(known._converged))
-    return (_reproduces_moments if settled else _reproduces_estimates)(subject, rows, own**-0.5, rounding)
+    known, fit = subject.moments, subject.fit
+    if known is None or (_unsettled(known) and isinstance(fit, FactorFit) and fit._full_information and fit.converged):
+        return _reproduces_estimates(subject, rows, own**-0.5, rounding)
+    return _reproduces_moments(subject, rows, own**-0.5, rounding)
 
 
 def _rounding(table: Table) -> float:

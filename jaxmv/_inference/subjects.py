@@ -301,12 +301,8 @@ class CanonicalSubject:
         return {name: largest(getattr(self.fit, name) * sd, -2) / sd for name, sd in scales.items()}
 
     def traces_in(self, rows: Observations) -> list[Trace]:
-        """The means, variances and loadings of the fit's own variates, in complete rows."""
-        used, how = rows.resolve(self.missing)
-        if (how == "complete") != (self.moments is None):
-            return [(np.zeros(1), np.ones(1))]
-        if how != "complete":
-            return []
+        """The correlations of every column with the fit's own variates."""
+        used = rows.resolve(self.missing)[0]
         fit, shares = jax.tree.map(to_numpy, self.fit), to_numpy(used.weights_and_size()[0]).astype(float)
         x, y, *nuisance = (to_numpy(used.work.array(block)) for block in used.blocks)
         x, y, shares = x - fit.x_mean, y - fit.y_mean, shares / shares.sum() / (1 - 1 / fit.n_obs)
