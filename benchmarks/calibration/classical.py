@@ -25,9 +25,9 @@ def _factor_tests(random: np.random.Generator, replications: int) -> list[Rate]:
 
 
 def _one_more_factor(random: np.random.Generator, replications: int) -> list[Rate]:
-    samples = designs.normal(random, designs.factor_covariance(0.3), replications, N_ROWS)
-    tests = [mv.likelihood_ratio_test(*(mv.efa(x, m, rotation=None) for m in (3, 4))) for x in samples]
-    return [rejections("`likelihood_ratio_test`, 3 against 4 factors", np.array([test.p_value for test in tests]))]
+    samples = designs.normal(random, designs.factor_covariance(1.0), replications, N_ROWS)  # Three factors as one.
+    tests = [mv.likelihood_ratio_test(*(mv.efa(x, m, rotation=None) for m in (1, 2))) for x in samples]
+    return [rejections("`likelihood_ratio_test`, one factor against two", np.array([test.p_value for test in tests]))]
 
 
 def _sphericity(random: np.random.Generator, replications: int) -> list[Rate]:
@@ -61,7 +61,7 @@ def studies() -> list[Study]:
     missing = f"n={N_ROWS}, 20% missing at random"
     return [
         Study("factor-tests", f"p=9, m=3, n={N_ROWS}", _factor_tests),
-        Study("one-more-factor", f"`efa`, p=9, m=3, n={N_ROWS}", _one_more_factor),
+        Study("one-more-factor", f"`efa`, p=9, m=1, n={N_ROWS}", _one_more_factor),
         Study("sphericity", f"9 independent variables, n={N_ROWS}", _sphericity),
         Study("cca-null", "5+4 variables, unrelated, n=100", partial(_canonical_tests, [])),
         Study("cca-steps", "5+4 variables, one correlation of 0.8, n=100", partial(_canonical_tests, [0.8])),

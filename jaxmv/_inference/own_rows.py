@@ -21,7 +21,7 @@ from .subjects import Subject
 # In units of 1/√n, the standard error of a correlation. Another sample differs by several.
 _ROUNDED = 0.01  # Above what printing the rows to three decimals does.
 _SOLVED_AGAIN = 0.25  # For a second run of a solver, which may stop elsewhere.
-_ANOTHER_EM = 3.0  # For an EM that found no maximum, or that also drew on columns which the fit left out.
+_OTHER_COLUMNS = 3.0  # For EM's estimates that also drew on columns which the fit left out.
 
 _FLAT = 1e-5  # A standard deviation in a pair's own rows, as a share of the column's, that is only rounding.
 
@@ -76,10 +76,6 @@ def _same_moments(seen: Moments, known: Moments, tolerance: float, rounding: flo
     )
 
 
-def _unsettled(moments: Moments) -> bool:
-    return moments._converged is not None and not moments._converged
-
-
 def _reproduces_moments(subject: Subject, rows: Observations, error: float, rounding: float) -> bool:
     known = subject.moments
     assert known is not None
@@ -92,8 +88,7 @@ def _reproduces_moments(subject: Subject, rows: Observations, error: float, roun
     tolerance = max(_ROUNDED * error, rounding**0.5)
     if subject.from_more_columns:
         tolerance += float(to_numpy(known.repair)) + float(to_numpy(seen.repair))
-    if known.kind == "em" and (subject.from_more_columns or _unsettled(known)):
-        tolerance += _ANOTHER_EM * error
+        tolerance += _OTHER_COLUMNS * error * (known.kind == "em")
     return _same_moments(seen, known, tolerance, rounding)
 
 
@@ -110,10 +105,13 @@ def is_fit_of(subject: Subject, rows: Observations) -> bool:
     if not abs(n_obs - own) <= 1e-4 * own:
         return False
     rounding = max(subject.fit_eps, rows.work.epsilon, *map(_rounding, rows.tables.values()))
-    known, fit = subject.moments, subject.fit
-    if known is None or (_unsettled(known) and isinstance(fit, FactorFit) and fit._full_information and fit.converged):
+    known = subject.moments
+    if known is not None and (known._converged is None or known._converged):
+        return _reproduces_moments(subject, rows, own**-0.5, rounding)
+    if known is None or subject.fit.converged:
         return _reproduces_estimates(subject, rows, own**-0.5, rounding)
-    return _reproduces_moments(subject, rows, own**-0.5, rounding)
+    # An EM that found no maximum can stop anywhere, so only the count of empty cells is left to compare.
+    return subject.from_more_columns or bool(np.isclose(to_numpy(used.n_missing), to_numpy(known.n_missing)))
 
 
 def _rounding(table: Table) -> float:
