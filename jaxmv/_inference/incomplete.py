@@ -7,6 +7,7 @@ import numpy as np
 from .._arrays.arrays import outer, scatter_sum
 from .._arrays.control import slices
 from .._arrays.derivatives import directional_derivatives
+from .._arrays.linalg import eigenvalues
 from .._moments.incomplete import conditional_rows, expectation
 from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, repaired, shared_rows
@@ -15,6 +16,7 @@ from .directions import Directions, gram_root, positions, row_directions, row_si
 from .subjects import Subject
 
 MAX_DELTA_EM_VARIABLES = 80  # EM's Jacobian has a row and a column for each moment.
+_RIDGE = 1e-6  # Its inverse is squared in the Jacobian, which leaves four digits.
 
 
 def _repaired_covariance(covariance: np.ndarray) -> np.ndarray:
@@ -110,6 +112,8 @@ def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Dir
         )
     units, (mean, covariance) = outer(data.scale, data.scale), subject.em_model()
     mean, model = (mean - data.centre) / data.scale, covariance * (1 - 1 / n_obs) / units
+    if eigenvalues(model)[0] < _RIDGE:  # Some columns determine others, and EM's step needs an inverse.
+        model = model + _RIDGE * np.eye(p)
     scatter = expectation(data, mean, model)[1]
     gram, spread = _row_sums(rows, (rows.values - data.centre) / data.scale - mean, model, scatter)
     jacobian = _precision_slopes(subject, data.scale, model, scatter) @ _expectation_slopes(spread, p)
