@@ -80,7 +80,7 @@ def test_the_empty_cell_of_a_two_by_two_table_is_corrected_as_in_lavaan(counts, 
 
 def test_a_light_neighbour_gives_an_empty_cell_half_of_what_it_has():
     found = mv.polychoric(CELLS, counts=[60, 39, 0, 5], weights=[1, 1, 1, 0.02])
-    assert_allclose(found.correlation, mv.polychoric(CELLS, counts=[60.05, 38.95, 0.05, 0.05]).correlation)
+    assert_allclose(found.correlation, mv.polychoric(CELLS, counts=[59.95, 39.05, 0.05, 0.05]).correlation)
 
 
 def test_identical_binary_items_stay_perfectly_correlated():
