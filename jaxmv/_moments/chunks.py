@@ -8,6 +8,7 @@ import array_api_compat
 import numpy as np
 
 from .._arrays.arrays import is_array, is_traced, to_numpy
+from .._arrays.derivatives import carries_derivative
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input import checks
@@ -62,19 +63,35 @@ def _merged(*parts: Moments | None) -> Moments | None:
     return reduce(merged, present) if present else None
 
 
+def _tables(chunks: Iterable[Any]) -> Iterator[Table]:
+    """Each chunk, with the columns of the first that has rows."""
+    width, names = None, None
+    for number, chunk in enumerate(progress(chunks, "Moments")):
+        table = read_table(chunk, "x")
+        if width is not None and table.shape[-1] != width:
+            raise ValueError(f"Chunk {number} of `x` has {table.shape[-1]} columns, not {width}.")
+        if names and (table.names != names or levels(table.names) != levels(names)):
+            table = read_table(chunk, "x", names)
+        if table.shape[-2]:
+            width, names = table.shape[-1], names or table.names
+        yield table
+
+
+def _joined(tables: list[Table], weights: Any, counts: Any) -> Table:
+    work = Workspace([table.values for table in tables], also=(weights, counts))
+    tables = [table for table in tables if table.shape[-2]] or tables
+    values = work.xp.concat([work.array(table.values) for table in tables], axis=-2)
+    return Table(work.give(values), tables[0].names, tables[0].library)
+
+
 def _of_iterable(chunks: Iterable[Any], weights: Any, counts: Any, missing: str) -> tuple[Moments | None, Any]:
     result, start, example = None, 0, None
     extras = {name: a for name, a in (("weights", weights), ("counts", counts)) if a is not None}
-    for number, chunk in enumerate(progress(chunks, "Moments")):
-        table = read_table(chunk, "x")
-        if result is not None and table.shape[-1] != result.mean.shape[-1]:
-            raise ValueError(f"Chunk {number} of `x` has {table.shape[-1]} columns, not {result.mean.shape[-1]}.")
-        if (
-            result is not None
-            and result.names
-            and (table.names != result.names or levels(table.names) != levels(result.names))
-        ):
-            table = read_table(chunk, "x", result.names)
+    tables = _tables(chunks)
+    for table in tables:
+        # A chunk without weight has no moments for a derivative to pass through. Reverse mode keeps all rows anyway.
+        if extras and any(is_traced(a) or carries_derivative(a) for a in (table.values, weights, counts)):
+            table = _joined([table, *tables], weights, counts)
         stop = start + table.shape[-2]
         if any(len(a) < stop for a in extras.values()):
             raise ValueError(f"`{'` and `'.join(extras)}` must have one entry for each row of all the chunks.")
