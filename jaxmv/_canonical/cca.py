@@ -23,8 +23,13 @@ from .significance import CanonicalTests
 PER_PAIR = ("correlations", *(f"{side}_{what}" for side in "xy" for what in ("weights", "loadings", "cross_loadings")))
 
 
-def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: str) -> tuple[Fields, Observations]:
-    """The fields of a fit, by the route that the rows need, and the rows as they were used."""
+def fit_pairs(
+    rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: str, *, every_pair: bool = False
+) -> tuple[Fields, Observations]:
+    """The fields of a fit, by the route that the rows need, and the rows as they were used.
+
+    With ``every_pair``, two columns that share too few rows are refused. A resample may have fewer than the data did.
+    """
     work, (n, p), q = rows.work, rows.blocks[0].shape[-2:], rows.blocks[1].shape[-1]
     shape, shrinkage = Shape(p, q, k, work.epsilon), work.take(shrinkage)
 
@@ -49,7 +54,7 @@ def fit_pairs(rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: s
                 'Use `missing="pairwise"` or "listwise".',
             )
     checks.square_limit(p + q, "Blocks with more columns than rows do not.")
-    joint, rows, how = rows.estimate(missing)
+    joint, rows, how = rows.estimate(missing, every_pair=every_pair)
     if rows.visible:
         rows.check_variances(variances(joint), joint.n_obs, constant=True)
     fields, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
@@ -130,7 +135,7 @@ def cca(
     rows = Observations.read(tables, weights, counts, also=shrinkage)
     (n, p), q = tables["x"].shape[-2:], tables["y"].shape[-1]
     check_two_rows(tables["x"])
-    fields, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing)
+    fields, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing, every_pair=True)
     if (joint := fields["_moments"]) is not None and joint.kind != "sample":
         if joint.kind == "em":
             fields["_likelihood_ratio"] = likelihood_ratio(rows, joint, p, q)

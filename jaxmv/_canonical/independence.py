@@ -2,34 +2,53 @@
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, constant, nan_unless
-from .._moments.incomplete import arrange
+from .._arrays.arrays import Array, at_least, constant, is_traced, nan_unless, to_numpy
+from .._moments.dependence import em_of_columns, with_determined_cells
 from .._moments.moments import Moments
-from .._moments.observations import Observations, saturated
-from .._moments.patterns import plan_for
+from .._moments.observations import Observations
+
+
+def _log_likelihood(rows: Observations, values: Array, columns: np.ndarray) -> Array:
+    found = em_of_columns(values, rows.totals.relative, columns, planned=rows.empty is not None)
+    return nan_unless(found.converged, found.log_likelihood)
+
+
+def _ratio(rows: Observations, values: Array, columns: np.ndarray, joint: Array, p: int, q: int) -> Array:
+    """Of these ``columns`` of the ``values``, whose log-likelihood together is ``joint``."""
+    xp, (weights, n_obs) = rows.work.xp, rows.weights_and_size()
+    x, y, nuisance = np.split(columns, np.searchsorted(columns, [p, p + q]))
+    gain = joint - sum(_log_likelihood(rows, values, np.concatenate([block, nuisance])) for block in (x, y))
+    if len(nuisance):
+        gain = gain + _log_likelihood(rows, values, nuisance)
+    # The factor is Bartlett's for the number of rows that show a typical pair of columns.
+    seen = xp.astype(~xp.isnan(values), values.dtype)
+    coverage = (weights[..., None, :] @ xp.take(seen, constant(columns, seen), axis=-1))[..., 0, :]
+    paired = n_obs * (xp.mean(coverage, axis=-1) / xp.sum(weights, axis=-1)) ** 2
+    return 2 * n_obs * at_least(gain, 0.0) * (1 - (1 + len(nuisance) + (len(x) + len(y) + 1) / 2) / paired)
+
+
+def _ratio_on_basis(rows: Observations, p: int, q: int) -> Array:
+    """Without the columns that others determine, which add nothing to their block."""
+    kept, relations = rows.basis
+    for relation in relations:
+        involved = np.append(np.flatnonzero(relation.slopes), relation.column)
+        if (involved < p).any() and ((p <= involved) & (involved < p + q)).any():  # A perfect pair.
+            return rows.totals.n_obs * np.inf
+    if not (kept < p).any() or not ((p <= kept) & (kept < p + q)).any():  # The confounders determine a block.
+        return rows.totals.n_obs * np.nan
+    values = with_determined_cells(rows.values, relations)
+    return _ratio(rows, values, kept, _log_likelihood(rows, values, kept), p, q)
 
 
 def likelihood_ratio(rows: Observations, joint: Moments, p: int, q: int) -> Array:
     """Given any confounders c: twice ℓ(x, y, c) + ℓ(c) − ℓ(x, c) − ℓ(y, c), with Bartlett's small-sample factor."""
-    xp, (weights, _, weight, n_obs) = rows.work.xp, rows.totals
-    width = rows.values.shape[-1]
-
-    def log_likelihood(*ranges: range) -> Array:
-        chosen = np.concatenate(ranges).astype(int)
-        x = xp.take(rows.values, constant(chosen, rows.values), axis=-1)
-        own = weights * as_float(~xp.all(xp.isnan(x), axis=-1), x)
-        plan = None if rows.empty is None else plan_for(x, rows.empty[..., chosen])
-        found = saturated(arrange(x, own, plan), n_obs, weight)
-        return nan_unless(found._converged, found._log_likelihood) * xp.sum(own, axis=-1) / xp.sum(weights, axis=-1)
-
-    nuisance = range(p + q, width)
-    gain = (
-        nan_unless(joint._converged, joint._log_likelihood)
-        - log_likelihood(range(p), nuisance)
-        - log_likelihood(range(p, width))
-    )
-    if nuisance:
-        gain = gain + log_likelihood(nuisance)
-    # The factor is Bartlett's for the number of rows that show a typical pair of columns.
-    paired = n_obs * xp.mean(rows.incomplete.coverage, axis=-1) ** 2
-    return 2 * n_obs * at_least(gain, 0.0) * (1 - (1 + len(nuisance) + (p + q + 1) / 2) / paired)
+    singular = rows.work.xp.isinf(joint._log_likelihood)
+    # Traced weights hide the likelihood, but not the columns.
+    suspect = rows.empty is not None and (is_traced(singular) or to_numpy(singular).any())
+    if suspect and rows.values.ndim == 2 and rows.basis.relations:
+        return _ratio_on_basis(rows, p, q)
+    together = nan_unless(joint._converged, joint._log_likelihood)
+    ratio = _ratio(rows, rows.values, np.arange(rows.values.shape[-1]), together, p, q)
+    if suspect and rows.values.ndim > 2:
+        return rows.for_members(singular, lambda member: _ratio_on_basis(member, p, q), ratio)
+    return ratio

@@ -5,7 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, at_most, constant, diagonal, full, namespace, outer, total
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    at_least,
+    at_most,
+    constant,
+    diagonal,
+    full,
+    namespace,
+    nan_unless,
+    outer,
+    total,
+)
 from .._arrays.control import kernel
 from .._arrays.records import record, static
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure
@@ -18,7 +30,8 @@ class GoodnessOfFit(Summarized):
     """What ``fit.goodness_of_fit()`` returns. A statistic that is not valid for the fit is NaN.
 
     Attributes:
-        chi_square, df, p_value: The likelihood-ratio test against an unrestricted covariance matrix.
+        chi_square, df, p_value: The likelihood-ratio test against an unrestricted covariance matrix. Each pair of
+            columns that is never seen together takes one degree of freedom away, and is left out of SRMR.
         baseline_chi_square, baseline_df: The same test of uncorrelated variables, on which CFI and TLI rest.
         log_likelihood, aic, bic, n_parameters: Means count as parameters only where cells are missing, as in lavaan.
         rmsea, rmsea_interval: With its 90% interval, (..., 2).
@@ -67,19 +80,35 @@ def bartlett_multiplier(n: Array, p: int, m: int) -> Array:
     return n - 1 - (2 * p + 5) / 6 - 2 * m / 3
 
 
+def known_covariances(fit: Any) -> Array:
+    """A mask (..., p, p) of the unrestricted covariances that a fit by full information has.
+
+    It has none for a pair that is never seen together, and none at all if their likelihood has no maximum.
+    """
+    moments = fit._moments
+    found = full(fit.n_obs.shape, False, fit.n_obs) if moments._converged is None else moments._converged
+    return found[..., None, None] & (moments._shared > 0)
+
+
 @kernel
 def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means: bool) -> GoodnessOfFit:
-    """``valid`` is whether the method and the kind of moments have a likelihood theory."""
+    """``valid`` is whether the method and the kind of moments have a likelihood theory.
+
+    ``means`` is whether the fit is by full information, in which they are parameters.
+    """
     xp, (p, m), n = namespace(fit.loadings), fit.loadings.shape[-2:], fit.n_obs
-    df, baseline_df = p * (p + 1) // 2 - n_parameters, p * (p - 1) // 2
-    nan = xp.full_like(n, xp.nan)
+    nan, baseline_df = xp.full_like(n, xp.nan), xp.full_like(n, p * (p - 1) / 2)
+    if means:  # A pair that is never seen together is no parameter of the unrestricted model.
+        baseline_df = baseline_df - total(as_float(fit._moments._shared == 0, n)) / 2
+    df = baseline_df + (p - n_parameters)
+    degrees = at_least(df, 1.0)
     multiplier, baseline_multiplier = (bartlett_multiplier(n, p, k) if bartlett else n for k in (m, 0))
-    testable = (n > p) & (multiplier > 0) & fit._extracted & (valid and df > 0)
+    testable = (n > p) & (multiplier > 0) & fit._extracted & (df > 0) & valid
     chi_square = xp.where(testable, multiplier * fit.discrepancy, nan)
     baseline = xp.where(testable, baseline_multiplier * fit._baseline, nan)
-    degrees, divisor = xp.full_like(n, float(df)), max(df, 1) * multiplier
+    divisor = degrees * multiplier
     excess = at_least(chi_square - df, 0.0)
-    limits = noncentrality(chi_square[..., None], at_least(degrees, 1.0)[..., None], constant([0.95, 0.05], n))
+    limits = noncentrality(chi_square[..., None], degrees[..., None], constant([0.95, 0.05], n))
 
     def rmsea(noncentral: Array, divisor: Array) -> Array:
         return xp.where(noncentral > 0, root(noncentral / divisor, noncentral > 0), noncentral)
@@ -92,14 +121,17 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
         sample = fit._moments.covariance / outer(fit.scale, fit.scale)
         inverse_sd = 1 / xp.sqrt(diagonal(sample))
         squares = ((sample - fit._low_rank().dense()) * outer(inverse_sd, inverse_sd)) ** 2
-        mean_square = (total(squares) + xp.sum(diagonal(squares), axis=-1)) / (p * (p + 1))
+        if means:
+            known = known_covariances(fit)
+            squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))
+        mean_square = (total(squares) + xp.sum(diagonal(squares), axis=-1)) / (2 * (baseline_df + p))
         srmr = rmsea(mean_square, xp.ones_like(mean_square))
     return GoodnessOfFit(
         chi_square=chi_square,
-        df=degrees,
-        p_value=chi_square_tail(chi_square, at_least(degrees, 1.0)),
+        df=df,
+        p_value=chi_square_tail(chi_square, degrees),
         baseline_chi_square=baseline,
-        baseline_df=full(n.shape, float(baseline_df), n),
+        baseline_df=baseline_df,
         log_likelihood=log_likelihood,
         aic=2 * count - 2 * log_likelihood,
         bic=count * xp.log(n) - 2 * log_likelihood,
@@ -107,6 +139,6 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
         rmsea=rmsea(excess, divisor),
         rmsea_interval=rmsea(xp.where(xp.isnan(chi_square)[..., None], math.nan, limits), divisor[..., None]),
         cfi=at_most(1 - excess / xp.where(worst == 0, 1.0, worst), 1.0),
-        tli=(baseline / baseline_df - chi_square / max(df, 1)) / (baseline / baseline_df - 1),
+        tli=(baseline / baseline_df - chi_square / degrees) / (baseline / baseline_df - 1),
         srmr=srmr,
     )

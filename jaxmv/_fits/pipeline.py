@@ -14,8 +14,10 @@ from .._model.woodbury import positive_part
 from .._moments.incomplete import Incomplete, first_step, maximize
 from .._moments.moments import Moments
 from .._moments.operators import Dense, wide_operator
+from .._moments.overlap import too_few
 from .._moments.sample import unbiased
 from .._rotation.transform import Rotated
+from .identification import is_identified
 
 Fields = dict[str, Any]
 
@@ -147,12 +149,20 @@ def solve_incomplete(
 
 
 @kernel
-def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> Fields:
-    """``moments`` are the saturated estimates, or only a start where there are too few rows for those."""
+def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> tuple[Fields, Array]:
+    """``moments`` are the saturated estimates, or only a start where there are too few rows for those.
+
+    Also returns whether the pairs of columns that are seen together identify the model. If not, it is blanked.
+    """
     xp, n_obs = namespace(moments.mean), moments.n_obs
     start = stop_gradient((moments.mean, moments.covariance))
-    if moments._converged is not None:
-        start = when(~moments._converged, lambda: first_step(rows), start)
+    saturated = xp.full_like(n_obs, xp.nan)
+    if (found := moments._converged) is not None:
+        if moments._shared is not None:  # A few shared rows can be fitted exactly, so that there is no true maximum.
+            thin = too_few(moments._shared, n_obs) & (moments._shared > 0)
+            found = found & ~xp.any(thin, axis=(-2, -1))
+        moments, start = updated(moments, _converged=found), when(~found, lambda: first_step(rows), start)
+        saturated = nan_unless(found & xp.isfinite(moments._log_likelihood), moments._log_likelihood)
     solution, covariance, log_likelihood = solve_incomplete(
         rows,
         start,
@@ -161,11 +171,14 @@ def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, war
         warm,
         _REPLICATE_TOLERANCE if is_replicate(warm) and epsilon(n_obs) < 1e-10 else None,
     )
-    saturated = xp.full_like(n_obs, xp.nan)
-    if moments._converged is not None:
-        saturated = nan_unless(moments._converged, moments._log_likelihood)
-    return _estimates(estimator, solution, n_obs, diagonal(covariance), warm) | {
+    identified = full(n_obs.shape, True, n_obs)
+    if moments._shared is not None:
+        identified = is_identified(solution.model, moments._shared, n_obs, estimator)
+        solution = solution._replace(converged=solution.converged & identified, sound=solution.sound & identified)
+    fields = _estimates(estimator, solution, n_obs, diagonal(covariance), warm) | {
         "discrepancy": at_least(2 * (saturated - log_likelihood), 0.0),
         "_baseline": 2 * (saturated - rows.independent),
         "_log_likelihood": log_likelihood,
+        "_moments": moments,
     }
+    return fields, identified

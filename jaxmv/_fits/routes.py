@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, is_traced, to_numpy
+from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory
 from .._input import checks
@@ -14,7 +15,12 @@ from .._model.model import bare_model
 from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
 from .._moments.reading import check_moments, read_rows, summarized
+from .identification import MAX_LOADINGS
 from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
+
+_NOT_IDENTIFIED = (
+    "The other pairs do not identify this model. Drop columns, fit fewer factors, or fix more loadings with `cfa`."
+)
 
 
 def _margins(rows: Observations) -> tuple[Any, Array]:
@@ -43,15 +49,20 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
         if (fields := _fit_wide_rows(rows, estimator, missing, warm)) is not None:
             return fields
     checks.square_limit(p, "`efa` on complete rows does not.")
-    likelihood = estimator.method == "ml"
-    moments, rows, how = rows.estimate(missing, saturate=not likelihood or (n > p and not is_replicate(warm)))
+    likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
+    moments, rows, how = rows.estimate(
+        missing, saturate=not likelihood or (n > p and first), every_pair=first and not likelihood
+    )
     if rows.visible:
         rows.check_variances(variances(moments), moments.n_obs)
     if how == "fiml" and likelihood:
-        return fit_incomplete(moments, rows.incomplete, estimator, warm) | {
-            "_moments": moments,
-            "_full_information": True,
-        }
+        moments = updated(moments, _shared=rows.shared) if first else moments
+        if first and rows.visible and p * estimator.m > MAX_LOADINGS:
+            rows.check_pairs(thin=False, cure=f"A model of over {MAX_LOADINGS:,} loadings needs every pair.")
+        fields, identified = fit_incomplete(moments, rows.incomplete, estimator, warm)
+        if first and rows.visible and not is_traced(identified) and not identified:
+            rows.check_pairs(thin=False, cure=_NOT_IDENTIFIED)
+        return fields | {"_full_information": True}
     return fit_estimated(moments, estimator, warm)
 
 

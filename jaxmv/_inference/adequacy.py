@@ -12,7 +12,7 @@ from .._arrays.workspace import compute
 from .._fits.goodness import bartlett_multiplier
 from .._fits.pipeline import log_det_or_nan
 from .._input.checks import Names, columns
-from .._moments.moments import NO_THEORY
+from .._moments.moments import NO_THEORY, Moments, data_problems
 from .._moments.reading import usable_moments
 from .._moments.sample import standardized
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels
@@ -48,12 +48,15 @@ class Adequacy(Summarized):
 
 
 @kernel
-def _adequacy(covariance: Array, n_obs: Array, valid: Array) -> tuple[Adequacy, Array]:
+def _adequacy(moments: Moments) -> tuple[Adequacy, Array]:
+    covariance, n_obs = moments.covariance, moments.n_obs
     xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
     log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
     whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
-    chi_square = nan_unless(valid, -bartlett_multiplier(n_obs, p, 0) * log_det)
+    chi_square = nan_unless(moments._classical(), -bartlett_multiplier(n_obs, p, 0) * log_det)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
+    if moments._converged is not None:  # EM stops short of a singular matrix.
+        regular = regular & moments._converged
     kmo = nan_unless(regular, (xp.sum(whole, axis=-1) / xp.sum(whole + partial, axis=-1), whole / (whole + partial)))
     return Adequacy(kmo[0], kmo[1], xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
 
@@ -63,10 +66,12 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
     moments = usable_moments(data, weights, counts, missing)
     if (p := moments.mean.shape[-1]) < 2:
         raise ValueError("`data` has one column, so it has no correlations.")
-    result, regular = compute(_adequacy, moments.covariance, moments.n_obs, moments._classical())
+    result, regular = compute(_adequacy, moments._bare())
     if regular.ndim == 0 and not is_traced(moments) and not regular:
         if to_numpy(moments.n_obs) <= p:
             raise ValueError(f"`data` has no more rows than its {p} columns, so it has no partial correlations.")
+        if moments._converged is not None and not moments._converged:
+            raise ValueError(f"`data` has no partial correlations. {' '.join(data_problems(moments))}")
         null = np.abs(np.linalg.eigh(to_numpy(moments.correlation))[1][:, 0])
         raise ValueError(
             f"In `data`, {columns(moments.names, null > 1e-3 * null.max())} determine each other. Drop one."

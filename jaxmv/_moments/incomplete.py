@@ -23,6 +23,7 @@ from .._arrays.arrays import (
     epsilon,
     eye,
     namespace,
+    nan_unless,
     outer,
     scatter_sum,
     symmetric,
@@ -36,6 +37,7 @@ from .pairwise import observed_margins
 from .patterns import Plan, by_count, empty_first
 
 _MAX_ITER = 2000
+_STILL_RISING = 1e-6  # Of the log-likelihood of an observation, in one step: far above its rounding in float64.
 
 Restriction = Callable[[Array, Any, Any], tuple[Array, Array, Any]]
 """The M-step: of (completed covariance, warm start, parameters), the model's covariance, a penalty and a new start."""
@@ -65,7 +67,6 @@ class Incomplete(NamedTuple):
     centre: Array
     scale: Array
     coverage: Array  # The share of rows that show each column.
-    paired: Array  # Whether every pair of columns is seen together, without which Σ is not identified.
     independent: Array  # The greatest log-likelihood of uncorrelated columns, for each observation.
 
 
@@ -113,10 +114,9 @@ def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
         lacking = 1 - rows(seen, xp.concat([index[:1] for index in patterns]))
         common = _Sums(*(xp.stack(field, axis=axis) for field, axis in by_field)), lacking
     coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
-    paired = xp.all((seen * stop_gradient(share)[..., None]).mT @ seen > 0, axis=(-2, -1))
     variance = (second / coverage - (first / coverage) ** 2) * scale**2
     independent = -xp.sum(coverage * (xp.log(2 * math.pi * variance) + 1), axis=-1) / 2
-    return Incomplete(parts, sums(complete), common, centre, scale, coverage, paired, independent)
+    return Incomplete(parts, sums(complete), common, centre, scale, coverage, independent)
 
 
 def _gather(values: Array, index: Array) -> Array:
@@ -204,8 +204,11 @@ def _pattern_sums(mean: Array, precision: Array, sums: _Sums, empty: Array) -> t
 
 def expectation(rows: Incomplete, mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
     """The completed mean and scatter under a normal model, and its log-likelihood, on the standardised scale."""
+    return _expectation(rows, mean, inverse_factor(covariance))
+
+
+def _expectation(rows: Incomplete, mean: Array, factor: Array) -> tuple[Array, Array, Array]:
     xp = namespace(mean)
-    factor = inverse_factor(covariance)
     precision = factor.mT @ factor
     parts: list[Any] = [(rows.whole.first, rows.whole.second, 0.0, 0.0)]
     if rows.common is not None:
@@ -229,6 +232,16 @@ def _unpack(state: Array, p: int) -> tuple[Array, Array]:
     return state[..., :p], symmetric(namespace(state).reshape(state[..., p:], (*state.shape[:-1], p, p)))
 
 
+def singular_share(like: Array) -> float:
+    """A column whose variance the others explain but for this share costs the likelihood half its digits."""
+    return epsilon(like) ** 0.5
+
+
+def _is_regular(covariance: Array, factor: Array) -> Array:
+    xp = namespace(factor)
+    return xp.max(xp.sum(factor * factor, axis=-2) * diagonal(covariance), axis=-1) < 1 / singular_share(factor)
+
+
 def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
     rows, warm, parameters = inputs
     mean, covariance = _unpack(state, rows.scale.shape[-1])
@@ -237,7 +250,10 @@ def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[A
         units = outer(rows.scale, rows.scale)
         covariance, penalty, warm = restrict(covariance * units, warm, parameters)
         covariance = covariance / units
-    mean, scatter, log_likelihood = expectation(rows, mean, covariance)
+    factor = inverse_factor(covariance)
+    mean, scatter, log_likelihood = _expectation(rows, mean, factor)
+    if restrict is None:  # This ends the search, which would otherwise follow rounding errors.
+        log_likelihood = nan_unless(_is_regular(*stop_gradient((covariance, factor))), log_likelihood)
     return _pack(mean, scatter), log_likelihood, penalty, warm
 
 
@@ -274,11 +290,16 @@ def maximize(
     state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
     mean, scatter = _unpack(state, p)
     log_likelihood = _em_step(restrict, state, live)[1]
+    converged = found.converged
+    if restrict is None:  # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
+        converged = converged & (
+            stop_gradient(log_likelihood) - found.height < max(singular_share(state), _STILL_RISING)
+        )
     return Completed(
-        rows.centre + mean * rows.scale,
-        scatter * units,
-        log_likelihood,
-        found.converged & rows.paired,
-        found.n_iter,
-        found.warm,
+        rows.centre + mean * rows.scale, scatter * units, log_likelihood, converged, found.n_iter, found.warm
     )
+
+
+@kernel
+def saturated(rows: Incomplete) -> Completed:
+    return maximize(rows)

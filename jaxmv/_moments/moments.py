@@ -16,6 +16,7 @@ from .._input.frames import levels
 from .._input.tables import Table, check_finite, find_columns, read_table, read_vector
 from .._report.summary import Grid, Report, Summarized, row_labels, whole
 from .coding import Coding, Thresholds
+from .overlap import too_few
 from .sample import standardized, unbiased
 
 _ASYMMETRY = 1e-4  # Between two copies of one correlation; more than this is no rounding.
@@ -51,6 +52,7 @@ class Moments(Summarized):
     _converged: Array | None = None  # Of EM.
     _log_likelihood: Array | None = None  # EM's maximum, for each observation.
     _coding: Coding | None = None
+    _shared: Array | None = None  # With empty cells, (..., p, p): the effective number of rows behind each pair.
     names: Names = static(default=None)
     kind: str = static(default="sample")
     _library: str | None = static(default=None)
@@ -122,10 +124,15 @@ class Moments(Summarized):
 
     def _pick(self, numbers: Sequence[int]) -> "Moments":
         xp, index = namespace(self.mean), constant(numbers, self.mean)
+
+        def square(matrix: Array) -> Array:
+            return xp.take(xp.take(matrix, index, axis=-1), index, axis=-2)
+
         return updated(
             self,
             mean=xp.take(self.mean, index, axis=-1),
-            covariance=xp.take(xp.take(self.covariance, index, axis=-1), index, axis=-2),
+            covariance=square(self.covariance),
+            _shared=None if self._shared is None else square(self._shared),
             names=self.names and tuple(self.names[j] for j in numbers),
             _coding=self._coding and self._coding.pick(numbers),
             _log_likelihood=None,
@@ -160,7 +167,15 @@ def data_notes(moments: Moments, method: str = "EM") -> list[str]:
     if moments.n_missing > 0:
         how = {"sample": "their rows were left out", "em": f"all rows used, by {method}"}
         notes.append(f"{whole(moments.n_missing)} empty cells: {how.get(moments.kind, 'each pair uses its own rows')}.")
+    if unknown := _thin_pairs(moments):
+        notes.append(f"Pairs of columns that share too few rows to have a correlation of their own: {unknown:,}.")
     return notes
+
+
+def _thin_pairs(moments: Moments) -> int:
+    if moments._shared is None:
+        return 0
+    return int(too_few(to_numpy(moments._shared), to_numpy(moments.n_obs)).sum()) // 2
 
 
 def data_problems(moments: Moments) -> list[str]:
@@ -170,7 +185,7 @@ def data_problems(moments: Moments) -> list[str]:
             f"The {moments.kind} correlation matrix was not positive definite. "
             f"It was repaired, which changed a correlation by at most {repair:.2g}."
         )
-    if moments._converged is not None and not moments._converged:
+    if moments._converged is not None and not moments._converged and not _thin_pairs(moments):
         problems.append(
             "EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others."
         )

@@ -1,9 +1,12 @@
 """Users' rows with their weights, checked, and the moments that each way of treating empty cells gives."""
 
 import dataclasses
+from collections.abc import Callable
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._arrays.arrays import (
@@ -14,7 +17,7 @@ from .._arrays.arrays import (
     is_array,
     is_jax,
     is_traced,
-    nan_unless,
+    namespace,
     to_numpy,
 )
 from .._arrays.control import kernel, on_any_sharding
@@ -23,15 +26,19 @@ from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import columns, label
 from .._input.tables import Table, check_finite, check_paired
-from .incomplete import Incomplete, arrange, first_step, maximize
+from .dependence import Basis, em_on_basis, find_basis, pairwise_on_basis
+from .incomplete import Completed, Incomplete, arrange, first_step, saturated
 from .moments import Moments, plain_moments
-from .pairwise import observed_margins, pairwise_moments
+from .overlap import Overlap, informative_sizes, overlap_of, too_few
+from .pairwise import pairwise_moments
 from .patterns import plan_for
 from .sample import mean_and_scatter, side_by_side, unbiased
 from .weights import Totals, read_weights, totals_of
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
 MAX_EM_VARIABLES = 3_000  # EM keeps some thirty p×p matrices.
+
+_NEEDS_NO_PAIR = "Drop one of them. Only `efa` and `cfa` of the rows, by full-information ML, need no such pair."
 
 
 @kernel
@@ -41,10 +48,10 @@ def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
 
 
 @kernel
-def saturated(rows: Incomplete, n_obs: Array, weight: Array) -> Moments:
-    found = maximize(rows)
-    moments = _finish(nan_unless(rows.paired, found.scatter), found.mean, n_obs, weight)
-    return updated(moments, _converged=found.converged, _log_likelihood=found.log_likelihood, kind="em")
+def _without_thin_pairs(moments: Moments, shared: Array) -> Moments:
+    xp, thin = namespace(shared), too_few(shared, moments.n_obs)
+    converged = None if moments._converged is None else moments._converged & ~xp.any(thin, axis=(-2, -1))
+    return updated(moments, covariance=xp.where(thin, xp.nan, moments.covariance), _converged=converged, _shared=shared)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,48 +180,110 @@ class Observations:
             )
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
-            rows._check_overlap(missing)
+            rows.check_columns_vary(missing)
         return rows, "pairwise" if missing == "pairwise" else "fiml"
 
-    def _check_overlap(self, missing: str) -> None:
-        assert self.empty is not None
+    def check_columns_vary(self, missing: str) -> None:
         used = to_numpy(self.totals.relative) > 0
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
-        x, seen = to_numpy(self.values)[used], (~self.empty[used]).astype(np.float32)
-        self.refuse(~(np.fmax.reduce(x, initial=-np.inf) > np.fmin.reduce(x, initial=np.inf)), checks.CONSTANT)
-        needed = 3 if missing == "pairwise" else 1
-        if len(apart := np.argwhere(np.triu(seen.T @ seen < needed, 1))):
-            how = "never observed together" if needed == 1 else "observed together in fewer than 3 rows"
-            raise ValueError(
-                f"Columns {self._label(apart[0, 0])} and {self._label(apart[0, 1])} are {how}, "
-                "so their correlation is unknown. Drop one of them."
-            )
-        if missing == "pairwise":
-            self.check_shared_variance(used)
+        x = to_numpy(self.values)[used]
+        top, bottom = np.fmax.reduce(x, initial=-np.inf), np.fmin.reduce(x, initial=np.inf)
+        intercepts = (top == bottom) & self._confounders & (missing != "pairwise")
+        self.refuse(~(top > bottom) & ~intercepts, checks.CONSTANT)
 
-    def check_shared_variance(self, used: np.ndarray) -> None:
-        """A pair's own rows say nothing of its correlation if one column is constant in them, as after a skip."""
-        with np.errstate(all="ignore"):
-            seen, _, _, z = observed_margins(to_numpy(self.values)[used].astype(float), np.ones(used.sum()))
-            sizes = seen.T @ seen
-            flat = (z * z).T @ seen / sizes - (z.T @ seen / sizes) ** 2 < 1e-12
-        if len(found := np.argwhere(flat)):
-            raise ValueError(
-                f"Column {self._label(found[0, 0])} is constant in the rows that show column "
-                f"{self._label(found[0, 1])}, so their correlation is unknown. Drop one of them."
-            )
+    @property
+    def _confounders(self) -> np.ndarray:
+        """A mask of their columns."""
+        return np.concatenate([np.full(table.shape[-1], name == "confounds") for name, table in self.tables.items()])
+
+    @cached_property
+    def overlap(self) -> Overlap:
+        return overlap_of(self.values, self.totals.relative, self.totals.squares)
+
+    @cached_property
+    def shared(self) -> Array:
+        """For each pair of columns, the effective number of rows that bear on its correlation."""
+        return informative_sizes(self.overlap, self.totals.n_obs)
+
+    def check_pairs(self, *, thin: bool = True, cure: str = "Drop one of them.") -> None:
+        """Raise for a pair whose rows say nothing of its correlation or, with ``thin``, too little."""
+        sizes, flat, n_obs = map(to_numpy, (*self.overlap, self.totals.n_obs))
+        few = too_few(sizes, n_obs)
+        faults = [
+            (sizes == 0, "Columns {j} and {k} are never observed together"),
+            (flat & (sizes > 1.5), "Column {j} is constant in the rows that show column {k}"),
+            (flat | few & thin, "Columns {j} and {k} are observed together in only {size:.3g} of the {n:.0f} rows"),
+        ]
+        for mask, fault in faults:
+            if len(found := np.argwhere(mask)):
+                j, k = found[0]
+                fault = fault.format(j=self._label(j), k=self._label(k), size=sizes[j, k], n=n_obs)
+                raise ValueError(f"{fault}, so their correlation is unknown. {cure}")
+
+    def for_members(self, needed: Array, function: Callable[["Observations"], Any], otherwise: Any) -> Any:
+        """``function`` of the members of a concrete batch that need it, one at a time, in place of ``otherwise``."""
+        if is_traced(needed) or not (needed := to_numpy(needed)).any():
+            return otherwise
+        xp, parts = self.work.xp, []
+        for index in np.ndindex(self.batch):
+            own = function(self.member(index)) if needed[index] else jax.tree.map(itemgetter((*index, ...)), otherwise)
+            parts.append(own)
+        return jax.tree.map(lambda *a: xp.reshape(xp.stack(a), (*self.batch, *a[0].shape)), *parts)
+
+    def member(self, index: tuple[int, ...]) -> "Observations":
+        def own(a: Any, axes: int) -> Any:
+            return None if a is None else namespace(a).broadcast_to(a, (*self.batch, *a.shape[-axes:]))[(*index, ...)]
+
+        weights, counts = own(self.weights, 1), own(self.counts, 1)
+        return self._with_values(own(self.values, 2), weights=weights, counts=counts, empty=own(self.empty, 2))
+
+    def _basis(self, *, by_em: bool) -> Basis:
+        """Of one concrete table, in the rows that any member of a batch of weights uses."""
+        assert self.empty is not None
+        weights = ~self.empty.all(axis=-1) if is_traced(self.totals) else to_numpy(self.totals.relative)
+        weights = np.nan_to_num(weights).reshape(-1, len(self.empty)).mean(axis=0)
+        return find_basis(self.values, weights, self._confounders, by_em=by_em)
+
+    @cached_property
+    def basis(self) -> Basis:
+        return self._basis(by_em=True)
+
+    def _pairwise(self) -> tuple[Array, Array, Array]:
+        """Between blocks, a direction that only the differing rows make would give a canonical correlation."""
+        weights, squares = self.totals.relative, self.totals.squares
+        blocks = len(self.tables) > 1 and self.empty is not None
+        if blocks and self.values.ndim == 2 and (basis := self._basis(by_em=False)).relations:
+            return pairwise_on_basis(self.values, weights, squares, basis)
+        found = pairwise_moments(self.values, weights, squares)
+        if blocks and self.values.ndim > 2:
+            return self.for_members(full(self.batch, True, found[2]), Observations._pairwise, found)
+        return found
+
+    def _unrestricted(self) -> Completed:
+        """EM's estimates. Only where it finds no maximum are the columns searched for exact relations."""
+        found = saturated(self.incomplete)
+        if self.empty is None or (not is_traced(found) and to_numpy(found.converged).all()):
+            return found
+        if self.values.ndim > 2:
+            return self.for_members(~found.converged, Observations._unrestricted, found)
+        if not self.basis.relations:
+            return found
+        return em_on_basis(self.values, self.totals.relative, self.basis)
 
     @cached_property
     def incomplete(self) -> Incomplete:
         plan = None if self.empty is None else plan_for(self.values, self.empty)
         return arrange(self.values, self.totals.relative, plan)
 
-    def estimate(self, missing: str, *, saturate: bool = True) -> tuple[Moments, "Observations", str]:
+    def estimate(
+        self, missing: str, *, saturate: bool = True, every_pair: bool = False
+    ) -> tuple[Moments, "Observations", str]:
         """The moments, the rows behind them, and how empty cells were treated.
 
         Complete data are the usual case, so they are tried first, and the cells are inspected only if that fails.
         Without ``saturate``, EM is left to the caller, and the moments are those of its first step.
+        With ``every_pair``, one that shares too few rows is refused; in a batch its covariance is NaN.
         """
         if missing in ("auto", "raise") or not is_traced(self.blocks):
             moments = self.complete_moments()
@@ -223,16 +292,22 @@ class Observations:
             ):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
-        weights, squares, weight, n_obs = rows.totals
+        _, _, weight, n_obs = rows.totals
         if how == "complete":
             return rows.complete_moments(), rows, how
+        if every_pair and rows.visible:
+            rows.check_pairs(cure=_NEEDS_NO_PAIR if len(self.tables) == 1 else "Drop one of them.")
         if how == "pairwise":
-            mean, covariance, change = pairwise_moments(rows.values, weights, squares)
+            mean, covariance, change = rows._pairwise()
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
         elif saturate:
-            moments = saturated(rows.incomplete, n_obs, weight)
+            found = rows._unrestricted()
+            moments = _finish(found.scatter, found.mean, n_obs, weight)
+            moments = updated(moments, _converged=found.converged, _log_likelihood=found.log_likelihood, kind="em")
         else:
             moments = updated(_finish(*first_step(rows.incomplete)[::-1], n_obs, weight), kind="em")
+        if every_pair:
+            moments = _without_thin_pairs(moments, rows.shared)
         return updated(moments, n_missing=moments.n_missing + rows.n_missing), rows, how
 
     def check_variances(self, variance: np.ndarray, n_obs: Any, *, constant: bool = False) -> None:

@@ -42,7 +42,7 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     table = read_rows(x, "x")
     checks.square_limit(table.shape[-1], TOO_WIDE)
     rows = Observations.read({"x": table}, weights, counts)
-    result, rows, _ = rows.estimate(missing)
+    result, rows, _ = rows.estimate(missing, every_pair=True)
     if rows.visible:
         rows.check_variances(variances(result), result.n_obs, constant=True)
         checks.warn(data_problems(result))
@@ -110,19 +110,24 @@ def column_numbers(items: Sequence[Any], names: checks.Names, width: int, argume
 
 
 def polychoric_moments(
-    rows: Observations, mask: np.ndarray, empty_cell: float = EMPTY_CELL
+    rows: Observations, mask: np.ndarray, empty_cell: float = EMPTY_CELL, *, every_pair: bool = False
 ) -> tuple[Moments, list[str]]:
-    """Of one table on the host, with what a user should be warned of."""
+    """Of one table on the host, with what a user should be warned of.
+
+    With ``every_pair``, one that shares too few rows is refused. A resample may have fewer than the data did.
+    """
     from .ordinal import latent_correlations  # It brings scipy.special, a tenth of the package's import time.
 
     (table,), empty = rows.tables.values(), np.isnan(rows.values)
     holes, used = empty.sum(axis=-1), ~empty.all(axis=-1)
     times = used * (1.0 if rows.counts is None else rows.work.array(rows.counts))
-    relative, _, weight, n_obs = Observations(rows.work, rows.tables, rows.weights, times).totals
+    counted = Observations(rows.work, rows.tables, rows.weights, times)
+    relative, _, weight, n_obs = counted.totals
     if not n_obs >= 2:
         raise ValueError("`x` has fewer than 2 rows with values and weight, so it has no correlations.")
-    if holes[used].any():
-        rows.check_shared_variance(to_numpy(relative) > 0)
+    if incomplete := holes[used].any():
+        counted.check_columns_vary("pairwise")
+        counted.check_pairs(thin=every_pair)
     labels = [label(table.names, j) for j in range(len(mask))]
     if rows.weights is not None or times.sum() > len(times) or (times % 1).any():
         latent = latent_correlations(rows.values, mask, relative, labels, empty_cell)
@@ -137,6 +142,7 @@ def polychoric_moments(
         repair=change,
         kind="polychoric",
         _coding=Coding.of(latent.categories, latent.thresholds, empty_cell),
+        _shared=counted.shared if incomplete else None,
     )
     problems = data_problems(result)
     if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
@@ -173,6 +179,6 @@ def polychoric(
         raise ValueError(f"`x` has {p:,} columns, and the limit for polychoric correlations is {MAX_ORDINAL:,}.")
     rows = Observations.read({"x": table}, weights, counts, host=True)
     check_finite(table, "x")
-    result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table), empty_cell)
+    result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table), empty_cell, every_pair=True)
     checks.warn(problems)
     return updated(rows.work.give(result), names=table.names, _library=table.library)

@@ -174,7 +174,7 @@ def test_a_pair_that_was_never_observed_is_named():
     x = SMALL.copy()
     x[:100, 1] = x[100:, 4] = np.nan
     with pytest.raises(ValueError, match="Columns 1 and 4 are never observed together"):
-        mv.efa(x, 1)
+        mv.efa(x, 1, method="minres")
 
 
 def test_complete_data_tests_are_withheld_from_estimated_moments():
@@ -208,7 +208,7 @@ def test_the_printed_tests_of_incomplete_rows_keep_their_level():
 def test_a_pair_without_information_is_flagged_in_a_batch_and_named_alone():
     apart, skipped = SMALL.copy(), np.round(simulate(200, 4, 1))
     apart[:100, 1] = apart[100:, 4] = np.nan
-    assert mv.efa(np.stack([SMALL, apart]), 1).converged.tolist() == [True, False]
+    assert mv.efa(np.stack([SMALL, apart]), 1, method="minres").converged.tolist() == [True, False]
     skipped[skipped[:, 0] != 0, 2] = np.nan
     for call in (lambda: mv.moments(skipped, missing="pairwise"), lambda: mv.polychoric(skipped)):
         with pytest.raises(ValueError, match="Column 0 is constant in the rows that show column 2"):

@@ -1,0 +1,110 @@
+"""Columns that others determine, in rows with empty cells."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxmv as mv
+from tests.support import finite_differences, float32, quietly, simulate, with_holes
+
+GROUPS = np.random.default_rng(4).integers(0, 4, 200)
+DUMMIES = np.eye(4)[GROUPS]
+UNANSWERED = np.where(np.arange(200)[:, None] % 7, DUMMIES, np.nan)
+X, Y = (with_holes(np.random.default_rng(seed).normal(size=(200, 3)), 0.08, seed) for seed in (1, 2))
+WEIGHTS = np.random.default_rng(3).uniform(0.5, 2, (2, 200))
+
+REDUNDANT = {
+    "dummies": (DUMMIES, DUMMIES[:, 1:]),
+    "unanswered dummies": (UNANSWERED, UNANSWERED[:, 1:]),
+    "total": (np.c_[X.sum(axis=1), X], X),
+    "other units and a difference": (np.c_[X, 3 * X[:, 0] + 1000, X[:, 0] - X[:, 1]], X),
+}
+
+
+def assert_same_cca(found, expected):
+    assert_allclose(found.correlations, expected.correlations, atol=1e-6)
+    assert_allclose(found.tests().p_value[..., 0], expected.tests().p_value[..., 0], atol=1e-6, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"weights": WEIGHTS}, {"counts": np.arange(200) % 3}], ids=["rows", "weights", "counts"]
+)
+@pytest.mark.parametrize("name", REDUNDANT)
+def test_a_redundant_column_changes_no_canonical_correlation_and_no_test(name, options):
+    more, fewer = REDUNDANT[name]
+    assert_same_cca(mv.cca(more, Y, **options), mv.cca(fewer, Y, **options))
+    assert_same_cca(mv.cca(Y, more, **options), mv.cca(Y, fewer, **options))
+
+
+def test_redundant_confounders_and_an_intercept_change_nothing():
+    expected = mv.cca(X, Y, confounds=UNANSWERED[:, 1:])
+    assert_same_cca(mv.cca(X, Y, confounds=np.c_[np.ones(200), UNANSWERED]), expected)
+    assert_same_cca(mv.cca(np.c_[X, X[:, 0] + UNANSWERED[:, 0]], Y, confounds=UNANSWERED), expected)
+
+
+def test_a_total_among_the_outcomes_changes_no_manova():
+    assert_allclose(
+        mv.manova(np.c_[Y, Y.sum(axis=1)], GROUPS).p_value[0], mv.manova(Y, GROUPS).p_value[0], equal_nan=False
+    )
+
+
+def test_a_total_makes_no_pairwise_canonical_correlation():
+    found, expected = (mv.cca(x, Y, missing="pairwise") for x in REDUNDANT["other units and a difference"])
+    assert_allclose(found.correlations, expected.correlations)
+
+
+def test_each_member_of_a_batch_has_its_own_redundant_columns():
+    members = [DUMMIES, np.c_[X, WEIGHTS[0]], np.c_[X, X.sum(axis=1)]]
+    found = mv.cca(np.stack(members), Y)
+    expected = [mv.cca(x, Y).tests().p_value[0] for x in (DUMMIES[:, 1:], members[1], X)]
+    assert_allclose(found.tests().p_value[:, 0], expected, atol=1e-6)
+    assert found.x_rank.tolist() == [3, 4, 3]
+
+
+def test_a_column_in_both_blocks_is_a_perfect_pair():
+    fit = mv.cca(X, np.c_[Y, X[:, 0]])
+    assert_allclose([fit.correlations[0], fit.tests().p_value[0]], [1, 0], atol=1e-9)
+
+
+def test_a_cell_that_its_row_determines_is_as_good_as_seen():
+    whole = np.argsort(np.random.default_rng(0).random((100, 5)), axis=1) + 1.0
+    rankings = whole.copy()
+    rankings[np.arange(40), np.arange(40) % 5] = np.nan
+    found = mv.moments(rankings)
+    assert_allclose(found.covariance, np.cov(whole.T), atol=1e-9)
+    assert_allclose(found.mean, whole.mean(axis=0))
+
+
+@pytest.mark.parametrize("share", [0.001, 0.15])
+def test_items_with_their_total_have_no_test_of_fit_and_no_adequacy(share):
+    items = simulate(400, 6, 1)
+    x = with_holes(np.c_[items, items.sum(axis=1)], share)
+    with quietly():
+        fits = mv.efa(x, 1), mv.cfa(x, {"all": range(7)})
+    assert np.isnan(x).any() and all(np.isnan(fit.goodness_of_fit().chi_square) for fit in fits)
+    with pytest.raises(ValueError, match="determine each other"):
+        mv.adequacy(x)
+
+
+def test_a_close_relation_is_not_taken_for_an_exact_one():
+    nearly = np.c_[X, X.sum(axis=1) + 0.003 * np.random.default_rng(5).normal(size=200)]
+    tests = mv.cca(nearly, Y).tests()
+    assert tests.df[0] == 12 and tests.p_value[0] > 0.01
+
+
+def test_gradients_pass_through_a_block_with_a_redundant_column(torch):
+    weights, direction = torch.tensor(WEIGHTS[0], requires_grad=True), np.cos(np.arange(200))
+    mv.cca(torch.tensor(UNANSWERED), torch.tensor(Y), weights=weights).correlations[0].backward()
+    expected = finite_differences(
+        lambda t: mv.cca(UNANSWERED[:, 1:], Y, weights=WEIGHTS[0] + t * direction).correlations[0], 1e-2
+    )
+    assert_allclose(weights.grad.numpy() @ direction, expected[0], rtol=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_under_jit_a_redundant_column_is_flagged():
+    fit = jax.jit(lambda x, y: mv.cca(x, y, missing="fiml"))
+    for x in (DUMMIES, UNANSWERED):
+        found = fit(float32(x), float32(Y))
+        assert not found.converged and np.isnan(found.tests().p_value).all()
