@@ -7,8 +7,14 @@ import numpy as np
 
 from .._arrays.arrays import to_numpy
 from .._moments.coding import Coding
+from .._moments.incomplete import arrange, maximize
 from .._moments.pairwise import observed_margins, repaired, shared_rows
+from .._moments.patterns import plan_for
 from .._moments.sample import standardized
+
+_AMPLE_ROWS = 500  # For each pair. With more, a correlation's distribution changes only in its scale.
+_FEWEST_SHARED = 3  # Two rows always correlate ±1.
+_EM_TOLERANCE = 1e-4  # Far below the sampling error of that many rows.
 
 
 class Null(NamedTuple):
@@ -43,28 +49,89 @@ def normal_null(n: float, p: int) -> Null:
     return Null(wishart, 4 * p * p)
 
 
-def ordinal_null(n: float, coding: Coding) -> Null:
+def _cells_like(shares: np.ndarray, n: int) -> np.ndarray:
+    """Which cells are seen in n rows, of which about these (p, p) ``shares`` show each pair of columns.
+
+    Each column is seen with the probability that its linear regression on the earlier ones gives. That is exact for
+    skipped blocks, dropping out, split ballots and cells that are empty at random.
+    """
+    random, coverage = np.random.default_rng(0), shares.diagonal()
+    left, expected = shares - np.outer(coverage, coverage), np.tile(coverage[:, None], (1, n))
+    seen = np.empty(expected.shape, bool)
+    for j, probability in enumerate(expected):
+        order = np.lexsort((random.random(n), probability.round(6)))  # A systematic sample keeps the totals.
+        seen[j, order] = np.diff(np.floor(np.cumsum(probability[order].clip(0, 1)) + 0.5), prepend=0) > 0
+        if left[j, j] > 0.1 / n:  # Otherwise earlier columns determine it, to within a fraction of a row.
+            slopes = left[j + 1 :, j] / left[j, j]
+            expected[j + 1 :] += np.outer(slopes, seen[j] - probability)
+            left[j + 1 :, j + 1 :] -= np.outer(slopes, left[j, j + 1 :])
+    return seen.T
+
+
+class _Design(NamedTuple):
+    """Made-up rows that stand for those behind some moments, which hold none."""
+
+    seen: np.ndarray  # (n, p).
+    factors: np.ndarray  # (p, p). They give each correlation the variance that its own number of rows implies.
+
+    @classmethod
+    def of(cls, shared: np.ndarray, n_obs: float, n_rows: float) -> "_Design":
+        seen = _cells_like(np.minimum(shared / n_obs, 1), round(n_rows))
+        if (seen.T.astype(float) @ seen).min() < _FEWEST_SHARED:
+            seen[:_FEWEST_SHARED] = True
+        factors = np.sqrt(seen.T.astype(float) @ seen / shared)
+        np.fill_diagonal(factors, 1)
+        return cls(seen, factors)
+
+    def noise(self, random: np.random.Generator, count: int) -> np.ndarray:
+        """(count, p, n), with NaN in the empty cells."""
+        return np.where(self.seen.T, random.standard_normal((count, *self.seen.T.shape)), np.nan)
+
+
+def ordinal_null(n: float, coding: Coding, shared: np.ndarray | None) -> Null:
     """Independent normal variables cut at the data's thresholds, whose polychorics vary more than Pearson's."""
     from .._moments.ordinal import correlations_once_cut
 
     cuts = [to_numpy(own) for own in coding.thresholds(None)]
-    shape = len(cuts), round(n)
+    p = len(cuts)
+    design = _Design(np.ones((round(n), p), bool), np.ones((p, p))) if shared is None else _Design.of(shared, n, n)
     return Null(
-        lambda random, count: correlations_once_cut(random.standard_normal((count, *shape)), cuts, coding.empty_cell),
-        2 * shape[0] * sum(shape),
+        lambda random, count: (
+            correlations_once_cut(design.noise(random, count), cuts, coding.empty_cell) * design.factors
+        ),
+        2 * p * (p + round(n)),
     )
 
 
-def shuffled_null(x: np.ndarray) -> Null:
-    """Each column's own values in a new order, with its empty cells left where they are."""
-    ones = np.ones(len(x))
-    if not np.isnan(x).any():
+def incomplete_null(n: float, shared: np.ndarray, kind: str) -> Null:
+    """Independent normal variables whose pairs have ``shared`` rows, correlated by that ``kind`` of estimate."""
+    ample = max(_AMPLE_ROWS, 5 * len(shared))
+    design = _Design.of(shared, n, n * min(1, ample / shared.min()))
+    seen, weights = design.seen.astype(float), design.seen.any(axis=1).astype(float)
+
+    def pairwise(random: np.random.Generator, count: int) -> np.ndarray:
+        z = np.nan_to_num(design.noise(random, count)).mT
+        return repaired(shared_rows(z, seen, weights).correlation * design.factors)[0]
+
+    def em(random: np.random.Generator, count: int) -> np.ndarray:
+        plan = plan_for(seen, ~design.seen)
+        with np.errstate(all="ignore"):
+            found = [maximize(arrange(z.T, weights, plan), tol=_EM_TOLERANCE) for z in design.noise(random, count)]
+        return standardized(np.stack([one.scatter for one in found]))[0] * design.factors
+
+    return Null(em if kind == "em" else pairwise, 8 * seen.size)
+
+
+def shuffled_null(x: np.ndarray, weights: np.ndarray | None = None) -> Null:
+    """Each column's own values in a new order, with its empty cells and the rows' weights left where they are."""
+    if weights is None and not np.isnan(x).any():
         unit = np.ascontiguousarray(_unit_columns(x).T)
         return Null(
             lambda random, count: _smaller_product(random.permuted(np.tile(unit, (count, 1, 1)), axis=-1).mT),
             8 * x.size,
         )
-    seen, _, _, z = observed_margins(x, ones)
+    weights = np.ones(len(x)) if weights is None else weights
+    seen, _, _, z = observed_margins(x, weights)
     columns = [(rows, z[rows, j]) for j, rows in enumerate(map(np.flatnonzero, seen.T))]
 
     def pairwise(random: np.random.Generator, count: int) -> np.ndarray:
@@ -72,6 +139,6 @@ def shuffled_null(x: np.ndarray) -> Null:
         for j, (rows, values) in enumerate(columns):
             draws[:, j, rows] = random.permuted(np.broadcast_to(values, (count, len(rows))), axis=1)
         with np.errstate(all="ignore"):
-            return np.nan_to_num(repaired(shared_rows(draws.mT, seen, ones).correlation)[0])
+            return np.nan_to_num(repaired(shared_rows(draws.mT, seen, weights).correlation)[0])
 
     return Null(pairwise, 8 * x.size)

@@ -10,7 +10,6 @@ from .._arrays.linalg import eigenvalues
 from .._arrays.records import record
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.tables import Table
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 from .._moments.observations import MISSING, Observations
@@ -20,9 +19,10 @@ from .._moments.reading import read_rows, usable_moments
 from .._moments.sample import standardized
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized
-from .nulls import Null, normal_null, ordinal_null, shuffled_null, smaller_gram
+from .nulls import Null, incomplete_null, normal_null, ordinal_null, shuffled_null, smaller_gram
 
 _FEW_VALUES = 10  # A column with no more is discrete, and its margin shapes the null.
+_MOST_CELLS = 2**23  # Of rows that are repeated by their counts: a hundred shuffles of more take minutes.
 
 
 @record
@@ -70,36 +70,76 @@ def _is_discrete(x: np.ndarray) -> bool:
     return bool(((np.diff(head, axis=0) > 0).sum(axis=0) < min(_FEW_VALUES, len(head) // 2)).any())
 
 
-def _matrix_and_null(table: Table, missing: str) -> tuple[Array, Null] | None:
-    """For plain rows whose null is not the normal one, or that are too wide for moments."""
-    (n, p), rows = table.shape, Observations.read({"data": table}, None, None, host=True)
-    how, x = "complete", rows.values
-    if not np.isfinite(x).all():
-        rows, how = rows.resolve(missing)
-        x = rows.values[to_numpy(rows.totals.relative) > 0]
-    if how == "complete" and not _is_discrete(x) and not is_wide(n, p, checks.MAX_VARIABLES):
+def _one_row_each(rows: Observations) -> tuple[np.ndarray, np.ndarray | None] | None:
+    """A row for each observation, and their weights if those differ. None if the counts cannot be written out."""
+    x, relative = rows.values, rows.totals.relative
+    if relative is None:
+        return x, None
+    counts = (relative > 0) * (1.0 if rows.counts is None else rows.work.array(rows.counts))
+    if (counts % 1).any() or not 2 <= counts.sum() <= max(len(x), _MOST_CELLS / x.shape[1]):
         return None
-    checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")
+    times = counts.astype(int)
+    weights = np.repeat(relative / np.maximum(times, 1), times)
+    return np.repeat(x, times, axis=0), weights if np.ptp(weights) > 1e-12 else None
+
+
+def _of_rows(rows: Observations, missing: str) -> tuple[Array, Null, int] | None:
+    """The matrix, its null and its greatest rank, if the null is not the normal one or the rows are wide."""
+    how = "complete"
+    if not np.isfinite(rows.values).all():
+        rows, how = rows.resolve(missing if missing in ("listwise", "raise") else "pairwise")
+    if (written := _one_row_each(rows)) is None:
+        return None
+    x, weights = written
+    (n, p), discrete = x.shape, _is_discrete(x)
+    if how == "complete" and not discrete and (weights is not None or not is_wide(n, p, checks.MAX_VARIABLES)):
+        return None
+    checks.square_limit(min(n, p) if weights is None else p, "Use fewer rows or fewer columns.")
+    own, rank = np.ones(n) if weights is None else weights, min(n - 1, p)
     with np.errstate(all="ignore"):
-        rows.check_variances(observed_margins(x, np.ones(len(x)))[2] ** 2, len(x))
-    if how == "complete":
-        return smaller_gram(x), shuffled_null(x) if _is_discrete(x) else normal_null(len(x), p)
-    return standardized(pairwise_moments(x, np.ones(len(x)), np.ones(len(x)))[1])[0], shuffled_null(x)
+        rows.check_variances(observed_margins(x, own)[2] ** 2, rows.totals.n_obs)
+    if how == "complete" and weights is None:
+        return smaller_gram(x), shuffled_null(x) if discrete else normal_null(n, p), rank
+    if how != "complete":
+        rows.check_pairs()
+    return standardized(pairwise_moments(x, own, own * own)[1])[0], shuffled_null(x, weights), rank
 
 
-def _null_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
-    """For each member of a batch, the number of rows that a correlation rests on."""
+def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
+    if is_traced(moments._shared):
+        raise TypeError("The null needs to know which cells are empty: call `parallel_analysis` outside jit and grad.")
     if is_traced(moments.n_obs):
         if n_rows is None:
             raise TypeError("The null needs a concrete sample size: under jit, pass plain rows.")
         return np.array(float(n_rows))
-    sizes, holes = to_numpy(moments.n_obs).astype(float), to_numpy(moments.n_missing) * (moments.kind != "sample")
+    sizes = to_numpy(moments.n_obs).astype(float)
     if not (sizes >= 3).any():
         raise ValueError(
             "Parallel analysis needs the sample size, and at least 3 rows. Give `n_obs` to `Moments.from_covariance`."
         )
-    with np.errstate(all="ignore"):  # A member of a batch without rows has NaN eigenvalues, whatever its null.
-        return np.where(sizes >= 3, sizes * (1 - holes / (sizes * moments.mean.shape[-1])) ** 2, np.nanmax(sizes))
+    return np.where(
+        sizes >= 3, sizes, np.nanmax(sizes)
+    )  # A member without rows has NaN eigenvalues, whatever its null.
+
+
+def _thresholds_of(moments: Moments, sizes: np.ndarray, options: tuple[int, float, Any]) -> np.ndarray:
+    """For each member of a batch. Complete members of one size share a null."""
+    p, coding = moments.mean.shape[-1], moments._coding
+    kept = max(min(p, round(sizes.min()) - 1), 1)
+    shared, own = None, np.zeros(sizes.shape, bool)
+    if moments._shared is not None:
+        shared = to_numpy(moments._shared).astype(float)
+        own = (to_numpy(moments.n_missing) > 0) & np.isfinite(to_numpy(moments.covariance)).all(axis=(-2, -1))
+    thresholds = np.empty((*sizes.shape, kept))
+    for n in np.unique(sizes[~own]):
+        null = normal_null(n, p) if coding is None else ordinal_null(n, coding, None)
+        thresholds[(sizes == n) & ~own] = _thresholds(null, *options)[:kept]
+    for member in map(tuple, np.argwhere(own)):
+        assert shared is not None
+        n, pairs = sizes[member], shared[member]
+        null = incomplete_null(n, pairs, moments.kind) if coding is None else ordinal_null(n, coding, pairs)
+        thresholds[member] = _thresholds(null, *options)[:kept]
+    return thresholds
 
 
 def parallel_analysis(
@@ -114,32 +154,31 @@ def parallel_analysis(
 ) -> ParallelAnalysis:
     """Count the leading eigenvalues of the correlation matrix that exceed those of uncorrelated data.
 
-    The null suits the data. It is normal for continuous rows and for plain moments; for rows with discrete columns
-    or empty cells, it shuffles each column, and correlations are pairwise; for ``polychoric`` moments, it cuts
-    normal variables at the same thresholds, and takes their polychorics.
+    The null suits the data. It is normal for continuous rows and for plain moments. For rows with discrete columns
+    it shuffles each column. Rows with empty cells are correlated pairwise, and the null leaves those cells empty.
+    For other moments, it estimates them in the same way from normal variables, of which each pair shares as many
+    rows as in the data: pairwise, by EM, or cut at the thresholds of ``polychoric``.
     """
     missing = checks.choice("missing", missing, MISSING)
     options = checks.count("n_resamples", n_resamples), checks.number("quantile", quantile, 0, 1), seed
-    size = special = None
+    size = None
     if not isinstance(data, Moments) and not is_chunked(data):
         data = read_rows(data, "data")
-        if weights is None and counts is None:
+        if weights is None and counts is None and missing != "listwise":
             size = data.shape[-2]
-            if data.values.ndim == 2 and not is_traced(data.values) and not Workspace(data.values).differentiates:
-                special = _matrix_and_null(data, missing)
-    if special is not None:
-        work, kept = Workspace(data.values, host=True), min(data.shape[-2] - 1, data.shape[-1])
-        values, thresholds = _falling(special[0])[:kept], _thresholds(special[1], *options)[:kept]
-        return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))
+        rows = Observations.read({"data": data}, weights, counts)
+        if rows.visible and not rows.work.differentiates:
+            rows = Observations.read(rows.tables, rows.weights, rows.counts, host=True)
+            if (found := _of_rows(rows, missing)) is not None:
+                matrix, null, rank = found
+                values, thresholds = _falling(matrix)[:rank], _thresholds(null, *options)[:rank]
+                return rows.work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))
+        if missing == "fiml" or (missing == "auto" and not is_traced(rows.blocks)):
+            missing = "pairwise"
 
     moments = usable_moments(data, weights, counts, missing)
-    p = moments.mean.shape[-1]
-    sizes = _null_sizes(moments, size)
-    distinct, index = np.unique(sizes, return_inverse=True)
-    kept = max(min(p, round(distinct[0]) - 1), 1)
-    nulls = (normal_null(n, p) if moments._coding is None else ordinal_null(n, moments._coding) for n in distinct)
-    limits = np.stack([_thresholds(null, *options)[:kept] for null in nulls])[index.reshape(sizes.shape)]
+    limits = _thresholds_of(moments, _sample_sizes(moments, size), options)
     with Workspace(moments.covariance, uncompiled=True) as work:
-        values = _falling(standardized(work.array(moments.covariance))[0])[..., :kept]
+        values = _falling(standardized(work.array(moments.covariance))[0])[..., : limits.shape[-1]]
         thresholds = constant(limits, values) + 0 * values
         return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))

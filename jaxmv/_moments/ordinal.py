@@ -49,7 +49,7 @@ def latent_correlations(
 
     Args:
         values: Shape (n, p), with NaN in empty cells and finite elsewhere. A column that varies does so in the rows
-            of every other column too, which ``Observations.check_shared_variance`` makes sure of.
+            of every other column too, which ``Observations.check_pairs`` makes sure of.
         ordinal: Which of the p columns are ordinal.
         weights: Non-negative. A row of zero weight is as if absent.
         labels: The columns' names as they should appear in errors.
@@ -87,9 +87,9 @@ def latent_correlations(
 
 
 def correlations_once_cut(latent: Floats, cuts: Sequence[Floats], empty_cell: float = 0.0) -> Floats:
-    """The two-step correlations of many complete tables (count, p, n), after each column is cut at its ``cuts``.
+    """The two-step correlations of many tables (count, p, n), after each column is cut at its ``cuts``.
 
-    A column without cuts stays continuous.
+    A column without cuts stays continuous. Empty cells are NaN.
     """
     tables = [_Columns([], []) for _ in latent]
     for j, own in enumerate(cuts):
@@ -103,15 +103,17 @@ def correlations_once_cut(latent: Floats, cuts: Sequence[Floats], empty_cell: fl
 
 def _cut(column: Floats, cuts: Floats) -> Margin:
     """Without the categories that no row falls in. One row stands apart where all would fall in one."""
-    codes, below = np.zeros(len(column), np.uint8), [0]
+    empty = np.isnan(column)
+    codes, below, size = np.zeros(len(column), np.uint8), [0], len(column) - int(np.count_nonzero(empty))
     for cut in cuts:
         above = column > cut
-        if below[-1] < (count := len(column) - int(np.count_nonzero(above))) < len(column):
+        if below[-1] < (count := size - int(np.count_nonzero(above))) < size:
             codes += above.view(np.uint8)
             below.append(count)
     if len(below) == 1:
-        codes[0], below = 1, [0, len(column) - 1]
-    return Margin(codes, ndtri(np.array(below[1:]) / len(column)))
+        codes[empty.argmin()], below = 1, [0, size - 1]
+    codes[empty] = len(below)
+    return Margin(codes, ndtri(np.array(below[1:]) / size))
 
 
 def _correlations(

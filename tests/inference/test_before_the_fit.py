@@ -1,9 +1,10 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import assert_close, cases, data, rows, simulate, table, with_holes
+from tests.support import assert_close, cases, data, quietly, rows, simulate, table, with_holes
 
 
 @cases("adequacy", lambda case: case["kind"] == "adequacy")
@@ -93,3 +94,55 @@ def test_the_total_alpha_is_keyed_as_psych_keys_it_whatever_the_rotation():
 
 def test_bic_finds_no_factor_in_wide_noise():
     assert mv.suggest_n_factors(np.random.default_rng(0).normal(size=(20, 25)), max_factors=2).n_factors["bic"] == 0
+
+
+def skipped(seed, n=200):
+    """Noise, of which three quarters of the rows skip a block."""
+    x = np.random.default_rng(seed).normal(size=(n, 8))
+    x[n // 4 :, :4] = np.nan
+    return x
+
+
+def three_forms(seed):
+    """Noise in three blocks, of which each row lacks one."""
+    x = np.random.default_rng(seed).normal(size=(240, 9))
+    return np.where(np.arange(240)[:, None] % 3 == np.arange(9) // 3, np.nan, x)
+
+
+@pytest.mark.parametrize("noise", [skipped, three_forms])
+@pytest.mark.parametrize(
+    "summarize",
+    [mv.moments, lambda x: mv.moments(x, missing="pairwise"), lambda x: mv.polychoric(x.round().clip(-1, 1))],
+    ids=["em", "pairwise", "polychoric"],
+)
+def test_the_null_of_moments_is_that_of_noise_with_the_same_empty_cells(noise, summarize):
+    with quietly():
+        first = [np.linalg.eigvalsh(summarize(noise(seed)).correlation)[-1] for seed in range(60)]
+    median = mv.parallel_analysis(summarize(noise(0)), quantile=0.5, n_resamples=60).thresholds[0]
+    # Each median has a standard error of 1.25 σ/√60, so this is three of their difference.
+    assert_allclose(median, np.median(first), atol=0.7 * np.std(first))
+
+
+@pytest.mark.parametrize("x", [skipped(0), simulate(200, 8, 2).round()], ids=["incomplete", "discrete"])
+def test_parallel_analysis_takes_counts_as_repeated_rows_and_equal_weights_as_none(x):
+    def thresholds(x, **options):
+        return mv.parallel_analysis(x, n_resamples=5, **options).thresholds
+
+    counts = np.arange(200) % 3
+    assert_allclose(thresholds(x, counts=counts), thresholds(np.repeat(x, counts, axis=0)))
+    assert_allclose(thresholds(x, weights=np.full(200, 0.3)), thresholds(x))
+
+
+def test_weights_and_batches_keep_the_null_of_a_skipped_block():
+    x, weights = np.stack([skipped(seed) for seed in range(300)]), np.random.default_rng(0).uniform(0.2, 2, 200)
+    with quietly():
+        first = np.linalg.eigvalsh(mv.moments(x, weights=weights, missing="pairwise").correlation)[:, -1]
+    for given in (x[0], x[:2]):
+        found = mv.parallel_analysis(given, weights=weights, quantile=0.5, n_resamples=300).thresholds[..., 0]
+        assert_allclose(found, np.median(first), atol=0.3 * first.std())
+
+
+def test_moments_of_incomplete_rows_hold_nothing_for_each_row():
+    x = skipped(0)
+    for found in (mv.moments(x), mv.moments(x, missing="pairwise"), mv.polychoric(x.round().clip(-1, 1))):
+        assert max(np.size(leaf) for leaf in jax.tree.leaves(found)) == 8 * 8
