@@ -28,7 +28,7 @@ _PRIOR_ROWS = 0.01  # The information that is given to every direction, so that 
 def _allowed_changes(pattern: Pattern, loadings: Array, correlation: Array) -> Array:
     """The X, as a column (p·m), that each free loading and each free factor correlation amounts to."""
     xp, (p, m) = namespace(loadings), pattern.shape
-    variables, factors = np.nonzero(pattern.loadings)
+    variables, factors = np.nonzero(np.array(pattern.loadings))
     first, second = np.nonzero(np.tri(m, k=-1) * pattern.oblique)
 
     def columns(matrix: Array, index: np.ndarray) -> Array:

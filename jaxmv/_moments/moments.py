@@ -167,12 +167,13 @@ def data_notes(moments: Moments, method: str = "EM") -> list[str]:
     if moments.n_missing > 0:
         how = {"sample": "their rows were left out", "em": f"all rows used, by {method}"}
         notes.append(f"{whole(moments.n_missing)} empty cells: {how.get(moments.kind, 'each pair uses its own rows')}.")
-    if unknown := _thin_pairs(moments):
+    if unknown := thin_pairs(moments):
         notes.append(f"Pairs of columns that share too few rows to have a correlation of their own: {unknown:,}.")
     return notes
 
 
-def _thin_pairs(moments: Moments) -> int:
+def thin_pairs(moments: Moments) -> int:
+    """How many pairs of columns share too few rows, in single, concrete moments."""
     if moments._shared is None:
         return 0
     return int(too_few(to_numpy(moments._shared), to_numpy(moments.n_obs)).sum()) // 2
@@ -185,7 +186,7 @@ def data_problems(moments: Moments) -> list[str]:
             f"The {moments.kind} correlation matrix was not positive definite. "
             f"It was repaired, which changed a correlation by at most {repair:.2g}."
         )
-    if moments._converged is not None and not moments._converged and not _thin_pairs(moments):
+    if moments._converged is not None and not moments._converged and not thin_pairs(moments):
         problems.append(
             "EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others."
         )
