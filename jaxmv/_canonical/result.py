@@ -16,6 +16,7 @@ from .._input.tables import Table, check_finite, check_paired, read_new_rows, ta
 from .._moments.incomplete import completed_rows
 from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
 from .._moments.sample import side_by_side, standardized
+from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, row_labels, whole
 from .significance import CanonicalTests, canonical_tests
 
@@ -208,6 +209,7 @@ class CanonicalFit(Summarized):
     def _report(self) -> Report:
         tests, labels = self.tests(), pair_labels(self.n_components)
         notes = [] if self._moments is None else data_notes(self._moments)
+        notes += coding_notes(self.x_names, self.y_names)
         if self.shrinkage.any():
             notes.append("Shrinkage {:g} for x and {:g} for y.".format(*self.shrinkage))
         if self._confound_mean is not None:

@@ -9,7 +9,7 @@ from .._arrays.linalg import cholesky
 from .._exploratory.exploratory import Exploratory
 from .._exploratory.extraction import METHODS
 from .._input.checks import columns
-from .._moments.moments import NO_THEORY, data_notes, data_problems
+from .._moments.moments import NO_THEORY, data_notes, data_problems, thin_pairs
 from .._report.labels import coding_notes
 from .._report.summary import Report, figure, whole
 from .._rotation.rotate import rotation_problems
@@ -39,7 +39,16 @@ def no_test(fit: Any) -> str:
         return NOT_CONVERGED
     if np.isnan(n := to_numpy(fit.n_obs)):
         return SIZE_UNKNOWN
+    if (
+        fit._full_information
+        and fit._recipe.estimator.n_parameters(p) >= np.triu(to_numpy(fit._moments._shared) > 0).sum()
+    ):
+        return "the pairs that are seen together leave the model no degrees of freedom"
     if n > p and fit._full_information and np.isnan(to_numpy(fit.discrepancy)):
+        if np.isinf(to_numpy(fit._moments._log_likelihood)):
+            return "the sample covariance matrix is singular"
+        if thin_pairs(fit._moments):
+            return "some columns share too few rows for an unrestricted model"
         return "the unrestricted model has no maximum"
     if n <= p or np.isnan(to_numpy(fit.discrepancy)):
         return "there are no more rows than variables" if n <= p else "the sample covariance matrix is singular"

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, outer, to_numpy
+from .._arrays.arrays import Array, is_traced, nan_unless, outer, to_numpy
 from .._arrays.control import kernel
 from .._arrays.records import assemble, record, static, updated
 from .._arrays.workspace import Workspace
@@ -28,7 +28,7 @@ from .._rotation.rotate import rotation_problems
 from .._structured.confirmatory import Confirmatory
 from .._structured.modification import ModificationIndices, modification_indices
 from . import diagnosis
-from .goodness import GoodnessOfFit, goodness
+from .goodness import GoodnessOfFit, goodness, known_covariances
 from .orientation import align_fit, rotate_fit
 from .repetition import aligned_alike, source_of, summarized_alike, treatment_of_empty_cells
 from .routes import fit_data
@@ -76,7 +76,10 @@ class FactorFit(FactorModel):
 
     @property
     def residuals(self) -> Array:
-        """The sample covariances minus the implied ones, on the scale of the loadings."""
+        """The sample covariances minus the implied ones, on the scale of the loadings.
+
+        NaN where incomplete rows give no sample covariance, as for columns that are never seen together.
+        """
         if self._moments is None:
             raise ValueError("A wide fit holds no p×p matrix, so it has no residuals. Fit `moments(x)` to get them.")
         return self._compute(_residuals)
@@ -233,7 +236,8 @@ class FactorFit(FactorModel):
 @kernel
 def _residuals(fit: FactorFit) -> Array:
     assert fit._moments is not None
-    return fit._moments.covariance / outer(fit.scale, fit.scale) - fit._low_rank().dense()
+    residuals = fit._moments.covariance / outer(fit.scale, fit.scale) - fit._low_rank().dense()
+    return nan_unless(known_covariances(fit), residuals) if fit._full_information else residuals
 
 
 def quiet_fit(

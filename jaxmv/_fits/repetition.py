@@ -58,7 +58,7 @@ def summarized_alike(fit: Any, data: Any, weights: Any, counts: Any) -> Moments 
     if table.shape[-1] != len(ordinal):
         raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {len(ordinal)} variables.")
     if own.kind == "polychoric":
-        return polychoric(table, ordinal, weights=weights, counts=counts)
+        return polychoric(table, ordinal, weights=weights, counts=counts, empty_cell=own._coding.empty_cell)
     return moments(table, weights=weights, counts=counts, missing="fiml" if own.kind == "em" else missing)
 
 

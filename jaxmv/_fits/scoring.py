@@ -11,6 +11,7 @@ from .._arrays.linalg import cholesky, inverse, solve
 from .._model.categories import attenuation, scored_covariance
 from .._model.scores import Ingredients, Product, dual
 from .._moments.coding import Coding
+from .goodness import known_covariances
 
 # The mean squared error that S⁻¹ may add to a score. That costs a determinacy about 0.01. It adds under 0.006 on the
 # Holzinger and bfi data, and on 40 simulated items 0.005 with 100 rows, 0.1 with 60 and 7 with 45.
@@ -56,7 +57,9 @@ def fit_ingredients(fit: Any, own: Ingredients, method: str) -> Ingredients:
     def sample() -> Array:
         matrix = fit._moments.covariance / outer(fit.scale, fit.scale)
         # A full-information fit can exist where the unrestricted matrix does not.
-        return select(has_inverse(), matrix, implied()) if fit._full_information else matrix
+        if not fit._full_information:
+            return matrix
+        return select(has_inverse(), namespace(matrix).where(known_covariances(fit), matrix, implied()), implied())
 
     def has_inverse() -> Array:
         return namespace(loadings).isfinite(fit._baseline)

@@ -1,5 +1,6 @@
 """The directions in which rows with empty cells move their estimated covariance, on the host."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
@@ -8,6 +9,8 @@ from .._arrays.arrays import outer, scatter_sum
 from .._arrays.control import slices
 from .._arrays.derivatives import directional_derivatives
 from .._arrays.linalg import eigenvalues
+from .._input.tables import Table
+from .._moments.dependence import coefficients, with_determined_cells
 from .._moments.incomplete import conditional_rows, expectation
 from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, repaired, shared_rows
@@ -100,7 +103,25 @@ def _precision_slopes(subject: Subject, scale: np.ndarray, model: np.ndarray, sc
 
 
 def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
-    """The completed covariance at EM's fixed point, and its directions.
+    """The completed covariance at EM's fixed point, and its directions."""
+    assert subject.moments is not None
+    mean, covariance = subject.em_model()
+    restricted = covariance is not subject.moments.covariance
+    if restricted or len(mean) > MAX_DELTA_EM_VARIABLES or not rows.basis.relations:
+        return _em_directions(subject, rows, mean, covariance)
+    # EM ran on a basis of the columns, and the rest follow it linearly.
+    kept, slopes = rows.basis.kept, coefficients(rows.basis)[0]
+    values = with_determined_cells(rows.values, rows.basis.relations)[:, kept]
+    basis = Observations(rows.work, {"x": Table(values)}, rows.weights, rows.counts).resolve("fiml")[0]
+    basis = dataclasses.replace(basis, empty=np.isnan(basis.values))
+    covariance, (some, size) = _em_directions(subject, basis, mean[kept], covariance[np.ix_(kept, kept)])
+    return slopes @ covariance @ slopes.T, Directions(lambda where: slopes @ some(where) @ slopes.T, size)
+
+
+def _em_directions(
+    subject: Subject, rows: Observations, mean: np.ndarray, covariance: np.ndarray
+) -> tuple[np.ndarray, Directions]:
+    """At a model of this ``mean`` and regular ``covariance``.
 
     A row moves one step of EM by its own completed moments u, and so moves the fixed point by (I − J)⁻¹ u, where
     J is the Jacobian of that step.
@@ -110,7 +131,7 @@ def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Dir
         raise ValueError(
             f"With empty cells the delta method is limited to {MAX_DELTA_EM_VARIABLES} variables. Use `bootstrap`."
         )
-    units, (mean, covariance) = outer(data.scale, data.scale), subject.em_model()
+    units = outer(data.scale, data.scale)
     mean, model = (mean - data.centre) / data.scale, covariance * (1 - 1 / n_obs) / units
     if eigenvalues(model)[0] < _RIDGE:  # Some columns determine others, and EM's step needs an inverse.
         model = model + _RIDGE * np.eye(p)

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, as_float, constant, diagonal, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, arange, as_float, constant, diagonal, is_traced, namespace, outer, to_numpy
 from .._arrays.control import kernel
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import eigh
 from .._arrays.records import record, static, updated
 from .._fits.fit import FactorFit
+from .._fits.goodness import known_covariances
 from .._input import checks
 from .._input.checks import Names, listing
 from .._moments.sample import standardized
@@ -82,7 +83,10 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
     sign = 1 - 2 * reverse * as_float(loadings < 0, loadings)
     keys = sign * (strongest if members is None else constant(np.array(members, dtype=float), loadings))
     assert fit._moments is not None
-    covariance, correlation = fit._moments.covariance, standardized(fit._moments.covariance)[0]
+    covariance = fit._moments.covariance
+    if fit._full_information:  # Where the rows give no covariance, the model's stands in.
+        covariance = xp.where(known_covariances(fit), covariance, fit._low_rank().dense() * outer(fit.scale, fit.scale))
+    correlation = standardized(covariance)[0]
     # Unlike the factors' signs, those of the first component do not depend on the rotation.
     component = eigh(stop_gradient(correlation))[1][..., -1:]
     scales = xp.concat([keys, 1 - 2 * reverse * as_float(component < 0, loadings)], axis=-1)

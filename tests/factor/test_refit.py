@@ -81,3 +81,11 @@ def test_a_refit_of_chunks_drops_the_rows_that_the_moments_did():
     chunks = [CODES[:100], CODES[100:]]
     fit = mv.efa(mv.moments(chunks, missing="listwise"), 3)
     assert_same(fit.refit(chunks), fit)
+
+
+def test_a_refit_treats_the_empty_cell_of_a_table_as_the_fit_did():
+    x = np.column_stack([X[:, 0] > 1.7, X[:, 3] > -1.3, X[:, [1, 2, 4, 5, 6]] > 0]).astype(float)
+    x[x[:, 0] == 1, 1] = 1
+    with quietly():
+        fit = mv.efa(mv.polychoric(x, empty_cell=0.1), 1)
+        assert_same(fit.refit(x), fit)

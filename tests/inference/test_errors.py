@@ -230,3 +230,9 @@ def test_confounders_widen_the_errors():
     x, y, confounds = np.hsplit(np.random.default_rng(0).normal(size=(100, 24)), [2, 4])
     fit = mv.cca(x, y, confounds=confounds)
     assert_allclose(mv.standard_errors(fit).correlations, (1 - fit.correlations**2) / np.sqrt(100 - 20))
+
+
+def test_a_redundant_column_changes_no_robust_error_of_incomplete_rows():
+    x, y = np.hsplit(with_holes(simulate(200, 6, 2), 0.1), 2)
+    plain, padded = (mv.standard_errors(mv.cca(a, y, 2), a, y) for a in (x, np.c_[x, x.sum(axis=1)]))
+    assert_allclose(padded.correlations, plain.correlations, rtol=1e-3)
