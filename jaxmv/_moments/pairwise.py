@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
 from .._arrays.control import kernel, when
 from .._arrays.derivatives import stop_gradient
@@ -10,6 +12,10 @@ from .._solvers.matrix_functions import as_eigenvectors
 from .sample import standardized
 
 _SMALLEST_EIGENVALUE = 1e-4
+_SINGULAR = 1e-9  # A matrix with a smaller eigenvalue is repaired.
+_SPARING_ROUNDS, _SPARING_UP_TO = 10, 1000  # Each round takes an eigendecomposition, of up to so many variables.
+_CONFLICTING = 0.25  # Of the largest change that the plain repair would make.
+_LONGEST_STEP = 4.0  # Times that change, which the few correlations that move must exceed to make up for the rest.
 
 
 @kernel
@@ -24,8 +30,27 @@ def repaired(correlation: Array) -> tuple[Array, Array]:
         deficit = low.mT @ (_SMALLEST_EIGENVALUE * identity - correlation) @ low
         return standardized(correlation + low @ deficit @ low.mT)[0]
 
-    result = when(~xp.isfinite(cholesky(frozen - 1e-9 * identity)[..., -1, -1]), raised, correlation)
+    result = when(~xp.isfinite(cholesky(frozen - _SINGULAR * identity)[..., -1, -1]), raised, correlation)
     return result, largest(stop_gradient(result) - frozen, (-2, -1))
+
+
+def repaired_sparingly(correlation: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As ``repaired``, on the host, but moving first the correlations that conflict most.
+
+    Polychorics are put at odds by a few pairs of rare categories, and the rest should stay as they were estimated. In
+    simulations of 8 to 40 binary items this was as near the truth as the plain repair, and left about half untouched.
+    """
+    moved = correlation.copy()
+    for _ in range(_SPARING_ROUNDS if len(moved) <= _SPARING_UP_TO else 0):
+        if np.isfinite(cholesky(moved - _SINGULAR * np.eye(len(moved)))[-1, -1]):
+            break
+        values, vectors = eigh(moved)
+        deficit = (vectors * np.maximum(_SMALLEST_EIGENVALUE - values, 0)) @ vectors.T
+        step = deficit - np.diag(deficit.diagonal())
+        step[np.abs(step) < _CONFLICTING * np.abs(step).max()] = 0
+        moved += step * min(np.sum(deficit * deficit) / np.sum(step * deficit), _LONGEST_STEP)
+    result = repaired(moved)[0]
+    return result, np.abs(result - correlation).max()
 
 
 def observed_margins(x: Array, weights: Array) -> tuple[Array, Array, Array, Array]:

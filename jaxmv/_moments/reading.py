@@ -14,7 +14,7 @@ from .chunks import TOO_WIDE, chunked_moments, is_chunked
 from .coding import Coding
 from .moments import Moments, data_problems, plain_moments
 from .observations import MISSING, Observations, variances
-from .pairwise import repaired
+from .pairwise import repaired_sparingly
 
 MAX_ORDINAL = 5_000
 EMPTY_CELL = 0.5  # The default of lavaan's `zero.add` for 2×2 tables.
@@ -134,7 +134,7 @@ def polychoric_moments(
     else:  # As in a resample. Plain rows are counted 64 at a time, and weighted ones singly.
         repeated = rows.values if (times == 1).all() else np.repeat(rows.values, times.astype(int), axis=0)
         latent = latent_correlations(repeated, mask, None, labels, empty_cell)
-    correlation, change = repaired(latent.correlation)
+    correlation, change = repaired_sparingly(latent.correlation)
     scale = np.where(mask, 1, latent.sd * np.sqrt(n_obs / (n_obs - 1)))
     result = updated(
         plain_moments(latent.mean, correlation * outer(scale, scale), n_obs, weight),
@@ -157,7 +157,8 @@ def polychoric(
     """Correlations of the normal variables behind ordinal columns, by the two-step method.
 
     Pairs are polychoric (tetrachoric, if binary), polyserial or Pearson, as their columns are ordinal or not.
-    Each pair uses the rows that show both. A matrix that is not positive definite is repaired, with a warning.
+    Each pair uses the rows that show both. A matrix that is not positive definite is repaired, with a warning:
+    the correlations that conflict most are moved first.
     The work is done on the host, outside JAX's transformations.
 
     Args:

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
-from tests.support import float32, orthogonal, simulate, with_holes
+from tests.support import float32, orthogonal, quietly, simulate, with_holes
 
 X, OTHER = simulate(300, 9, 3), simulate(300, 9, 3, 1)
 FIT = mv.efa(X, 3, rotation="oblimin")

@@ -92,3 +92,13 @@ def test_identical_binary_items_stay_perfectly_correlated():
 def test_a_correction_that_could_empty_another_cell_is_refused(value):
     with pytest.raises(ValueError, match="`empty_cell` must be"):
         mv.polychoric(CELLS, empty_cell=value)
+
+
+def test_a_repair_leaves_alone_the_correlations_that_take_no_part_in_the_conflict():
+    """Two rare items conflict. lavaan's unsmoothed estimate for the first two columns is 0.1633."""
+    random = np.random.default_rng(2)
+    latent = 0.6 * random.normal(size=(200, 1)) + 0.8 * random.normal(size=(200, 8))
+    with pytest.warns(mv.FitWarning, match="not positive definite"):
+        found = mv.polychoric(latent > [1.7, -1.5, 1.5, 0, 0, 0.5, -0.5, 1])
+    assert np.linalg.eigvalsh(found.correlation)[0] > 0
+    assert abs(found.correlation[0, 1] - 0.1633) < 1e-3
