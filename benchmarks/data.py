@@ -52,6 +52,13 @@ def factor_rows(
     return (rows_of(simple_loadings(p, m, **design), *([batch, n] if batch else [n]), dtype=dtype),)
 
 
+def partly_weak(batch: int, every: int, *, dtype: type = np.float64) -> np.ndarray:
+    """Tables of 300×12 with three factors, which are weak in the first of ``every`` so many."""
+    x = rows_of(simple_loadings(12, 3), batch, 300, dtype=dtype)
+    x[::every] = rows_of(simple_loadings(12, 3, strength=(0.2, 0.4), cross=0), len(x[::every]), 300, dtype=dtype)
+    return x
+
+
 def heywood_rows(n: int, p: int, m: int) -> Data:
     """The first variable of each factor has no unique part, so about half of them end on the floor."""
     loadings = simple_loadings(p, m)

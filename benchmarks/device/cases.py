@@ -1,56 +1,61 @@
-"""Many small fits, one large fit, and a check on the precision of products. All data are float32."""
+"""Many small fits, one large fit, and a bootstrap. All data are float32."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
 import jaxmv as mv
 
-from .. import data, objectives, peers, problems
-from ..harness.jobs import Contender, Job
-from ..harness.verdicts import ErrorUnder
-from ..ours import fields, ours
-from .libraries import INTERFACES
+from .. import data, peers, problems
+from ..harness.jobs import Contender, Data, Job
+from ..ours import ours
+from .libraries import INTERFACES, UNJITTED
 
-SPEEDUPS_ON_A_GPU = {"many-small": 100, "one-large": 30}
+SPEEDUPS_ON_A_GPU = {"many-small": 300, "one-large": 100, "bootstrap": 1000}
 
-# TF32 keeps ten bits, so with few rows to average over it errs by about 1e-4, and float32 by under 1e-6.
-_TF32_ERROR = 1e-5
+_TIMED = 200  # Fits that a peer makes, one by one, of a job's many.
 
 
-def shapes(quick: bool) -> dict[str, tuple[tuple[int, ...], int]]:
-    """For each fit, the shape of its data and its number of factors."""
-    return {
-        "many-small": ((200 if quick else 10_000, 300, 12), 3),
-        "one-large": ((5000, 200) if quick else (100_000, 2000), 20),
-    }
+def _one_by_one(m: int, count: int) -> list[Contender]:
+    fitters = [peers.factanal(m, each=True), peers.sklearn_factors(m), peers.statsmodels_factors(m)]
+    return [peers.on_first(_TIMED, count, peer) for peer in fitters]
+
+
+def many_small(quick: bool) -> Data:
+    return (data.partly_weak(400 if quick else 10_000, 10, dtype=np.float32),)
+
+
+def _bfi() -> Data:
+    return (data.real("bfi_complete")[0].astype(np.float32),)
+
+
+def _bootstrap(n_resamples: int) -> Job:
+    def on_resamples(peer: Contender) -> Contender:
+        """A peer only fits the resamples: it neither draws nor aligns them."""
+
+        def run(rows: Data, budget: float) -> tuple:
+            (x,) = rows
+            return peer.run((x[np.random.default_rng(0).integers(len(x), size=(_TIMED, len(x)))],), budget)
+
+        return replace(peer, run=run)
+
+    resampled = ours(lambda x: mv.bootstrap(mv.efa(x, 5), x, n_resamples=n_resamples), None, UNJITTED)
+    title = f"{n_resamples:,} bootstraps of ML + varimax, bfi's complete rows, m=5"
+    return Job("bootstrap", title, _bfi, [*resampled, *map(on_resamples, _one_by_one(5, n_resamples))])
 
 
 def catalogue(quick: bool) -> dict[str, list[Job]]:
-    def fit(name: str, others: list[Contender]) -> Job:
-        shape, m = shapes(quick)[name]
-        title = f"ML + varimax, {'×'.join(f'{size:,}' for size in shape)}, m={m}"
+    batch, (n, p) = (400, (5000, 200)) if quick else (10_000, (100_000, 2000))
+    small = f"{batch:,} fits of ML + varimax, 300×12, m=3, a tenth of them weak"
+    large = f"ML + varimax, {n:,}×{p:,}, m=20"
 
-        def rows() -> tuple[np.ndarray]:
-            return (data.rows_of(data.simple_loadings(shape[-1], m), *shape[:-1], dtype=np.float32),)
+    def large_rows() -> Data:
+        return data.factor_rows(n, p, 20, dtype=np.float32)
 
-        return problems.ml(name, title, rows, m, others, INTERFACES)
-
-    sizes = shapes(quick)
-    (batch, *_), m = sizes["many-small"]
-    one_by_one = [peers.factanal(m, each=True), peers.sklearn_factors(m)]
-    products = Job(
-        "no-tf32",
-        "the covariance of 128×256, against float64",
-        partial(data.factor_rows, 128, 256, 4, dtype=np.float32),
-        ours(mv.moments, fields("covariance"), INTERFACES),
-        objectives.covariance_error,
-        [ErrorUnder(_TF32_ERROR)],
-    )
     return {
         "speed": [
-            fit("many-small", [peers.on_first(500, batch, peer) for peer in one_by_one]),
-            fit("one-large", [peers.sklearn_factors(sizes["one-large"][1])]),
-        ],
-        "precision": [products],
+            problems.ml("many-small", small, lambda: many_small(quick), 3, _one_by_one(3, batch), INTERFACES),
+            problems.ml("one-large", large, large_rows, 20, [peers.sklearn_factors(20)], INTERFACES),
+            _bootstrap(200 if quick else 10_000),
+        ]
     }

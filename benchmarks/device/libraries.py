@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-import jaxmv as mv
-
 from ..harness.jobs import NotInstalledError, require
 from ..harness.machine import processor
 from ..ours import JAX32, Interface, jitted
@@ -45,11 +43,12 @@ def _wait_for_cupy(result: Any) -> Any:
     return result
 
 
-INTERFACES = (
-    jitted(JAX32),
+UNJITTED = (
+    JAX32,
     Interface("PyTorch", "torch", _to_torch, _wait_for_torch, float32=True),
     Interface("CuPy", "cupy", lambda array: _cupy().asarray(array), _wait_for_cupy, float32=True),
 )
+INTERFACES = (jitted(JAX32), *UNJITTED[1:])
 
 
 def device_of(library: str) -> Device | None:
@@ -66,9 +65,3 @@ def device_of(library: str) -> Device | None:
 
         return Device(torch.cuda.get_device_name(), True) if torch.cuda.is_available() else cpu
     return cpu if jax.default_backend() == "cpu" else Device(jax.devices()[0].device_kind, True)
-
-
-def host_calls(shape: tuple[int, ...], m: int) -> int:
-    """How often the program of a fit on JAX arrays calls back to the host, or exchanges data with it."""
-    program = jax.jit(lambda x: mv.efa(x, m)).lower(jax.ShapeDtypeStruct(shape, np.float32)).as_text()
-    return sum(map(program.count, ("python_cpu_callback", "python_gpu_callback", "stablehlo.send", "stablehlo.recv")))

@@ -4,12 +4,15 @@ import argparse
 import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from .jobs import Catalogue, Outcome, by_name, run_job
 from .machine import describe
 
 
-def parse(description: str, names: dict[str, Collection[str]], *, threads: str = "1") -> argparse.Namespace:
+def parse(
+    description: str, names: dict[str, Collection[str]], *, threads: str = "1", flags: dict[str, str] | None = None
+) -> argparse.Namespace:
     """``names`` lists the members of each group. In the result, ``chosen`` holds the members that were asked for."""
     listing = "\n".join(f"  {group}: {' '.join(members)}" for group, members in names.items())
     parser = argparse.ArgumentParser(
@@ -19,6 +22,8 @@ def parse(description: str, names: dict[str, Collection[str]], *, threads: str =
     parser.add_argument("--threads", choices=["1", "all"], default=threads, help="default: %(default)s")
     parser.add_argument("--quick", action="store_true", help="a small run, to see that everything works")
     parser.add_argument("--output", type=Path, metavar="FILE", help="also write the Markdown here")
+    for flag, meaning in (flags or {}).items():
+        parser.add_argument(flag, action="store_true", help=meaning)
     options = parser.parse_args()
     if unknown := set(options.names).difference(names, *names.values()):
         parser.error(f"unknown: {', '.join(sorted(unknown))}. Choose from\n{listing}")
@@ -31,9 +36,9 @@ def parse(description: str, names: dict[str, Collection[str]], *, threads: str =
     return options
 
 
-def parse_jobs(description: str, catalogue: Catalogue, *, threads: str = "1") -> argparse.Namespace:
+def parse_jobs(description: str, catalogue: Catalogue, **options: Any) -> argparse.Namespace:
     names = {group: [job.name for job in jobs] for group, jobs in catalogue(False).items()}
-    return parse(description, names, threads=threads)
+    return parse(description, names, **options)
 
 
 def run_jobs(catalogue: Catalogue, options: argparse.Namespace) -> dict[str, list[Outcome]]:

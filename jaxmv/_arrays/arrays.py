@@ -91,6 +91,7 @@ def to_numpy(x: Array) -> np.ndarray:
     if not is_array(x) or namespace(x) in (NUMPY, jnp):
         return np.asarray(x)
     if is_torch(x):
+        x = x.float() if x.is_floating_point() and x.itemsize < 4 else x  # NumPy has no bfloat16.
         try:
             return x.numpy(force=True)
         except RuntimeError:  # Inside torch.func a tensor has no storage of its own.
@@ -248,7 +249,7 @@ def expand(mask: Array, like: Array) -> Array:
 def nan_unless(valid: Array, tree: Any) -> Any:
     """Blank the members of a batch that are not ``valid``, in every floating leaf."""
     xp = namespace(valid)
-    if xp is not jnp and bool(xp.all(valid)):
+    if xp is NUMPY and xp.all(valid):
         return tree
     return jax.tree.map(lambda a: xp.where(expand(valid, a), a, xp.nan), tree)
 
@@ -264,6 +265,10 @@ def scatter_sum(index: Array, values: Array, size: int) -> Array:
         sums = jnp.zeros(count * size, values.dtype).at[index].add(values)
     elif is_torch(values):
         sums = values.new_zeros(count * size).index_add(0, index, values)
+    elif is_cupy(values):
+        import cupy
+
+        sums = cupy.bincount(index, values, count * size).astype(values.dtype)
     else:
         sums = constant(np.bincount(to_numpy(index), to_numpy(values), count * size), values)
     return xp.reshape(sums, (*batch, size))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMPY, Array, expand, first_array, is_jax, is_torch, namespace, to_numpy
+from .arrays import NUMPY, Array, expand, first_array, is_array, is_jax, is_torch, namespace, to_numpy
 from .kernels import kernel  # noqa: F401
 from .placement import PLACEMENTS, placement
 
@@ -33,28 +33,24 @@ def on_any_sharding(function: Any, *args: Any) -> Any:
         return jax.sharding.auto_axes(function, out_sharding=jax.P())(*args)
 
 
-def is_for_numpy(x: Array) -> bool:
-    """Whether ``x`` is a tensor whose solvers NumPy runs: its overhead is a fraction of PyTorch's."""
-    return is_torch(x) and placement(x).numpy_can_help
-
-
 def by_numpy(function: Callable[..., T], *args: Any) -> T:
-    """``function`` of CPU tensors, on their own memory. Any functions in its result go the same way."""
-    import torch
+    """``function`` of PyTorch or CuPy arrays, on a CPU on their own memory. Functions in its result go the same way."""
+    like = first_array(args)
 
     def back(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | np.generic):
             return partial(by_numpy, leaf) if callable(leaf) else leaf
         shareable = isinstance(leaf, np.ndarray) and leaf.flags.writeable and min(leaf.strides, default=0) >= 0
-        return torch.from_numpy(leaf if shareable else np.array(leaf))
+        return namespace(like).asarray(leaf if shareable else np.array(leaf), device=like.device)
 
     with np.errstate(all="ignore"):
-        return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_torch(a) else a, args)))
+        return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, args)))
 
 
 def on_host(function: Callable[..., T], *frozen: Any) -> T:
-    """Work on stopped values, which NumPy does for CPU tensors."""
-    return by_numpy(function, *frozen) if is_for_numpy(first_array(frozen)) else function(*frozen)
+    """Work on stopped values, which NumPy does for CPU tensors: its overhead is a fraction of PyTorch's."""
+    like = first_array(frozen)
+    return by_numpy(function, *frozen) if is_torch(like) and placement(like).numpy_can_help else function(*frozen)
 
 
 def perhaps(mask: Array) -> bool:
@@ -73,25 +69,24 @@ def select(mask: Array, chosen: T, other: T) -> T:
     return jax.tree.map(lambda a, b: a if a is b else xp.where(expand(mask, a), a, b), chosen, other)
 
 
-def _varying_as(tree: T, other: T) -> T:
-    """Inside ``shard_map``, ``tree`` typed as differing between devices wherever ``other`` is."""
+def _varying_axes(tree: Any) -> frozenset[Any]:
+    return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves(tree)))
 
-    def cast_leaf(a: Array, b: Any) -> Array:
-        axes = jax.typeof(b).manual_axis_type.varying - jax.typeof(a).manual_axis_type.varying
-        return jax.lax.pcast(a, tuple(axes), to="varying") if axes else a
 
-    return jax.tree.map(cast_leaf, tree, other)
+def varying_as(tree: T, other: Any) -> T:
+    """Inside ``shard_map``, ``tree`` typed as differing between devices wherever any of ``other`` does."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    wanted = _varying_axes(other)
+    return jax.tree.map(lambda a: jax.lax.pcast(a, tuple(wanted - _varying_axes(a)), to="varying"), tree)
 
 
 def _as_carry(step: Callable[[T], T], state: T) -> tuple[Callable[[T], T], T]:
     """A JAX loop must keep its types. Inside ``shard_map``, a constant start has not the type that data give it."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return step, state
-    while True:
-        types = jax.tree.map(jax.typeof, state)
-        state = _varying_as(state, step(state))
-        if jax.tree.map(jax.typeof, state) == types:
-            return (lambda state: _varying_as(step(state), state)), state
+    state = varying_as(state, state if _varying_axes(state) else step(state))
+    return (lambda state: varying_as(step(state), state)), state
 
 
 def when(needed: Array, function: Callable[[], T], otherwise: T) -> T:

@@ -203,9 +203,13 @@ def linearize_both_ways(function: Callable[[Array], Array], x: Array) -> tuple[L
 
 
 def directional_derivatives(function: Callable[[Array], T], x: Array, directions: Array) -> T:
-    """The derivative of ``function`` at a JAX or NumPy ``x`` along each entry of the first axis of ``directions``."""
+    """The derivative of ``function`` at ``x`` along each entry of the first axis of ``directions``."""
     if is_jax(x):
         return jax.vmap(lambda direction: jax.jvp(function, (x,), (direction,))[1])(directions)
+    if is_torch(x):
+        from . import torch_rules
+
+        return torch_rules.directional_derivatives(function, x, directions)
     moved = function(x + 1j * _COMPLEX_STEP * directions)
     count = directions.shape[0]
     return jax.tree.map(lambda a: np.broadcast_to(a.imag / _COMPLEX_STEP, (count, *a.shape[1:])), moved)

@@ -1,13 +1,14 @@
 """Kernels: pure functions of arrays, which JAX compiles and other libraries run as they are."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
-from .arrays import first_array, is_jax
+from .arrays import Array, first_array, is_jax, is_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,6 +19,15 @@ _PROGRAMS_KEPT = 48
 def full_precision() -> Any:
     """The context for all JAX tracing, derivative and batching rules included. A GPU would round products to TF32."""
     return jax.default_matmul_precision("highest")
+
+
+def without_autocast(x: Array) -> AbstractContextManager[Any]:
+    """The same for PyTorch, whose ``autocast`` would round products to 16 bits."""
+    if not is_torch(x):
+        return nullcontext()
+    import torch
+
+    return torch.autocast(x.device.type, enabled=False)
 
 
 def kernel(function: F) -> F:
@@ -36,8 +46,8 @@ def kernel(function: F) -> F:
     @wraps(function)
     def run(*args: Any, **options: Any) -> Any:
         nonlocal n_programs
-        if not is_jax(first_array(args[0])):
-            with np.errstate(all="ignore"):  # Kernels report through flags, as they must on JAX.
+        if not is_jax(like := first_array(args[0])):
+            with np.errstate(all="ignore"), without_autocast(like):  # Kernels report through flags, as on JAX.
                 return function(*args, **options)
         if n_programs >= _PROGRAMS_KEPT:
             n_programs = 0

@@ -151,7 +151,7 @@ def log_det(matrix: Array) -> Array:
 
 def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
     xp = namespace(matrix)
-    if xp is jnp or bool(xp.isfinite(xp.sum(matrix))):
+    if xp is jnp or (xp is NUMPY and np.isfinite(xp.sum(matrix))):  # On an accelerator, looking would be a wait.
         return tuple(function(matrix))
     finite = xp.all(xp.isfinite(matrix), axis=(-2, -1))
     parts = function(xp.where(finite[..., None, None], matrix, 0.0))

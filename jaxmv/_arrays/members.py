@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 
 from .arrays import Array, arange, first_array, namespace
-from .control import by_numpy, is_for_numpy, repeat, select, slices, when, while_any
+from .control import by_numpy, repeat, select, slices, varying_as, when, while_any
 from .kernels import full_precision
 from .placement import PLACEMENTS, Placement, by_platform, placement
 
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 # JAX's shapes are fixed, so it gathers the members that need work into pieces: these fractions of the batch.
 _WIDE_PIECE, _NARROW_PIECE = 16, 256
+_MOST = 0.8
 
 
 def take_members(tree: T, index: Array) -> T:
@@ -93,8 +94,8 @@ def iterate(
         count = int(xp.count_nonzero(done) if done.ndim else bool(done))
         if count == math.prod(done.shape):
             return _join([*parts, state], [*places, active]) if parts else state
-        # Setting members aside takes a pass over all, and on an accelerator it pays only if they are most.
-        if count and (not cheap or 2 * count > done.shape[0]):
+        # Setting members aside takes a pass over all, which cheap steps repay only if they are most.
+        if count and (not cheap or count > _MOST * done.shape[0]):
             active = arange(done.shape[0], done) if active is None else active
             leaving, staying = _split(done, count)
             parts.append(take_members(state, leaving))
@@ -136,7 +137,8 @@ def _joining_vmap(solver: Callable[[Any, Any], T], is_batch: bool) -> Callable[[
     """Let ``vmap`` make, or join, the solver's own batch. Otherwise it would run both sides of every branch."""
 
     def of_batch(where: Placement, data: Any, shared: Any) -> T:
-        return solver(data, shared) if where.side_by_side else jax.lax.map(lambda one: solver(one, shared), data)
+        found = solver(data, shared) if where.side_by_side else jax.lax.map(lambda one: solver(one, shared), data)
+        return varying_as(found, data)
 
     @custom_vmap
     def run(data: Any, shared: Any) -> T:
@@ -168,7 +170,7 @@ def over_members(solver: Callable[[Any, Any], T], batch: tuple[int, ...], data: 
     """
     like = first_array(data)
     xp, count = namespace(like), math.prod(batch)
-    if is_for_numpy(like):
+    if count * size < placement(like).numpy_solves_up_to:
         return by_numpy(lambda data, shared: over_members(solver, batch, data, shared, size), data, shared)
     if xp is jnp:
         solver = _joining_vmap(solver, bool(batch))

@@ -1,5 +1,6 @@
 """The one table that says how work is laid out, for each array library on each kind of device."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -15,6 +16,9 @@ T = TypeVar("T")
 class Placement(NamedTuple):
     numpy_can_help: bool
     """Whether NumPy can read the arrays where they lie. It then takes the work for which its overhead is least."""
+    numpy_solves_up_to: float
+    """Numbers in a solver's work up to which NumPy runs it wherever the arrays lie. On an accelerator, each of a small
+    problem's thousand operations takes longer to start than NumPy takes to do it. JAX solves its own."""
     side_by_side: bool
     """Whether a batch is solved at once. Otherwise its members go in turn, and none waits for the slowest."""
     piece: int
@@ -23,16 +27,17 @@ class Placement(NamedTuple):
     """Cheap steps between two tests of convergence. On an accelerator, the host waits for the result of each test."""
 
 
-_ACCELERATOR = Placement(numpy_can_help=False, side_by_side=True, piece=2**28, steps_per_test=4)
-
 PLACEMENTS = {
-    ("numpy", "cpu"): Placement(numpy_can_help=False, side_by_side=True, piece=2**21, steps_per_test=2),
-    ("jax", "cpu"): Placement(numpy_can_help=True, side_by_side=False, piece=2**21, steps_per_test=1),
-    ("torch", "cpu"): Placement(numpy_can_help=True, side_by_side=True, piece=2**21, steps_per_test=2),
-    ("jax", "accelerator"): _ACCELERATOR,
-    ("torch", "accelerator"): _ACCELERATOR,
-    ("cupy", "accelerator"): _ACCELERATOR,
+    ("numpy", "cpu"): Placement(False, 0, True, 2**21, 2),
+    ("jax", "cpu"): Placement(True, 0, False, 2**21, 1),
+    ("jax", "accelerator"): Placement(False, 0, True, 2**27, 4),
+    ("torch", "cpu"): Placement(True, math.inf, True, 2**21, 2),
+    ("torch", "accelerator"): Placement(False, 2**17, True, 2**27, 4),
+    ("cupy", "accelerator"): Placement(False, 2**17, True, 2**27, 4),
 }
+
+WITHOUT_FLOAT64 = ("mps",)
+"""PyTorch's devices whose tensors go to the CPU for the work, and whose results go back."""
 
 
 def placement(x: Array) -> Placement:

@@ -8,6 +8,7 @@ import torch
 
 from .arrays import Array
 from .control import on_host
+from .kernels import without_autocast
 
 Linear = Callable[[Array], Array]
 
@@ -76,11 +77,12 @@ class _WithGradient(torch.autograd.Function):
     def backward(ctx: Any, cotangent: Array, _: None) -> Any:
         matrices = ctx.saved_tensors  # This raises if one has been changed since.
         gradients, ctx.gradients = ctx.gradients, None  # A loss that is kept must not keep its working arrays.
-        if torch.is_grad_enabled():
-            gradients = ctx.function(*matrices)[1]
-        elif gradients is None:
-            gradients = on_host(ctx.function, *matrices)[1]
-        return None, *(cotangent[..., None, None] * g for g in gradients())
+        with without_autocast(cotangent):
+            if torch.is_grad_enabled():
+                gradients = ctx.function(*matrices)[1]
+            elif gradients is None:
+                gradients = on_host(ctx.function, *matrices)[1]
+            return None, *(cotangent[..., None, None] * g for g in gradients())
 
 
 def with_gradient(function: Any, *matrices: Array) -> Array:
@@ -139,3 +141,15 @@ def linearize_both_ways(function: Linear, x: Array) -> tuple[Linear, Linear]:
             return torch.autograd.grad(torch.autograd.grad(y, x, probe, create_graph=True), probe, v)[0]
 
     return push, lambda v: torch.autograd.grad(y, x, v, retain_graph=True)[0]
+
+
+def directional_derivatives(function: Callable[[Array], Any], x: Array, directions: Array) -> Any:
+    """By forward mode, with a copy of ``x`` for each direction."""
+    forward = torch.autograd.forward_ad
+
+    def tangent(a: Array) -> Array:
+        found = forward.unpack_dual(a).tangent
+        return torch.zeros_like(a) if found is None else found
+
+    with forward.dual_level():
+        return jax.tree.map(tangent, function(forward.make_dual(x + torch.zeros_like(directions), directions)))

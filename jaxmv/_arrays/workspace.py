@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMPY, Array, device_of, is_array, is_torch, is_traced, namespace, to_numpy
+from .arrays import NUMPY, Array, device_of, is_array, is_cupy, is_torch, is_traced, namespace, to_numpy
 from .derivatives import carries_derivative
+from .placement import WITHOUT_FLOAT64, placement
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Workspace:
 
     JAX input is solved in its own dtype, and other input in float64. CPU tensors that need no gradient are
     solved by NumPy, on the same memory, because PyTorch's overhead on small arrays is several times NumPy's.
+    Tensors on a device without float64 are solved on the CPU.
 
     Args:
         data: Trees whose arrays set the library and the dtype of the results.
@@ -82,10 +84,13 @@ class Workspace:
                 "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
                 "or detach the tensors."
             )
-        plain_tensor = is_torch(self._like) and self._like.device.type == "cpu" and not gradient
-        if uncompiled and xp is jnp and not is_traced(arrays):
-            host = host or all(device.platform == "cpu" for device in self._like.devices())
-        self.xp = jnp if jax_function else NUMPY if host or plain_tensor else xp
+        if is_cupy(self._like) and not hasattr(self._like, "mT"):
+            raise TypeError("CuPy arrays need CuPy 14 or later.")
+        moved = is_torch(self._like) and self._like.device.type in WITHOUT_FLOAT64
+        self._device = "cpu" if moved else device_of(self._like)
+        shared = moved or (placement(self._like).numpy_can_help and not is_traced(arrays))
+        host = host or (shared and (uncompiled if xp is jnp else not gradient))
+        self.xp = jnp if jax_function else NUMPY if host else xp
         self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
         self._zero: Array = _zero() if self.xp is jnp else None
         self._staged = isinstance(self._zero, jax.core.Tracer)
@@ -103,11 +108,13 @@ class Workspace:
         """``x`` in the working library, with its dtype, and without a copy where that can be."""
         xp = self.xp
         if namespace(x) is xp:
+            if is_torch(x):
+                return x.to(self._device)
             # Under jit, whatever is computed from a closed-over array is traced, so it counts as traced itself.
             return x + self._zero.astype(x.dtype) if self._staged and not isinstance(x, jax.core.Tracer) else x
         if xp in (NUMPY, jnp):
-            return xp.asarray(to_numpy(x.float() if is_torch(x) and x.itemsize == 2 else x))
-        return xp.asarray(np.array(x), device=device_of(self._like))
+            return xp.asarray(to_numpy(x))
+        return xp.asarray(np.array(x), device=self._device)
 
     def array(self, x: Any) -> Array:
         """Numbers as a floating array of the work."""
@@ -130,10 +137,11 @@ class Workspace:
         if xp is NUMPY:
             return self._give(np.array(x))
         if namespace(x) is not xp:
-            return xp.asarray(np.array(x), dtype=dtype, device=self._device())
-        return x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)
+            return xp.asarray(np.array(x), dtype=dtype, device=self._callers_device())
+        x = x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)
+        return x.to(self._like.device) if is_torch(x) else x
 
-    def _device(self) -> Any:
+    def _callers_device(self) -> Any:
         if self._caller is not jnp or is_traced(self._like):
             return device_of(self._like)
         device, *others = self._like.devices()

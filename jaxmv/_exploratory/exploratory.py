@@ -97,6 +97,9 @@ class Exploratory(Estimator):
             changes["penalty"] = self._traced_penalty(p, work.dtype)
         return updated(self, **changes)
 
+    def to_precision(self, tol: float) -> "Exploratory":
+        return updated(super().to_precision(tol), settings=self.settings and self.settings._replace(tol=tol))
+
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
         _, operator, deviations, sound = sample
         xp = namespace(deviations)

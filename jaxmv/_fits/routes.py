@@ -18,9 +18,17 @@ from .._moments.reading import check_moments, read_rows, summarized
 from .identification import MAX_LOADINGS
 from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
 
+_SIX_DIGITS = 1e-6
 _NOT_IDENTIFIED = (
     "The other pairs do not identify this model. Drop columns, fit fewer factors, or fix more loadings with `cfa`."
 )
+
+
+def _as_precise_as_needed(estimator: Estimator, work: Workspace, warm: Warm | None) -> Estimator:
+    """Work in float64 need not reach its own precision for a resample, or for a result in float32."""
+    if work.dtype == work.xp.float64 and (is_replicate(warm) or work.epsilon > 1e-10):
+        return estimator.to_precision(_SIX_DIGITS)
+    return estimator
 
 
 def _margins(rows: Observations) -> tuple[Any, Array]:
@@ -63,7 +71,7 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
         if first and rows.visible and not is_traced(identified) and not identified:
             rows.check_pairs(thin=False, cure=_NOT_IDENTIFIED)
         return fields | {"_full_information": True}
-    return fit_estimated(moments, estimator, warm)
+    return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm)
 
 
 def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
@@ -116,6 +124,6 @@ def fit_data(
             moments = work.take(given._bare())
             warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
             ready = estimator.prepared(moments.mean.shape[-1], work)
-            fields = work.give(fit_estimated(moments, ready, warm))
+            fields = work.give(fit_estimated(moments, _as_precise_as_needed(ready, work, warm), warm))
     statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
     return {"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs}

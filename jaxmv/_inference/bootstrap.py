@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, scatter_sum, to_numpy
 from .._arrays.control import kernel, slices
 from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
@@ -83,19 +83,25 @@ class Bootstrap(Summarized):
         )
 
 
-def _draw(random: np.random.Generator, counts: np.ndarray, size: int) -> np.ndarray:
-    """How often each row is drawn, (size, n)."""
-    rows = np.flatnonzero(counts)
+@kernel
+def _tally(drawn: Array, *, n: int, dtype: Any) -> Array:
+    return scatter_sum(drawn, namespace(drawn).astype(drawn >= 0, dtype), n)
+
+
+def _draw(random: np.random.Generator, counts: np.ndarray, size: int, work: Workspace) -> Array:
+    """How often each row is drawn, (size, n). The draws are the host's, so that a seed means the same everywhere."""
+    rows, n = np.flatnonzero(counts).astype(np.int32), len(counts)
     if (counts[rows] != 1).any():
-        return random.multinomial(round(counts.sum()), counts / counts.sum(), size).astype(float)
-    drawn = rows[random.integers(len(rows), size=(size, len(rows)))] + len(counts) * np.arange(size)[:, None]
-    return np.bincount(drawn.ravel(), minlength=size * len(counts)).reshape(size, -1).astype(float)
+        return work.array(random.multinomial(round(counts.sum()), counts / counts.sum(), size))
+    drawn = random.integers(len(rows), size=(size, len(rows)), dtype=np.int32)
+    return _tally(work.rows(drawn if len(rows) == n else rows[drawn]), n=n, dtype=work.dtype)
 
 
-def _replicates(subject: Subject, rows: Observations, counts: np.ndarray) -> Replicate:
+def _replicates(subject: Subject, rows: Observations, counts: Array) -> Replicate:
     work, moments = rows.work, subject.moments
     if moments is None or moments._coding is None:
-        return subject.of_rows(Observations(work, rows.tables, rows.weights, work.array(counts)))
+        return subject.of_rows(Observations(work, rows.tables, rows.weights, counts))
+    counts = to_numpy(counts).astype(float)
     covariances = np.full((len(counts), *moments.covariance.shape), np.nan)
     for covariance, drawn in zip(covariances, counts, strict=True):
         if (resample := latent_moments(rows, drawn, moments._coding)) is not None:
@@ -165,8 +171,8 @@ def bootstrap(
         base = np.ones(n) if uniform else to_numpy(used.counts).astype(float)
         size = n * sum(table.shape[-1] for table in tables.values())
         parts = [
-            _replicates(subject, given, _draw(random, base, s.stop - s.start))
-            for s in progress(slices(n_resamples, size // 2), "Bootstrap")
+            _replicates(subject, given, _draw(random, base, s.stop - s.start, work))
+            for s in progress(slices(n_resamples, size // 2, like=given.blocks[0]), "Bootstrap")
         ]
         resamples = jax.tree.map(lambda *a: xp.concat(a), *parts)
         draws, good, loose = resamples.estimates, resamples.converged, undetermined(subject)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.arrays import Array, epsilon, is_jax, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, epsilon, is_torch, is_traced, namespace, to_numpy
 from .._arrays.control import kernel, slices, when
 from .._arrays.derivatives import directional_derivatives, stop_gradient
 from .._arrays.workspace import Workspace
@@ -45,7 +45,7 @@ def _directions(subject: Subject, rows: Observations | None) -> tuple[Array, Dir
     if rows is not None and rows.empty is not None:
         return (pairwise_directions if subject.missing == "pairwise" else em_directions)(subject, rows)
     centre, n_obs = subject.centre, subject.fit.n_obs
-    statistics = None if is_jax(centre) or not subject.fit.converged else subject.statistics()
+    statistics = subject.statistics() if isinstance(centre, np.ndarray) and subject.fit.converged else None
     if statistics is not None and saves_work(statistics):
         return centre, sufficient_directions(statistics, centre, n_obs, rows)
     return centre, normal_directions(centre, n_obs) if rows is None else empirical_directions(rows)
@@ -54,7 +54,7 @@ def _directions(subject: Subject, rows: Observations | None) -> tuple[Array, Dir
 def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
     with np.errstate(all="ignore"):
         centre, (some, count) = _directions(subject, rows)
-    pieces = slices(count, 4 * centre.shape[-1] ** 2, least=_AT_ONCE)
+    pieces = slices(count, 4 * centre.shape[-1] ** 2, least=_AT_ONCE, like=centre)
     parts = (_sums_of_squares(centre, some(where), subject) for where in pieces)
     variances = next(parts)
     for part in parts:
@@ -85,12 +85,13 @@ def _why_not(fit: Any, robust: bool) -> str:
 
 
 def _workspace(fit: Any, given: Any) -> Workspace:
-    """JAX for tracers, for a user's JAX function and on an accelerator; otherwise the host.
+    """JAX for tracers and for a user's JAX function; an accelerator whose library has autodiff; otherwise the host.
 
     The formulas for incomplete rows are the host's alone, so those leave an accelerator too.
     """
     work = Workspace(fit.n_obs, also=(fit, given), jax_function=needs_jax(fit), uncompiled=True)
-    if needs_jax(fit) or is_traced(fit, given) or (work.xp is jnp and fit._moments.kind not in _INCOMPLETE):
+    stays = work.xp is jnp or (is_torch(fit.n_obs) and not work.differentiates)
+    if needs_jax(fit) or is_traced(fit, given) or (stays and fit._moments.kind not in _INCOMPLETE):
         return work
     return Workspace(fit.n_obs, also=(fit, given), host=True)
 
@@ -136,8 +137,9 @@ def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any
         variances = {name: a * xp.nan for name, a in estimates.items()} if why else _variances(subject, rows)
         loose = {} if why else _not_identified(subject, variances)
         on_bound, inflation, errors = subject.invalid(), subject.inflation(), {}
+        never = subject.fit.converged & ~subject.fit.converged
         for name, variance in variances.items():
-            valid = subject.fit.converged & ~on_bound.get(name, np.False_) & ~loose.get(name, np.False_)
+            valid = subject.fit.converged & ~on_bound.get(name, never) & ~loose.get(name, never)
             errors[name] = xp.where(valid, xp.sqrt(variance * inflation), xp.nan)
         if not why and not is_traced(fit.converged) and not fit.converged:
             why = NOT_CONVERGED

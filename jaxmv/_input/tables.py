@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import array_api_compat
+import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, constant, is_array, is_traced, namespace, to_numpy
+from .._arrays.placement import placement
 from .checks import Names, columns, listing, warn
 from .frames import as_frame, axis_labels, check_header, frame_values, is_xarray, make_frame
 from .matrices import CORNER, MARGIN, holds_a_matrix, is_bare_matrix
@@ -223,10 +225,19 @@ def check_paired(**tables: Table) -> None:
             )
 
 
+def columns_with(test: str, x: Array) -> np.ndarray:
+    """A mask of the columns with a cell that passes ``test``, such as "isnan". Only that leaves an accelerator."""
+    xp = namespace(x)
+    if xp is NUMPY or placement(x).numpy_can_help:
+        return getattr(np, test)(to_numpy(x)).reshape(-1, x.shape[-1]).any(axis=0)
+    with jax.ensure_compile_time_eval():
+        return to_numpy(xp.any(getattr(xp, test)(x), axis=tuple(range(x.ndim - 1))))
+
+
 def check_finite(table: Table, argument: str) -> None:
     """Name the columns that hold an infinity, where values can be seen and are not one member of a batch."""
     if table.values.ndim == 2 and not is_traced(table.values):
-        infinite = np.isinf(to_numpy(table.values)).any(axis=0)
+        infinite = columns_with("isinf", table.values)
         if infinite.any():
             raise ValueError(
                 f"`{argument}` has an infinite value in {columns(table.names, infinite)}. "

@@ -10,6 +10,7 @@ import jax
 from .._arrays.arrays import Array, epsilon, eye, is_array, is_traced, namespace, to_numpy, total
 from .._arrays.control import perhaps
 from .._arrays.derivatives import stop_gradient
+from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
 from .._moments.operators import Dense, Operator
@@ -148,6 +149,10 @@ class Estimator:
     def prepared(self, p: int, work: Workspace) -> Self:
         """Checked against p variables, and as a kernel takes it."""
         raise NotImplementedError
+
+    def to_precision(self, tol: float) -> Self:
+        """With a looser default tolerance, for results that need no more digits."""
+        return updated(self, limits=self.limits._replace(tol=self.limits.tol + (self.limits.tol == 0) * tol))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """Users' rows with their weights, checked, and the moments that each way of treating empty cells gives."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from functools import cached_property
 from operator import itemgetter
@@ -21,11 +22,13 @@ from .._arrays.arrays import (
     to_numpy,
 )
 from .._arrays.control import kernel, on_any_sharding
+from .._arrays.derivatives import stop_gradient
+from .._arrays.placement import placement
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import columns, label
-from .._input.tables import Table, check_finite, check_paired
+from .._input.tables import Table, check_finite, check_paired, columns_with
 from .dependence import Basis, em_on_basis, find_basis, pairwise_on_basis
 from .incomplete import Completed, Incomplete, arrange, first_step, saturated
 from .moments import Moments, plain_moments
@@ -38,6 +41,7 @@ from .weights import Totals, read_weights, totals_of
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
 MAX_EM_VARIABLES = 3_000  # EM keeps some thirty p×p matrices.
 
+_FETCHED = 2**14  # Numbers whose transfer takes less than the start of a kernel.
 _NEEDS_NO_PAIR = "Drop one of them. Only `efa` and `cfa` of the rows, by full-information ML, need no such pair."
 
 
@@ -159,9 +163,9 @@ class Observations:
         blank = xp.all(empty, axis=-1)
         holes = empty & ~blank[..., None]
         n_missing = xp.sum(self._counting(~blank) * xp.sum(as_float(holes, x), axis=-1), axis=-1)
-        seen = None if traced else to_numpy(empty)
-        if seen is not None and seen.ndim == 2 and not part:
-            self.refuse(seen.all(axis=0), "{argument} has no values at all in {columns}. Drop what is empty.")
+        if not traced and x.ndim == 2 and not part:
+            unseen = to_numpy(xp.all(empty, axis=0))
+            self.refuse(unseen, "{argument} has no values at all in {columns}. Drop what is empty.")
         some = traced or bool(xp.any(holes))
         if some and missing == "raise":
             mask = to_numpy(holes).reshape(-1, x.shape[-1]).any(axis=0)
@@ -178,6 +182,7 @@ class Observations:
                 f"With empty cells the limit for EM is {MAX_EM_VARIABLES:,} variables, and there are {x.shape[-1]:,}. "
                 'Use `missing="pairwise"` or "listwise".'
             )
+        seen = None if traced else to_numpy(empty)
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
             rows.check_columns_vary(missing)
@@ -187,8 +192,9 @@ class Observations:
         used = to_numpy(self.totals.relative) > 0
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
-        x = to_numpy(self.values)[used]
-        top, bottom = np.fmax.reduce(x, initial=-np.inf), np.fmin.reduce(x, initial=np.inf)
+        xp, x = self.work.xp, stop_gradient(self.values)
+        counted = ~xp.isnan(x) & (self.totals.relative > 0)[:, None]
+        top, bottom = (sign * to_numpy(xp.max(xp.where(counted, sign * x, -xp.inf), axis=0)) for sign in (1, -1))
         intercepts = (top == bottom) & self._confounders & (missing != "pairwise")
         self.refuse(~(top > bottom) & ~intercepts, checks.CONSTANT)
 
@@ -287,9 +293,7 @@ class Observations:
         """
         if missing in ("auto", "raise") or not is_traced(self.blocks):
             moments = self.complete_moments()
-            if is_traced(self.blocks) or (
-                not _has_nan(self.blocks) if is_traced(moments) else np.isfinite(variances(moments)).all()
-            ):
+            if is_traced(self.blocks) or (not _has_nan(self.blocks) if is_traced(moments) else _is_finite(moments)):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
         _, _, weight, n_obs = rows.totals
@@ -324,17 +328,25 @@ class Observations:
 
 
 def variances(moments: Moments) -> np.ndarray:
-    """On the host. A small matrix, or one that is there already, is cheaper to fetch than to run a kernel on."""
-    fetch = moments.mean.shape[-1] < 512 or is_jax(moments.covariance)
-    return diagonal(to_numpy(moments.covariance)) if fetch else to_numpy(diagonal(moments.covariance))
+    """On the host. One small matrix, or one that is there already, is cheaper to fetch than to run a kernel on."""
+    matrix = moments.covariance
+    if placement(matrix).numpy_can_help or math.prod(matrix.shape) < _FETCHED:
+        return diagonal(to_numpy(matrix))
+    return to_numpy(diagonal(matrix))
+
+
+def _is_finite(moments: Moments) -> bool:
+    if moments.mean.ndim == 1 or placement(moments.mean).numpy_can_help:
+        return bool(np.isfinite(variances(moments)).all())
+    return not columns_with("isnan", 0 * diagonal(moments.covariance)).any()
 
 
 def _shows_nan(x: Array) -> bool:
     """For a concrete JAX array on one CPU, where looking costs no transfer."""
-    if not is_jax(x) or is_traced(x) or [device.platform for device in x.devices()] != ["cpu"]:
+    if not is_jax(x) or is_traced(x) or not placement(x).numpy_can_help or len(x.devices()) > 1:
         return False
     return bool(np.isnan(np.min(np.asarray(x))))
 
 
 def _has_nan(blocks: list[Array]) -> bool:
-    return any(np.isnan(to_numpy(block)).any() for block in blocks)
+    return any(columns_with("isnan", block).any() for block in blocks)

@@ -12,6 +12,7 @@ import numpy as np
 from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
 from .._arrays.control import cut, kernel, on_any_sharding, slices
 from .._arrays.derivatives import gram, stop_gradient
+from .._arrays.placement import placement
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
@@ -120,7 +121,7 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
     work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
     if work > _HOST_WORK and weights is None and not is_traced(blocks):
         device, *others = {device for block in blocks for device in block.devices()}
-        if device.platform == "cpu" and not others:
+        if placement(blocks[0]).numpy_can_help and not others:
             moments = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
             return jax.device_put(tuple(a.astype(dtype) for a in moments), device if blocks[0].committed else None)
     return _compiled(blocks, weights, dtype=dtype)

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Callable
 from functools import cache
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.arrays import Array, arange, as_float, constant, epsilon, is_jax, namespace, to_numpy
+from .._arrays.arrays import Array, arange, as_float, constant, epsilon, namespace
 from .._arrays.derivatives import stop_gradient
+from .._solvers.assignment import cheapest_assignment
 
 _ENUMERATED = 6  # Up to this many factors, trying every permutation is one small product.
 
@@ -53,13 +52,6 @@ def _orders(m: int) -> tuple[np.ndarray, np.ndarray]:
     return orders, (orders[:, None, :] == np.arange(m)[:, None]).reshape(len(orders), -1).T.astype(float)
 
 
-def _assign(costs: np.ndarray) -> np.ndarray:
-    from scipy.optimize import linear_sum_assignment
-
-    members = np.nan_to_num(np.asarray(costs)).reshape(-1, *costs.shape[-2:])
-    return np.array([linear_sum_assignment(cost.T)[1] for cost in members], np.int32).reshape(costs.shape[:-1])
-
-
 def toward(loadings: Array, target: Array) -> Array:
     """The order and signs that bring ``loadings`` nearest to ``target`` in least squares. NaN is a free cell."""
     xp, m = namespace(loadings), loadings.shape[-1]
@@ -71,9 +63,6 @@ def toward(loadings: Array, target: Array) -> Array:
         orders, cells = (constant(table, costs) for table in _orders(m))
         best = xp.argmin(xp.reshape(costs, (*costs.shape[:-2], m * m)) @ cells, axis=-1)
         order = xp.reshape(xp.take(orders, xp.reshape(best, (-1,)), axis=0), costs.shape[:-1])
-    elif is_jax(costs):
-        shape = jax.ShapeDtypeStruct(costs.shape[:-1], jnp.int32)
-        order = jax.pure_callback(_assign, shape, costs, vmap_method="expand_dims")
     else:
-        order = constant(_assign(to_numpy(costs)), costs)
+        order = cheapest_assignment(costs.mT)
     return _permutation(xp.astype(order, arange(1, costs).dtype), costs) * (1 - 2 * as_float(products < 0, costs))

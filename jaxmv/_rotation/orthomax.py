@@ -37,11 +37,12 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         squares = rotated * rotated
         products, fourth = rotated @ rotated.mT, squares @ squares.mT
         cubes = (rotated * squares) @ rotated.mT
-        sizes, own = diagonal(products)[..., None], diagonal(fourth)[..., None]
+        sizes, shrunk = diagonal(products)[..., None], kappa * products
+        own = _CAUTION / 4 * diagonal(fourth)[..., None] + ridge
         apart = sizes - sizes.mT
-        sine = 4 * (cubes - cubes.mT - kappa * apart * products)
-        cosine = _CAUTION * (own + own.mT) - 6 * fourth - kappa * (apart * apart - 4 * products * products)
-        angles = xp.atan2(sine, cosine + ridge) * quarter
+        sine = cubes - cubes.mT - apart * shrunk
+        cosine = own + own.mT - 1.5 * fourth - kappa / 4 * apart * apart + shrunk * products
+        angles = xp.atan2(sine, cosine) * quarter
         angles = angles - angles.mT
         busy = xp.vecdot(angles, angles)[..., None]  # Large turns do interact, so a factor that has many goes slowly.
         turn = angles / (1 + busy + busy.mT)
