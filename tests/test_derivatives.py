@@ -245,7 +245,6 @@ def test_the_optimisers_closed_form_gradient_equals_autodiff(name, x64):
     check()
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # PyTorch's forward mode calls it.
 @pytest.mark.parametrize("name", ["minres", "cca_loss"])
 def test_pytorchs_forward_mode_and_functional_transforms_agree_with_backward(name, torch):
     job, x, d = JOBS[name], torch.tensor(X, requires_grad=True), torch.tensor(direction_of(0))

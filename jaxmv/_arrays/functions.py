@@ -8,6 +8,7 @@ import jax.extend.core as core
 import numpy as np
 
 from .arrays import Array, is_traced
+from .kernels import full_precision
 from .records import record, static
 
 
@@ -49,7 +50,8 @@ class UserFunction:
     @classmethod
     def trace(cls, function: Callable[[Any], Array], example: Any, argument: str) -> "UserFunction":
         try:
-            traced, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
+            with full_precision():
+                traced, result = jax.make_jaxpr(lambda x: function(x), return_shape=True)(example)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise TypeError(f"`{argument}` must be a JAX function: write it with jax.numpy.") from error
         if getattr(result, "shape", None) != ():

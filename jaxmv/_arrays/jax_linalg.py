@@ -8,6 +8,7 @@ caller's ``vmap``, goes in pieces too small to be split, and derivatives are pro
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,11 +21,18 @@ from .arrays import Array, symmetric
 from .control import keeping_its_rule
 from .kernels import full_precision
 
+BATCHED_ORDER = 32
+"""Up to which cuSOLVER has a batched singular value decomposition, and PyTorch uses its batched ``eigh``."""
+
+_GPU_BATCH = 2**14  # Some versions of cuSOLVER fail on a batch of over about 32,000 matrices.
 _UNSPLIT = 100_000  # Operations; jaxlib splits a batch from twice this.
 
 
-def _in_pieces(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
-    """``cost`` times the cube of a matrix's order bounds the operations on it. Not differentiable."""
+def _in_pieces(function: Callable[..., Any], cost: int, on_gpu: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    """``cost`` times the cube of a matrix's order bounds the operations on it. Not differentiable.
+
+    ``on_gpu`` takes the place of ``function`` for a batch there.
+    """
 
     @custom_vmap
     def pieces(*arrays: Array) -> Any:
@@ -32,7 +40,9 @@ def _in_pieces(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
         arrays = tuple(jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in arrays)
         width = max(1, _UNSPLIT // (cost * max(1, *(a.shape[-2] * a.shape[-1] * a.shape[-2] for a in arrays))))
 
-        def on_cpu(*arrays: Array) -> Any:
+        def in_turn(function: Callable[..., Any], width: int, *arrays: Array) -> Any:
+            if math.prod(batch) <= width:
+                return function(*arrays)
             flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
             result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
             return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
@@ -40,7 +50,8 @@ def _in_pieces(function: Callable[..., Any], cost: int) -> Callable[..., Any]:
         with full_precision():
             if math.prod(batch) <= width:
                 return function(*arrays)
-            return jax.lax.platform_dependent(*arrays, cpu=on_cpu, default=function)
+            cpu, gpu = partial(in_turn, function, width), partial(in_turn, on_gpu or function, _GPU_BATCH)
+            return jax.lax.platform_dependent(*arrays, cpu=cpu, default=gpu)
 
     @pieces.def_vmap
     def mapped(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
@@ -109,4 +120,24 @@ solve_definite = _in_pieces(
     lambda a, b: jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(a, symmetrize_input=False), True), b), 2
 )
 eigh = _in_pieces(lambda a: tuple(jnp.linalg.eigh(a, symmetrize_input=False)), 16)
-svd = _in_pieces(lambda a: tuple(jnp.linalg.svd(a, full_matrices=False)), 64)
+
+
+def _svd(matrix: Array) -> tuple[Array, ...]:
+    return tuple(jnp.linalg.svd(matrix, full_matrices=False))
+
+
+def svd_by_eigh(matrix: Array) -> tuple[Array, ...]:
+    """From [[0, M], [M', 0]], whose eigenvectors hold both singular vectors. A GPU takes a batch of those at once."""
+    *batch, p, q = matrix.shape
+    if max(p, q) <= BATCHED_ORDER:
+        return _svd(matrix)
+    bordered = jnp.zeros((*batch, p + q, p + q), matrix.dtype).at[..., p:, :p].set(matrix.mT)
+    values, vectors = (a[..., : -min(p, q) - 1 : -1] for a in jnp.linalg.eigh(bordered, symmetrize_input=False))
+    left, right = (
+        a / jnp.maximum(jnp.linalg.norm(a, axis=-2, keepdims=True), 1e-20) for a in jnp.split(vectors, [p], axis=-2)
+    )
+    return left, jnp.maximum(values, 0), right.mT
+
+
+svd = _in_pieces(_svd, 64)
+svd_within_rank = _in_pieces(_svd, 64, svd_by_eigh)

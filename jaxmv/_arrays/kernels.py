@@ -32,7 +32,7 @@ def without_autocast(x: Array) -> AbstractContextManager[Any]:
 
 def kernel(function: F) -> F:
     """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
-    n_programs = 0
+    n_programs: int = 0
 
     def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
         nonlocal n_programs

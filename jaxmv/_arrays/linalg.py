@@ -1,5 +1,6 @@
 """Decompositions that fail softly: a bad member of a batch gives NaN and leaves the others alone."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,10 +10,14 @@ import numpy as np
 
 from . import jax_linalg
 from .arrays import NUMPY, Array, constant, diagonal, eye, is_cupy, is_torch, namespace, to_numpy
+from .control import by_numpy
+from .placement import placement
 
 # Below this order a general solve beats waking the second thread pool of scipy.linalg.
 _TRIANGULAR_ORDER = 256
 _DIRECT_ORDER = 64  # Up to which LAPACK stays on one thread.
+_HOST_ORDER = 128  # Up to which one thread of LAPACK decomposes a matrix sooner than a GPU that is given it alone.
+_EIGH_BATCH = 4096  # cuSOLVER takes PyTorch 270 kB for each member, however small, and fails at 100,000 of them.
 
 
 def _memberwise(function: Callable[..., Array], *arrays: Array) -> Array:
@@ -150,29 +155,58 @@ def log_det(matrix: Array) -> Array:
 
 
 def _on_finite(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
+    """A decomposition outside JAX, which would raise at a member that is not finite."""
     xp = namespace(matrix)
-    if xp is jnp or (xp is NUMPY and np.isfinite(xp.sum(matrix))):  # On an accelerator, looking would be a wait.
+    if xp is NUMPY and np.isfinite(xp.sum(matrix)):  # On an accelerator, looking would be a wait.
         return tuple(function(matrix))
     finite = xp.all(xp.isfinite(matrix), axis=(-2, -1))
     parts = function(xp.where(finite[..., None, None], matrix, 0.0))
     return tuple(xp.where(finite[(..., *[None] * (a.ndim - finite.ndim))], a, xp.nan) for a in parts)
 
 
+def _loops_over_members(matrix: Array) -> bool:
+    """Whether an accelerator would take this batch one member at a time, and lose to the host in doing so."""
+    order, count = max(matrix.shape[-2:]), math.prod(matrix.shape[:-2])
+    return count > 1 and jax_linalg.BATCHED_ORDER < order <= _HOST_ORDER and not placement(matrix).numpy_can_help
+
+
+def _eigh_in_pieces(matrix: Array) -> tuple[Array, ...]:
+    xp, batch = namespace(matrix), tuple(matrix.shape[:-2])
+    if xp is NUMPY or math.prod(batch) <= _EIGH_BATCH:
+        return tuple(xp.linalg.eigh(matrix))
+    flat = xp.reshape(matrix, (-1, *matrix.shape[-2:]))
+    starts = range(0, flat.shape[0], _EIGH_BATCH)
+    parts = [xp.linalg.eigh(flat[start : min(start + _EIGH_BATCH, flat.shape[0]), ...]) for start in starts]
+    return tuple(xp.reshape(xp.concat(a), (*batch, *a[0].shape[1:])) for a in zip(*parts, strict=True))
+
+
 def eigh(matrix: Array) -> tuple[Array, ...]:
     """Rising eigenvalues, and eigenvectors as columns, from the lower triangle. Not differentiable."""
-    xp = namespace(matrix)
-    return _on_finite(jax_linalg.eigh if xp is jnp else xp.linalg.eigh, matrix)
+    if namespace(matrix) is jnp:
+        return jax_linalg.eigh(matrix)
+    if is_torch(matrix) and _loops_over_members(matrix):
+        return by_numpy(eigh, matrix)
+    return _on_finite(_eigh_in_pieces, matrix)
 
 
 def eigenvalues(matrix: Array) -> Array:
     """Rising eigenvalues."""
+    if namespace(matrix) is jnp:
+        return jnp.linalg.eigvalsh(matrix)
     return _on_finite(lambda a: (namespace(a).linalg.eigvalsh(a),), matrix)[0]
 
 
-def svd(matrix: Array) -> tuple[Array, ...]:
-    """The thin decomposition ``u diag(s) vt``. Not differentiable."""
+def svd(matrix: Array, *, null_vectors: bool = True) -> tuple[Array, ...]:
+    """The thin decomposition ``u diag(s) vt``. Not differentiable.
+
+    Without ``null_vectors``, those of a singular value of zero may be anything, which a GPU is quicker to give.
+    """
     xp = namespace(matrix)
-    return _on_finite(jax_linalg.svd if xp is jnp else lambda a: xp.linalg.svd(a, full_matrices=False), matrix)
+    if xp is jnp:
+        return (jax_linalg.svd if null_vectors else jax_linalg.svd_within_rank)(matrix)
+    if (is_torch(matrix) or is_cupy(matrix)) and _loops_over_members(matrix):
+        return by_numpy(svd, matrix)
+    return _on_finite(lambda a: xp.linalg.svd(a, full_matrices=False), matrix)
 
 
 def last_eigenvectors(matrix: Array, count: int) -> Array:

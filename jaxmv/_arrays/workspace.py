@@ -11,6 +11,7 @@ import numpy as np
 
 from .arrays import NUMPY, Array, device_of, is_array, is_cupy, is_torch, is_traced, namespace, to_numpy
 from .derivatives import carries_derivative
+from .kernels import full_precision
 from .placement import WITHOUT_FLOAT64, placement
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ class Workspace:
                 "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
                 "or detach the tensors."
             )
-        if is_cupy(self._like) and not hasattr(self._like, "mT"):
+        if is_cupy(self._like) and not hasattr(type(self._like), "mT"):
             raise TypeError("CuPy arrays need CuPy 14 or later.")
         moved = is_torch(self._like) and self._like.device.type in WITHOUT_FLOAT64
         self._device = "cpu" if moved else device_of(self._like)
@@ -97,6 +98,8 @@ class Workspace:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        if self.xp is jnp:
+            self._stack.enter_context(full_precision())
         if self.xp is jnp and self._caller is not jnp:
             self._stack.enter_context(jax.enable_x64(True))
         return self

@@ -14,7 +14,7 @@ from .._arrays.control import repeat
 from .._arrays.linalg import eigh, inverse_factor, solve_small
 from .._arrays.members import iterate
 from .._solvers.subspace import generic_basis
-from .objectives import Objective
+from .objectives import Objective, Spectrum
 
 _POWER_STEPS = 3
 _EXPLORING_STEPS = 44
@@ -119,3 +119,9 @@ def ritz_pairs(objective: Objective, matrix: Array, position: Position) -> tuple
     whitener = inverse_factor(position.basis @ weighted.mT)
     values, rotation = eigh(whitener @ (product @ weighted.mT) @ whitener.mT)
     return values, rotation.mT @ whitener @ position.basis
+
+
+def ritz_value(objective: Objective, variances: Array, uniquenesses: Array, values: Array, axes: Array) -> Array:
+    """The objective at the loadings that ``ritz_pairs`` gives."""
+    x = objective.variables(uniquenesses)
+    return objective.value(x, objective.diagonal(x, variances), Spectrum(values, axes, values > 0))

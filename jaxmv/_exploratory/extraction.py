@@ -4,7 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._arrays.derivatives import implicit, stop_gradient
+from .._arrays.derivatives import change, implicit, stop_gradient
 from .._arrays.linalg import cholesky, inverse, log_det
 from .._arrays.members import over_members
 from .._model.estimator import Limits, Start
@@ -83,7 +83,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
     given = Given(frozen, guess, loadings, floor, least)
     found = over_members(partial(search, plan), variances.shape[:-1], given, stopping, size)
-    x, at_bound, converged, n_iter = objective.variables(found.uniquenesses), *found[2:]
+    x, at_bound = objective.variables(found.uniquenesses), found.on_floor
     k = found.loadings * objective.scale_and_shift(x)[0][..., None, :]
 
     if not method.iterated:
@@ -98,9 +98,10 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         uniquenesses = operator.diagonal - xp.sum(k * k, axis=-2)
         rounding = 16 * epsilon(variances) * at_least(xp.sum(stop_gradient(k)[..., :1, :] ** 2, axis=-1), 1.0)
         heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
-        return Extracted(loadings, uniquenesses, heywood, converged, n_iter, None)
+        return Extracted(loadings, uniquenesses, heywood, found.converged, found.n_iter, None)
     deviance = None
     if objective is Likelihood and stop_gradient(x).dtype == x.dtype:
         gram = k @ k.mT
         deviance = xp.sum(x + xp.exp(-x), axis=-1) + log_det(gram + eye(m, gram)) - xp.sum(diagonal(gram), axis=-1)
-    return Extracted(loadings, objective.uniquenesses(x), at_bound, converged, n_iter, deviance)
+        deviance = found.value + p + change(deviance)  # The search's own value has less cancellation in float32.
+    return Extracted(loadings, objective.uniquenesses(x), at_bound, found.converged, found.n_iter, deviance)

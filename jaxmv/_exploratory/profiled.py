@@ -68,6 +68,7 @@ class Given(NamedTuple):
 class Found(NamedTuple):
     loadings: Array  # As rows, the strongest first.
     uniquenesses: Array
+    value: Array  # Of the objective.
     on_floor: Array
     converged: Array
     n_iter: Array
@@ -278,4 +279,6 @@ def solve_profiled(plan: Plan, given: Given, stopping: Stopping, n_earlier: Arra
     sizes = xp.sqrt(xp.where(values > leading.noise[..., None], values, 0.0))
     loadings = xp.flip(vectors * sizes[..., None] / scale[..., None, :], axis=-2)
     converged = found.converged & _is_resolved(plan, found, loadings, given.operator.diagonal, stopping.tol)
-    return Found(loadings, objective.uniquenesses(found.x), found.state.bounds.reached, converged, found.n_iter)
+    return Found(
+        loadings, objective.uniquenesses(found.x), found.value, found.state.bounds.reached, converged, found.n_iter
+    )

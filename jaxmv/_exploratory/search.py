@@ -8,7 +8,7 @@ from .._arrays.control import select
 from .._arrays.members import for_members
 from .._model.estimator import Stopping
 from .._moments.operators import Dense
-from .alternation import Position, converge, ritz_pairs, rough_basis
+from .alternation import Position, converge, ritz_pairs, ritz_value, rough_basis
 from .profiled import Found, Given, Plan, solve_profiled
 from .starts import best_single_predictor, has_near_duplicates, stands_clear, survey
 
@@ -69,7 +69,8 @@ def search(plan: Plan, given: Given, stopping: Stopping) -> Found:
     in_loadings = largest(weighted @ residuals / xp.sqrt(values)[..., None], (-2, -1))
     solved = clear & (in_uniquenesses <= stopping.tol) & (in_loadings <= 4 * stopping.tol)
 
+    value = ritz_value(objective, operator.diagonal, uniquenesses, values, axes)
     on_floor = full(uniquenesses.shape, False, matrix)
-    found = Found(xp.flip(loadings, axis=-2), uniquenesses, on_floor, solved, xp.astype(n_iter, xp.int32))
+    found = Found(xp.flip(loadings, axis=-2), uniquenesses, value, on_floor, solved, xp.astype(n_iter, xp.int32))
     unfinished = _Unfinished(given, reached, largest(last_move, (-2, -1)) < _NEAR, clear, n_iter)
     return for_members(~solved, partial(_finish, plan, stopping), unfinished, found)

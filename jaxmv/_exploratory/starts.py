@@ -19,8 +19,8 @@ from .._arrays.arrays import (
 )
 from .._arrays.linalg import eigh, inverse_factor
 from .._solvers.subspace import generic_basis
-from .alternation import Position, explore, ritz_pairs
-from .objectives import Objective, Spectrum, matrix_of
+from .alternation import Position, explore, ritz_pairs, ritz_value
+from .objectives import Objective, matrix_of
 
 _CLEAR_GAP, _GAP_FOR_ONE_VARIABLE = 0.3, 1.8
 """Relative, from the weakest factor to the next: enough for a factor of many variables, and for a Heywood case."""
@@ -120,10 +120,9 @@ def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array,
     ends = explore(objective, matrix, starts, floor)
 
     values, axes = ritz_pairs(objective, matrix, ends)
-    x = objective.variables(ends.uniquenesses[..., 0, :])
-    diagonals = objective.diagonal(x, variances[..., None, :])
-    heights = objective.value(x, diagonals, Spectrum(values, axes, values > 0))
-    handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(xp.abs(diagonals), axis=-1)
+    uniquenesses, variances = ends.uniquenesses[..., 0, :], variances[..., None, :]
+    heights = ritz_value(objective, variances, uniquenesses, values, axes)
+    handicap = _HANDICAP + 16 * epsilon(x) * xp.sum(objective.weighted(variances, uniquenesses), axis=-1)
     heights = heights + handicap * constant(np.arange(n_starts(p)).clip(0, 1.0), x)
     best = xp.argmin(xp.where(xp.isfinite(heights), heights, xp.inf), axis=-1)[..., None, None, None]
     return Position(*(xp.take_along_axis(a, best, axis=-3)[..., 0, :, :] for a in (ends.uniquenesses, axes)))

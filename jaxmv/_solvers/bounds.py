@@ -7,7 +7,7 @@ from .._arrays.arrays import Array, epsilon, full, namespace
 from .._arrays.control import perhaps
 
 _BOUND_WIDTH = 1e-7  # Relative. A variable this near its bound is on it.
-_FIRST_PATIENCE, _MOST_PATIENCE = 0.125, 32.0
+_FIRST_PATIENCE, _MOST_PATIENCE = 1 / 64, 32.0
 
 
 class Bounds(NamedTuple):
@@ -47,7 +47,7 @@ def judge(
     held = reached & (gradient > 0)
     excess = xp.max(xp.where(held, 0.0, (xp.abs(gradient) - tolerance) / rounding), axis=-1)
     stationary = excess <= bounds.patience
-    patience = xp.where(excess <= _MOST_PATIENCE, 1.6 * bounds.patience, _FIRST_PATIENCE)
+    patience = xp.where(excess <= _MOST_PATIENCE, 2 * bounds.patience, _FIRST_PATIENCE)
     if relax is not None and perhaps(blocked := held & stationary[..., None]):
         lower = relax(blocked)
         stationary = stationary & xp.all(lower == bounds.lower, axis=-1)

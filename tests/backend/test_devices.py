@@ -1,5 +1,7 @@
 """The code that an accelerator runs: on one where there is one, and otherwise on the CPU in its place."""
 
+import re
+
 import array_api_strict
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ import jaxmv as mv
 from benchmarks import data
 from benchmarks.device import answers
 from benchmarks.device.counting import jax_waits, torch_work
+from jaxmv._arrays.jax_linalg import svd_by_eigh
+from jaxmv._arrays.linalg import eigh
 from jaxmv._arrays.placement import PLACEMENTS
 from jaxmv._solvers.assignment import cheapest_assignment
 from tests.support import THREE, assert_close, float32, quietly, rows, run_python, simulate, with_holes
@@ -101,7 +105,7 @@ def test_no_table_and_no_batch_of_matrices_is_fetched_from_an_accelerator(job, t
             "bootstrap": lambda: mv.bootstrap(mv.efa(x, 3), x, n_resamples=100),
         }[job]
     )
-    assert work.largest_fetch <= len(x)
+    assert work.largest_fetch < x.numel() / 5
 
 
 def test_one_weak_member_adds_little_to_the_arithmetic_of_a_batch(torch, as_on_an_accelerator):
@@ -157,6 +161,23 @@ def test_tensors_on_a_device_without_float64_are_solved_on_the_cpu(torch, as_on_
     x = torch.tensor(simulate(3000, 12, 3), dtype=torch.float32)
     assert torch_work(lambda: mv.efa(x, 3)).largest_fetch == x.numel()
     assert mv.efa(x.requires_grad_(), 3).loadings.requires_grad
+
+
+def test_a_gpus_singular_vectors_from_the_bordered_matrix_are_lapacks():
+    matrix = np.random.default_rng(0).normal(size=(3, 40, 33)) / 12
+    left, values, right = jax.jit(svd_by_eigh)(float32(matrix))
+    assert_allclose(values, np.linalg.svd(matrix, compute_uv=False), atol=1e-5)
+    assert_allclose(left * values[:, None] @ right, matrix, atol=1e-5)
+    assert_allclose(left.mT @ left, [np.eye(33)] * 3, atol=1e-4)
+
+
+def test_a_batch_too_large_for_cusolver_is_decomposed_in_pieces(torch, as_on_an_accelerator):
+    matrices = torch.tensor(np.random.default_rng(0).normal(size=(2, 4500, 2, 2))).tril()
+    assert_allclose(eigh(matrices)[0], np.linalg.eigvalsh(matrices.numpy()))
+    assert torch_work(lambda: eigh(matrices)).waits == 3
+    program = jax.jit(eigh).trace(jax.ShapeDtypeStruct((40_000, 3, 3), np.float32))
+    calls = re.findall("cusolver_syevd.*", program.lower(lowering_platforms=("cuda",)).as_text())
+    assert calls and not any("40000" in call for call in calls)
 
 
 def test_jax_finds_the_cheapest_assignment_as_scipy_does():

@@ -84,8 +84,8 @@ def test_a_product_at_the_default_precision_is_noticed():
 
 def test_the_platform_of_a_program_decides_how_a_batch_is_solved():
     """A CPU takes members in turn, and LAPACK's batches in pieces, whichever backend is the default."""
-    for call, shape in ((CALLS["efa"], (600, 60, 9)), (CALLS["cca_loss"], (600, 60, 40))):
-        whole = re.compile(r"custom_call @\w*(potrf|syevd|gesdd|gesvd).*tensor<600x")
+    for call, shape in ((lambda x: fitted(x).discrepancy, (600, 60, 9)), (CALLS["cca_loss"], (600, 60, 12))):
+        whole = re.compile(r"custom_call @\w*(potrf|syevd|gesdd|gesvd).*tensor<600x9x9x")
         assert whole.search(lowered(call, shape)) and not whole.search(lowered(call, shape, "cpu"))
 
 
