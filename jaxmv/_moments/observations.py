@@ -249,14 +249,17 @@ class Observations:
     def basis(self) -> Basis:
         return self._basis(by_em=True)
 
+    @cached_property
+    def pairwise_basis(self) -> Basis:
+        return self._basis(by_em=False)
+
     def _pairwise(self) -> tuple[Array, Array, Array]:
-        """Between blocks, a direction that only the differing rows make would give a canonical correlation."""
+        """A redundant column with rows of its own would add a direction that the data do not have."""
         weights, squares = self.totals.relative, self.totals.squares
-        blocks = len(self.tables) > 1 and self.empty is not None
-        if blocks and self.values.ndim == 2 and (basis := self._basis(by_em=False)).relations:
-            return pairwise_on_basis(self.values, weights, squares, basis)
+        if self.empty is not None and self.values.ndim == 2 and self.pairwise_basis.relations:
+            return pairwise_on_basis(self.values, weights, squares, self.pairwise_basis)
         found = pairwise_moments(self.values, weights, squares)
-        if blocks and self.values.ndim > 2:
+        if self.empty is not None and self.values.ndim > 2:
             return self.for_members(full(self.batch, True, found[2]), Observations._pairwise, found)
         return found
 
