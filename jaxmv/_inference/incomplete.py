@@ -10,7 +10,7 @@ from .._arrays.control import slices
 from .._arrays.derivatives import directional_derivatives
 from .._arrays.linalg import eigenvalues
 from .._input.tables import Table
-from .._moments.dependence import coefficients, with_determined_cells
+from .._moments.dependence import Basis, coefficients, with_determined_cells
 from .._moments.incomplete import conditional_rows, expectation
 from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, repaired, shared_rows
@@ -27,14 +27,34 @@ def _repaired_covariance(covariance: np.ndarray) -> np.ndarray:
     return repaired(correlation)[0] * outer(scale, scale)
 
 
-def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
-    """The pairwise covariance and its directions.
+def _of_basis(rows: Observations, basis: Basis) -> Observations:
+    values = with_determined_cells(rows.values, basis.relations)[:, basis.kept]
+    kept = Observations(rows.work, {"x": Table(values)}, rows.weights, rows.counts).resolve("fiml")[0]
+    return dataclasses.replace(kept, empty=np.isnan(kept.values))
 
-    A row whose cells are u and v, standardised on a pair's own rows, moves their correlation r by
+
+def _of_all_columns(basis: Basis, covariance: np.ndarray, directions: Directions) -> tuple[np.ndarray, Directions]:
+    """The moments were estimated on a basis of the columns, and the rest follow it linearly."""
+    slopes, (some, size) = coefficients(basis)[0], directions
+    return slopes @ covariance @ slopes.T, Directions(lambda where: slopes @ some(where) @ slopes.T, size)
+
+
+def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
+    """The pairwise covariance and its directions."""
+    assert subject.moments is not None
+    covariance, was_repaired, basis = subject.moments.covariance, subject.moments.repair > 0, rows.pairwise_basis
+    if not basis.relations:
+        return covariance, _pairwise_directions(rows, covariance, was_repaired)
+    covariance = covariance[np.ix_(basis.kept, basis.kept)]
+    return _of_all_columns(basis, covariance, _pairwise_directions(_of_basis(rows, basis), covariance, was_repaired))
+
+
+def _pairwise_directions(rows: Observations, covariance: np.ndarray, was_repaired: bool) -> Directions:
+    """A row whose cells are u and v, standardised on a pair's own rows, moves their correlation r by
     u v − r (u² + v²)/2. It moves the logarithm of a standard deviation by (z² − 1)/2.
     """
-    assert subject.moments is not None and rows.totals.relative is not None
-    covariance, weights = subject.moments.covariance, rows.totals.relative / rows.totals.relative.sum()
+    assert rows.totals.relative is not None
+    weights = rows.totals.relative / rows.totals.relative.sum()
     (seen, _, _, z), scale = observed_margins(rows.values, weights), standardized(covariance)[1]
     pairs, (j, k) = shared_rows(z, seen, weights), np.triu_indices(len(scale))
     r = pairs.correlation[j, k]
@@ -49,8 +69,8 @@ def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarra
         moves = unpacked(scale, changes)
         return directional_derivatives(_repaired_covariance, raw, moves) if was_repaired else moves
 
-    raw, was_repaired = pairs.correlation * outer(scale, scale), subject.moments.repair > 0
-    return covariance, row_directions(effects, (z, seen), row_sizes(rows), len(r), lift)
+    raw = pairs.correlation * outer(scale, scale)
+    return row_directions(effects, (z, seen), row_sizes(rows), len(r), lift)
 
 
 def _row_sums(rows: Observations, z: np.ndarray, model: np.ndarray, scatter: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -109,13 +129,9 @@ def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Dir
     restricted = covariance is not subject.moments.covariance
     if restricted or len(mean) > MAX_DELTA_EM_VARIABLES or not rows.basis.relations:
         return _em_directions(subject, rows, mean, covariance)
-    # EM ran on a basis of the columns, and the rest follow it linearly.
-    kept, slopes = rows.basis.kept, coefficients(rows.basis)[0]
-    values = with_determined_cells(rows.values, rows.basis.relations)[:, kept]
-    basis = Observations(rows.work, {"x": Table(values)}, rows.weights, rows.counts).resolve("fiml")[0]
-    basis = dataclasses.replace(basis, empty=np.isnan(basis.values))
-    covariance, (some, size) = _em_directions(subject, basis, mean[kept], covariance[np.ix_(kept, kept)])
-    return slopes @ covariance @ slopes.T, Directions(lambda where: slopes @ some(where) @ slopes.T, size)
+    basis, kept = rows.basis, rows.basis.kept
+    found = _em_directions(subject, _of_basis(rows, basis), mean[kept], covariance[np.ix_(kept, kept)])
+    return _of_all_columns(basis, *found)
 
 
 def _em_directions(

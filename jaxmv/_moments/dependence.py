@@ -4,14 +4,15 @@ Their covariance matrix is singular, so the likelihood has no maximum. EM then r
 the moments of the rest follow linearly.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, constant, namespace, symmetric, to_numpy
-from .._arrays.linalg import cholesky
+from .._arrays.linalg import cholesky, eigh
 from .incomplete import Completed, arrange, saturated, singular_share
-from .pairwise import pairwise_moments
+from .pairwise import observed_margins, pairwise_moments, shared_rows
 from .patterns import plan_for
 from .sample import standardized
 
@@ -19,6 +20,8 @@ from .sample import standardized
 _SUSPECT_SHARE = 1e-3  # Of a column's variance that earlier columns leave unexplained.
 _SUSPECT_SLOPE = 1e-4  # Standardised.
 _SPARE_ROWS = 10  # Beyond its coefficients, on which a relation must hold. With few, discrete columns agree by chance.
+_PAIRWISE_NOISE = 3.0  # In units of 1/√n: how far the pairs' differing rows can lift an eigenvalue of zero.
+_SETS_TRIED = 8  # For each relation. They bound the work on a matrix that is only noisy.
 
 
 class Relation(NamedTuple):
@@ -57,11 +60,23 @@ def with_determined_cells(x: Array, relations: list[Relation]) -> Array:
     return x
 
 
+def _could_be_chance(table: np.ndarray, weight: float, total: float) -> bool:
+    """Whether too few rows, of this ``weight``, stand behind a relation.
+
+    Any k different rows have one in k columns, however often they are repeated. Dummies have no more rows than that,
+    but theirs are most of the data, or each is common.
+    """
+    k = table.shape[1]
+    if weight < k + _SPARE_ROWS:
+        return True
+    return weight < min(total / 2, k * _SPARE_ROWS) and len(np.unique(table, axis=0)) <= k
+
+
 def _confirmed(x: np.ndarray, weights: np.ndarray, column: int, others: np.ndarray, exact: float) -> Relation | None:
     """The regression of a column on some others, in the rows that show them all, if it leaves no residual."""
     table = x[:, [*others, column]]
     rows = ~np.isnan(table).any(axis=1)
-    if weights[rows].sum() < table.shape[1] + _SPARE_ROWS:
+    if _could_be_chance(table[rows], weights[rows].sum(), weights.sum()):
         return None
     mean, scale = table[rows].mean(axis=0), np.nanstd(table, axis=0)
     z = (table[rows] - mean) / scale
@@ -95,25 +110,44 @@ def _relations_in(
     return relations
 
 
-def _suggested_by_em(x: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
+def _relations_by_em(x: np.ndarray, weights: np.ndarray, columns: np.ndarray, exact: float) -> list[Relation]:
     found = em_of_columns(x, weights, columns)
-    return None if found.converged else found.scatter
+    return [] if found.converged else _relations_in(found.scatter, columns, x, weights, exact)
 
 
-def _suggested_by_complete_rows(x: np.ndarray, weights: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
-    complete = x[np.ix_(~np.isnan(x[:, columns]).any(axis=1), columns)]
-    if len(complete) <= len(columns):
-        return None
-    z = complete - complete.mean(axis=0)
-    return None if (cholesky(standardized(z.T @ z)[0]).diagonal() ** 2 > _SUSPECT_SHARE).all() else z.T @ z
+def _likely_sets(x: np.ndarray, weights: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of columns that enough rows show whole: all, or those most involved in a low pairwise eigenvalue."""
+    seen, p = ~np.isnan(x), x.shape[1]
+    if seen.all(axis=1).sum() >= p + _SPARE_ROWS:
+        yield np.arange(p)
+        return
+    present, _, _, z = observed_margins(x, weights)
+    values, vectors = eigh(np.nan_to_num(shared_rows(z, present, weights).correlation))
+    low = vectors[:, values < _PAIRWISE_NOISE / len(x) ** 0.5]
+    for column in np.argsort(-np.sum(low * low, axis=1))[: _SETS_TRIED * bool(low.size)]:
+        order = np.argsort(-np.abs(low @ low[column]))
+        whole = np.logical_and.accumulate(seen[:, order], axis=1).sum(axis=0)
+        yield np.sort(order[whole > np.arange(p) + _SPARE_ROWS])
+
+
+def _relations_by_whole_rows(x: np.ndarray, weights: np.ndarray, columns: np.ndarray, exact: float) -> list[Relation]:
+    for chosen in _likely_sets(x[:, columns], weights):
+        if len(some := columns[chosen]) < 2:
+            continue
+        whole = x[np.ix_(~np.isnan(x[:, some]).any(axis=1), some)]
+        z = whole - whole.mean(axis=0)
+        regular = (cholesky(standardized(z.T @ z)[0]).diagonal() ** 2 > _SUSPECT_SHARE).all()
+        if not regular and (found := _relations_in(z.T @ z, some, x, weights, exact)):
+            return found
+    return []
 
 
 def find_basis(x: Array, weights: np.ndarray, preferred: np.ndarray, *, by_em: bool) -> Basis:
     """Of one concrete table. The ``preferred`` columns are kept before others, and then those with more values.
 
-    ``weights`` are on the scale of counts. Without ``by_em`` the search is quicker, but needs complete rows.
+    ``weights`` are on the scale of counts. Without ``by_em`` the search is quicker, and starts from whole rows.
     """
-    exact, suggest = singular_share(x), _suggested_by_em if by_em else _suggested_by_complete_rows
+    exact, search = singular_share(x), _relations_by_em if by_em else _relations_by_whole_rows
     x, weights = to_numpy(x)[weights > 0].astype(float), weights[weights > 0].astype(float)
     top, bottom = np.fmax.reduce(x, initial=-np.inf), np.fmin.reduce(x, initial=np.inf)
     if np.isinf(top).any() or (top == bottom).all():  # Nothing can be estimated.
@@ -121,9 +155,7 @@ def find_basis(x: Array, weights: np.ndarray, preferred: np.ndarray, *, by_em: b
     order = np.lexsort((weights @ np.isnan(x), ~preferred))
     relations = [Relation(int(j), np.zeros(len(order)), float(top[j])) for j in np.flatnonzero(top == bottom)]
     kept = order[(top != bottom)[order]]
-    while (covariance := suggest(x, weights, kept)) is not None:
-        if not (more := _relations_in(covariance, kept, x, weights, exact)):
-            break
+    while more := search(x, weights, kept, exact):
         relations += more
         x, kept = with_determined_cells(x, more), kept[~np.isin(kept, [relation.column for relation in more])]
     return Basis(np.sort(kept), relations)

@@ -83,8 +83,9 @@ def test_items_with_their_total_have_no_test_of_fit_and_no_adequacy(share):
     with quietly():
         fits = mv.efa(x, 1), mv.cfa(x, {"all": range(7)})
     assert np.isnan(x).any() and all(np.isnan(fit.goodness_of_fit().chi_square) for fit in fits)
-    with pytest.raises(ValueError, match="determine each other"):
-        mv.adequacy(x)
+    for missing in ("auto", "pairwise"):
+        with pytest.raises(ValueError, match="determine each other"):
+            mv.adequacy(x, missing=missing)
 
 
 def test_a_close_relation_is_not_taken_for_an_exact_one():
@@ -124,3 +125,19 @@ def test_rankings_have_the_same_errors_and_the_same_excuse_with_a_cell_that_its_
     assert_allclose(found.loadings, expected.loadings, rtol=1e-4, equal_nan=False)
     with quietly():
         assert "the sample covariance matrix is singular" in repr(mv.efa(x, 1))
+
+
+def test_totals_make_no_pairwise_canonical_correlation_where_no_row_is_complete():
+    x, y = np.hsplit(with_holes(np.random.default_rng(0).normal(size=(400, 40)), 0.15), 2)
+    padded = np.c_[x, x[:, :3].sum(axis=1), x[:, 3:8].sum(axis=1), x[:, 8:12].sum(axis=1)]
+    found = mv.cca_from_moments(mv.moments(np.c_[padded, y], missing="pairwise"), 23)
+    assert_allclose(found.correlations, mv.cca(x, y, missing="pairwise").correlations)
+
+
+def test_repeated_rows_make_no_relation():
+    """So few rows show many columns together that they could be fitted exactly, if their copies counted as new."""
+    for seed in range(30):
+        x = with_holes(simulate(70, 30, 3, seed), 0.12, seed)
+        with quietly():
+            once, often = (mv.moments(x.repeat(times, axis=0), missing="pairwise").correlation for times in (1, 4))
+        assert_allclose(often, once, atol=1e-9)
