@@ -12,8 +12,8 @@ import numpy as np
 from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, namespace
 from .._arrays.control import when
 from .._arrays.derivatives import stop_gradient
-from .._arrays.linalg import cholesky, inverse
-from .._model.algebra import implied_deviations
+from .._arrays.linalg import cholesky, eigh, inverse
+from .._model.algebra import implied_deviations, orthogonal_loadings
 from .._model.estimator import Estimator
 from .._model.model import FactorModel
 from .._moments.overlap import rows_needed
@@ -23,6 +23,8 @@ from .._structured.parameters import Pattern
 MAX_LOADINGS = 5_000  # The check inverts a matrix of this order.
 
 _PRIOR_ROWS = 0.01  # The information that is given to every direction, so that a free one has a large, finite variance.
+_CHANCE_LINK = 10.0  # Beyond one for each linking column: what a χ² on a few degrees of freedom seldom exceeds.
+_OPEN_CORRELATION = 0.15  # That of two items with loadings of 0.4, the least that usually counts as belonging.
 
 
 def _allowed_changes(pattern: Pattern, loadings: Array, correlation: Array) -> Array:
@@ -62,6 +64,24 @@ def _implied_variances(model: FactorModel, sizes: Array, estimator: Estimator) -
     return own + own.mT + 2 * xp.sum(covariance * crossed, axis=(-3, -1))
 
 
+def _unlinked_parts(model: FactorModel, shared: Array) -> Array:
+    """(..., p, p): how much of each correlation could come from factors that no linking column shows.
+
+    Columns with the same partners can be turned or reflected together in those factors, at no cost in fit. A fit
+    may stop where small changes do cost, as when it gives one factor to two scales that never meet. The links show
+    a direction v if Σ n (l'v)², over their loadings l, is more than the χ² that chance would make it.
+    """
+    xp, seen = namespace(shared), as_float(shared > 0, shared)
+    loadings = orthogonal_loadings(model) / implied_deviations(model)[..., None]
+    other_partners = seen @ (1 - seen) + (1 - seen) @ seen > 0
+    links = xp.where(other_partners, shared, 0.0)
+    evidence, directions = eigh((links[..., :, None, :] * loadings.mT[..., None, :, :]) @ loadings[..., None, :, :])
+    by_chance = xp.sum(as_float(links > 0, links), axis=-1, keepdims=True) + _CHANCE_LINK
+    unshown = directions * as_float(evidence < by_chance, links)[..., None, :]
+    lengths = xp.sqrt(xp.sum((loadings[..., None, :, :] @ unshown) ** 2, axis=-1))  # At (j, k): k's, in j's directions.
+    return diagonal(lengths)[..., None] * lengths
+
+
 def _is_connected(seen: Array) -> Array:
     """Sets of columns that nothing connects could have their signs reversed apart, which no small change reveals."""
     xp, p = namespace(seen), seen.shape[-1]
@@ -83,9 +103,11 @@ def is_identified(model: FactorModel, shared: Array, n_obs: Array, estimator: Es
 
     def check() -> Array:
         variances = _implied_variances(model, shared * constant(1.0 - spent, shared), estimator)
-        # Half of what an observed pair needs. With 12 items in 300 rows, sound designs were worth 23 rows or more,
+        # As many as an observed pair needs. With 12 items in 300 rows, sound designs were worth 23 rows or more,
         # and those that sampling error alone identified were mostly worth under 3.
-        fixed = (variances * rows_needed(n_obs)[..., None, None] < 2) & constant(~spent, shared)
+        fixed = (variances * rows_needed(n_obs)[..., None, None] < 1) & constant(~spent, shared)
+        if not isinstance(estimator, Confirmatory):  # A pattern keeps its factors from turning.
+            fixed = fixed & (_unlinked_parts(model, shared) < _OPEN_CORRELATION)
         return xp.all(seen | fixed, axis=(-2, -1)) & _is_connected(as_float(seen, shared))
 
     return when(~every_pair, check, full(every_pair.shape, True, shared))

@@ -135,3 +135,9 @@ def test_the_alpha_of_a_split_ballot_is_near_that_of_the_whole_questionnaire():
     whole = simulate(40_000, 4, 1)
     found, expected = (mv.reliability(mv.efa(x, 1)).alpha for x in (split(0, 1, x=whole), whole))
     assert_allclose(found, expected, atol=0.005)
+
+
+def test_a_fit_that_gives_one_factor_to_two_scales_that_never_meet_is_refused():
+    """No small change of that fit is free, but either scale could be reversed."""
+    with pytest.raises(ValueError, match="do not identify"):
+        mv.efa(split(slice(0, 12, 3), slice(1, 12, 3), x=simulate(300, 12, 3)), 3)
