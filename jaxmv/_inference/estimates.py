@@ -12,7 +12,7 @@ from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._report.summary import Grid, Report, Summarized, figure
-from .overfitting import Overfitting, correlation_limits
+from .overfitting import Overfitting, without_overfitting
 
 UNDETERMINED = (
     "The data do not determine the estimates whose error is n/a: other values fit as well. The usual causes are a "
@@ -105,13 +105,14 @@ class StandardErrors(Estimates):
         """Each estimate plus and minus its normal quantile times its standard error.
 
         The interval of a canonical correlation also allows for overfitting, so it can lie wholly below the estimate.
+        Those of its cross-loadings and redundancies reach toward zero with it.
         """
         z = NormalDist().inv_cdf((1 + checks.number("level", level, 0, 1)) / 2)
         with Workspace(self._fields, uncompiled=True) as work:
             estimates, errors = work.take((self._estimates, self._fields))
             limits = jax.tree.map(lambda a, se: work.xp.stack([a - z * se, a + z * se]), estimates, errors)
             if self._overfitting is not None:
-                limits["correlations"] = correlation_limits(work.take(self._overfitting), z)
+                limits = without_overfitting(limits, work.take(self._overfitting), level)
             return Interval(work.give(limits), self._layout)
 
     def _report(self) -> Report:

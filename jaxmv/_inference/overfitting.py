@@ -1,11 +1,13 @@
 """Intervals for canonical correlations, which allow for overfitting.
 
 A sample's pairs are chosen to correlate, so an interval around r can miss ρ every time. With a = p/n and b = q/n, r²
-settles at (ρ²(1 − a) + a)(ρ²(1 − b) + b)/ρ², and at the least value of that curve for every smaller ρ (Bao, Hu, Pan
-and Zhou, 2019). Fisher's interval is therefore taken to be one for that value, and its limits are mapped back to ρ.
+settles at (ρ²(1 − a) + a)(ρ²(1 − b) + b)/ρ², and at the least value of that curve for every smaller ρ. Bao, Hu, Pan
+and Zhou (arXiv:1704.02408) prove that there is such a limit, with a threshold; the tests check this formula by
+simulation. Fisher's interval is therefore taken to be one for that value, and its limits are mapped back to ρ.
 Pair j counts p − j and q − j variables, so that one variable in each block leaves Fisher's interval as it is.
 """
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +84,7 @@ def _pushes(given: Overfitting) -> tuple[Array, Array]:
     return xp.sum(pushes * shares * constant(later, r), axis=-1), xp.sum(pushes * constant(earlier, r), axis=-1)
 
 
-def correlation_limits(given: Overfitting, quantile: float) -> Array:
+def _correlation_limits(given: Overfitting, quantile: float) -> Array:
     """The lower and upper limits, on a new first axis, for a normal ``quantile``.
 
     Shrinkage overfits less than the curve says, by an unknown amount, so there only the lower limit is mapped back.
@@ -95,3 +97,20 @@ def correlation_limits(given: Overfitting, quantile: float) -> Array:
         high = xp.tanh(_fisher(r) + (quantile + down) * given.spreads)
         limits = [_population(low, a, b)[0], xp.where(given.shrunken, high, _population(high, a, b)[1])]
     return xp.where(xp.isnan(high), xp.nan, xp.stack(limits))
+
+
+def without_overfitting(limits: dict[str, Array], given: Overfitting, level: float) -> dict[str, Array]:
+    """From the plain ``limits`` of a CCA's estimates, each with its lower and upper limit on the first axis.
+
+    A cross-loading is a loading times r, and a redundancy has the factor r². Their limits nearer to zero are
+    lowered in the same proportion as that of r.
+    """
+    xp, plain = namespace(given.spreads), limits["correlations"][0, ...]
+    correlations = _correlation_limits(given, NormalDist().inv_cdf((1 + level) / 2))
+    share = at_most(correlations[0, ...] / at_least(plain, epsilon(plain)), 1.0)
+    found = limits | {"correlations": correlations}
+    for name, factor in (("cross_loadings", share[..., None, :]), ("redundancy", share * share)):
+        for field in (f"x_{name}", f"y_{name}"):
+            low, high = limits[field][0, ...], limits[field][1, ...]
+            found[field] = xp.stack([xp.minimum(low, low * factor), xp.maximum(high, high * factor)])
+    return found

@@ -86,3 +86,26 @@ def test_a_column_in_both_blocks_has_a_p_value_of_zero(n, shared, n_components):
     assert_allclose(mv.standard_errors(fit).interval().correlations[:, 0], 1)
     if n_components is None:  # What is left is the analysis of the other columns, given the shared ones.
         assert_allclose(tests.p_value[shared:], mv.cca(x, y, confounds=both).tests().p_value)
+
+
+@pytest.mark.parametrize("truth", [0, 0.7])
+@pytest.mark.parametrize("resampled", [False, True], ids=["delta", "bootstrap"])
+def test_intervals_cover_overfitted_redundancies_and_cross_loadings(truth, resampled):
+    """Only the first column of a block is related, and the cross-loadings are checked in size, having no sign."""
+    covered = []
+    for x, y in samples([truth], 30):
+        fit = mv.cca(x, y, 1)
+        low, high = (mv.bootstrap(fit, x, y, n_resamples=60) if resampled else mv.standard_errors(fit)).interval()
+        sizes = truth * np.eye(10, 1) * np.sign(fit.x_cross_loadings)
+        redundancy = low.x_redundancy[0] <= truth**2 / 10 <= high.x_redundancy[0]
+        covered.append([redundancy, np.mean((low.x_cross_loadings <= sizes) & (sizes <= high.x_cross_loadings))])
+    assert (np.mean(covered, axis=0) >= 0.9).all()
+
+
+@pytest.mark.parametrize("truth", [0.2, 0.6, 0.8])
+def test_a_squared_correlation_settles_on_the_curve_that_the_intervals_invert(truth):
+    a, b = 0.2, 0.1
+    square = max(truth**2, np.sqrt(a * b / (1 - a) / (1 - b)))  # The curve is least there.
+    z = np.random.default_rng(0).normal(size=(8, 800, 240)) @ np.linalg.cholesky(population([truth], 160, 80)).T
+    found = mv.cca(z[..., :160], z[..., 160:]).correlations[:, 0] ** 2
+    assert_allclose(found.mean(), (square * (1 - a) + a) * (square * (1 - b) + b) / square, atol=0.025)
