@@ -16,7 +16,7 @@ from .._report.progress import progress
 from .._report.summary import Report, Summarized
 from .estimates import Estimates, Interval, StandardErrors
 from .identification import any_of, undetermined
-from .overfitting import Overfitting, overfitting_of
+from .overfitting import Overfitting, overfitting_of, without_overfitting
 from .own_rows import check_own_rows, latent_moments, read_own_rows
 from .subjects import CanonicalSubject, Replicate, Subject, check_fit, layout_of, needs_jax, subject_of
 
@@ -58,10 +58,9 @@ class Bootstrap(Summarized):
             limits, errors = {}, work.take(self.standard_errors._fields)
             for name, a in work.take(draws).items():
                 limits[name] = work.xp.where(work.xp.isnan(errors[name]), np.nan, _quantiles(a, [tail, 1 - tail]))
-            limits = work.give(limits)
-        if "correlations" in limits:
-            limits["correlations"] = self.standard_errors.interval(level).correlations
-        return Interval(limits, self.replicates._layout)
+            if (overfitting := self.standard_errors._overfitting) is not None:
+                limits = without_overfitting(limits, work.take(overfitting), level)
+            return Interval(work.give(limits), self.replicates._layout)
 
     def _problems(self) -> list[str]:
         problems, failed = [], int(self.n_failed)
