@@ -6,6 +6,7 @@ import numpy as np
 
 from .._arrays.arrays import Array, at_least, epsilon, full, is_traced, namespace, nan_unless, to_numpy
 from .._arrays.control import kernel
+from .._arrays.derivatives import stop_gradient
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
 from .._fits.diagnosis import NOT_CONVERGED, no_test, no_theory
@@ -16,6 +17,7 @@ from .._solvers.distributions import chi_square_tail
 from .spare_factors import N_SIMULATIONS, has_spare_factors, simulated_moments
 
 _SAME = 1e-5  # Between correlations of the same rows: above the tolerance of EM.
+_TRACED = "p needs a simulation, which traced fits do not allow: call `likelihood_ratio_test` outside jit and vmap"
 
 
 @record
@@ -32,6 +34,7 @@ class LikelihoodRatio(Summarized):
     p_value: Array
     _why: str = static(default="")
     simulated: bool = static(default=False)
+    _why_no_p: str = static(default="too few samples of the restricted fit could be fitted to give p")
 
     def _is_single(self) -> bool:
         return self.chi_square.ndim == 0
@@ -44,7 +47,7 @@ class LikelihoodRatio(Summarized):
             return Report(title)
         source = f"p comes from {N_SIMULATIONS} samples of the restricted fit"
         if np.isnan(self.p_value):
-            source = "too few samples of the restricted fit could be fitted to give p"
+            source = self._why_no_p
         return Report(title, [f"With more factors the ratio is not χ², and {source}."])
 
 
@@ -61,6 +64,14 @@ def _shifted_tail(ratio: Array, mean: Array, variance: Array) -> Array:
     """From the shifted χ² of that mean and variance, whose far tail falls as a likelihood ratio's does."""
     df = variance / 2
     return chi_square_tail(at_least(ratio - mean + df, 0.0), df)
+
+
+def _with_simulated_p(result: LikelihoodRatio, restricted: FactorFit, full: FactorFit) -> LikelihoodRatio:
+    restricted, full, ratio = stop_gradient((restricted, full, result.chi_square))
+    if is_traced(restricted, full, ratio):
+        return updated(result, p_value=result.p_value * np.nan, simulated=True, _why_no_p=_TRACED)
+    null = simulated_moments(restricted, full, ~namespace(ratio).isnan(ratio))
+    return updated(result, p_value=compute(_shifted_tail, result.chi_square, *null), simulated=True)
 
 
 def _same_correlations(restricted: FactorFit, unrestricted: FactorFit) -> bool:
@@ -95,7 +106,8 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
 
     If ``full`` has more factors, the ratio is not χ². Both models are then fitted to 200 normal samples from
     ``restricted``, on the host and with a fixed seed, and p comes from the shifted χ² with those ratios' mean and
-    variance. Correlated factors of separate variables are the exception: merging them leaves a χ².
+    variance. Under ``jit`` or ``vmap`` that p is NaN: return the fits, and test them outside. Correlated factors of
+    separate variables need no simulation, since merging them leaves a χ².
     """
     for name, fit in (("restricted", restricted), ("full", full)):
         if not isinstance(fit, FactorFit):
@@ -109,7 +121,5 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
     result = compute(_test, restricted._bare(), full._bare(), df=more - fewer, valid=not why)
     if not why and has_spare_factors(restricted._recipe.estimator, full._recipe.estimator):
-        tested = ~namespace(result.chi_square).isnan(result.chi_square)
-        p_value = compute(_shifted_tail, result.chi_square, *simulated_moments(restricted, full, tested))
-        result = updated(result, p_value=p_value, simulated=True)
+        result = _with_simulated_p(result, restricted, full)
     return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

@@ -36,15 +36,20 @@ def smaller_gram(x: np.ndarray) -> np.ndarray:
     return _smaller_product(_unit_columns(x))
 
 
+def wishart_factors(random: np.random.Generator, count: int, n: float, p: int) -> np.ndarray:
+    """Cholesky factors of the scatter of n > p standard normal rows, by Bartlett's decomposition."""
+    factors = np.tril(random.standard_normal((count, p, p)), -1)
+    factors[:, range(p), range(p)] = np.sqrt(random.chisquare(n - 1 - np.arange(p), (count, p)) + 1e-300)
+    return factors
+
+
 def normal_null(n: float, p: int) -> Null:
     if n <= p:
         return Null(lambda random, count: smaller_gram(random.standard_normal((count, round(n), p))), round(n) * p)
 
     def wishart(random: np.random.Generator, count: int) -> np.ndarray:
-        """By Bartlett's decomposition, so that the cost does not grow with n."""
-        factor = np.tril(random.standard_normal((count, p, p)), -1)
-        factor[:, range(p), range(p)] = np.sqrt(random.chisquare(n - 1 - np.arange(p), (count, p)) + 1e-300)
-        return standardized(factor @ factor.mT)[0]
+        factors = wishart_factors(random, count, n, p)
+        return standardized(factors @ factors.mT)[0]
 
     return Null(wishart, 4 * p * p)
 

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, is_traced, namespace, to_numpy
 from .._arrays.control import kernel, slices
 from .._arrays.linalg import eigenvalues
 from .._arrays.records import record
@@ -65,6 +67,21 @@ def _thresholds(null: Null, n_resamples: int, quantile: float, seed: Any) -> np.
     )
 
 
+def _traced_thresholds(x: Array, missing: str, n_resamples: int, quantile: float, seed: Any) -> Array:
+    """Of traced rows, whose empty cells the host cannot see: JAX draws normal variables, and empties the same cells."""
+    (n, p), seen = x.shape[-2:], ~jnp.isnan(x)
+    if missing == "listwise":
+        seen = seen & jnp.all(seen, axis=-1, keepdims=True)
+    ones = jnp.ones(n, x.dtype)
+
+    def draw(key: Array) -> Array:
+        noise = jnp.where(seen, jax.random.normal(key, (n, p), x.dtype), jnp.nan)
+        return _falling(standardized(pairwise_moments(noise, ones, ones)[1])[0])[..., : n - 1]
+
+    keys = jax.random.split(jax.random.key(checks.generator(seed).integers(2**31)), n_resamples)
+    return jnp.quantile(jax.lax.map(draw, keys), quantile, axis=0)
+
+
 def _is_discrete(x: np.ndarray) -> bool:
     head = np.sort(x[:1000], axis=0)
     return bool(((np.diff(head, axis=0) > 0).sum(axis=0) < min(_FEW_VALUES, len(head) // 2)).any())
@@ -107,7 +124,7 @@ def _of_rows(rows: Observations, missing: str) -> tuple[Array, Null, int] | None
 
 def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
     if is_traced(moments._shared):
-        raise TypeError("The null needs to know which cells are empty: call `parallel_analysis` outside jit and grad.")
+        raise TypeError("The null needs to know which cells are empty: under jit, pass plain rows.")
     if is_traced(moments.n_obs):
         if n_rows is None:
             raise TypeError("The null needs a concrete sample size: under jit, pass plain rows.")
@@ -161,10 +178,10 @@ def parallel_analysis(
     """
     missing = checks.choice("missing", missing, MISSING)
     options = checks.count("n_resamples", n_resamples), checks.number("quantile", quantile, 0, 1), seed
-    size = None
+    size, limits = None, None
     if not isinstance(data, Moments) and not is_chunked(data):
         data = read_rows(data, "data")
-        if weights is None and counts is None and missing != "listwise":
+        if weights is None and counts is None:
             size = data.shape[-2]
         rows = Observations.read({"data": data}, weights, counts)
         if rows.visible and not rows.work.differentiates:
@@ -175,10 +192,13 @@ def parallel_analysis(
                 return rows.work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))
         if missing == "fiml" or (missing == "auto" and not is_traced(rows.blocks)):
             missing = "pairwise"
+        if size is not None and missing in ("pairwise", "listwise") and is_traced(rows.blocks):
+            limits = _traced_thresholds(rows.values, missing, *options)
 
     moments = usable_moments(data, weights, counts, missing)
-    limits = _thresholds_of(moments, _sample_sizes(moments, size), options)
+    if limits is None:
+        limits = _thresholds_of(moments, _sample_sizes(moments, None if missing == "listwise" else size), options)
     with Workspace(moments.covariance, uncompiled=True) as work:
         values = _falling(standardized(work.array(moments.covariance))[0])[..., : limits.shape[-1]]
-        thresholds = constant(limits, values) + 0 * values
+        thresholds = work.array(limits) + 0 * values
         return work.give(ParallelAnalysis(leading_run(values > thresholds), values, thresholds))

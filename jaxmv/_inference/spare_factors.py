@@ -4,24 +4,22 @@ Under the restricted model their loadings are not identified, so they are free t
 ratio is then greater than a χ² on the number of added parameters, by an amount that has to be simulated.
 """
 
-from functools import partial
-
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, constant, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array, at_least, constant, nan_unless, to_numpy
 from .._arrays.control import slices
-from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import cholesky
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory
 from .._fits.fit import FactorFit
 from .._fits.pipeline import fit_moments
-from .._model.estimator import Estimator, Limits
+from .._model.estimator import Estimator
 from .._moments.sample import standardized
 from .._report.progress import progress
 from .._structured.confirmatory import Confirmatory
+from .nulls import wishart_factors
 
 N_SIMULATIONS = 200  # The size of a test at 5% then varies by about 1.3 points from one restricted fit to another.
 
@@ -35,19 +33,10 @@ def has_spare_factors(restricted: Estimator, full: Estimator) -> bool:
 
 def _for_simulation(estimator: Estimator) -> Estimator:
     """On the host, and without the rotation, which changes no likelihood."""
-    limits = Limits() if is_traced(estimator.limits) else jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
+    limits = jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
     if isinstance(estimator, Exploratory):
         estimator = updated(estimator, criterion=None, settings=None)
     return updated(estimator, limits=limits)
-
-
-def _wishart(random: np.random.Generator, covariance: np.ndarray, n_obs: float, count: int) -> np.ndarray:
-    """Sample covariances of normal rows, by Bartlett's decomposition."""
-    p = len(covariance)
-    factor = np.tril(random.standard_normal((count, p, p)), -1)
-    factor[:, range(p), range(p)] = np.sqrt(random.chisquare(n_obs - 1 - np.arange(p), (count, p)))
-    factor = cholesky(covariance) @ factor
-    return factor @ factor.mT / (n_obs - 1)
 
 
 def _mean_and_variance(estimators: list[Estimator], correlation: np.ndarray, n_obs: float) -> np.ndarray:
@@ -56,7 +45,9 @@ def _mean_and_variance(estimators: list[Estimator], correlation: np.ndarray, n_o
         return np.full(2, np.nan)
     ready = [estimator.prepared(p, Workspace(correlation)) for estimator in estimators]
     for where in progress(slices(N_SIMULATIONS, 16 * p * p), "Simulation"):
-        samples = _wishart(random, correlation, n_obs, count := where.stop - where.start)
+        count = where.stop - where.start
+        factors = cholesky(correlation) @ wishart_factors(random, count, n_obs, p)
+        samples = factors @ factors.mT / (n_obs - 1)
         fewer, more = (fit_moments(np.zeros((count, p)), samples, np.full(count, n_obs), e, None) for e in ready)
         gaps = np.maximum(fewer["discrepancy"] - more["discrepancy"], 0)
         ratios.extend(n_obs * gaps[fewer["_extracted"] & more["_extracted"]])
@@ -79,16 +70,10 @@ def simulated_moments(restricted: FactorFit, full: FactorFit, tested: Array) -> 
 
     With empty cells the samples have as many rows as show a typical pair of columns.
     """
-    simulate = partial(_of_each, [_for_simulation(fit._recipe.estimator) for fit in (restricted, full)])
-    covariance, n_obs = stop_gradient((restricted.covariance, restricted.n_obs))
+    estimators = [_for_simulation(fit._recipe.estimator) for fit in (restricted, full)]
+    correlation, n_obs = standardized(restricted.covariance)[0], restricted.n_obs
     if restricted._full_information and restricted._moments is not None:
-        p = covariance.shape[-1]
-        paired = n_obs * (1 - stop_gradient(restricted._moments.n_missing) / (n_obs * p)) ** 2
-        n_obs = at_least(paired, p + 1.0)
-    correlation, n_obs = standardized(covariance)[0], nan_unless(tested, n_obs)
-    if is_traced(correlation, n_obs):
-        shape = jax.ShapeDtypeStruct((*n_obs.shape, 2), n_obs.dtype)
-        both = jax.pure_callback(simulate, shape, correlation, n_obs, vmap_method="broadcast_all")
-    else:
-        both = constant(simulate(correlation, n_obs), n_obs)
+        p = correlation.shape[-1]
+        n_obs = at_least(n_obs * (1 - restricted._moments.n_missing / (n_obs * p)) ** 2, p + 1.0)
+    both = constant(_of_each(estimators, correlation, nan_unless(tested, n_obs)), n_obs)
     return both[..., 0], both[..., 1]

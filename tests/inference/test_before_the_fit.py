@@ -146,3 +146,15 @@ def test_moments_of_incomplete_rows_hold_nothing_for_each_row():
     x = skipped(0)
     for found in (mv.moments(x), mv.moments(x, missing="pairwise"), mv.polychoric(x.round().clip(-1, 1))):
         assert max(np.size(leaf) for leaf in jax.tree.leaves(found)) == 8 * 8
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("missing", ["fiml", "listwise"])
+def test_parallel_analysis_of_traced_rows_keeps_their_empty_cells(missing):
+    x = simulate(400, 6, 2)
+    x[100:, :3] = np.nan
+    analysis = jax.jit(lambda x: mv.parallel_analysis(x, n_resamples=500, missing=missing))
+    found, expected = analysis(jax.numpy.asarray(x)), mv.parallel_analysis(x, n_resamples=500, missing=missing)
+    assert_allclose(found.eigenvalues, expected.eigenvalues, atol=1e-4)
+    assert_allclose(found.thresholds, expected.thresholds, atol=0.04)
+    assert found.n_factors == 2 and "callback" not in analysis.lower(jax.numpy.asarray(x)).as_text()

@@ -42,7 +42,10 @@ def test_only_factors_that_vanish_need_a_simulation():
 
 
 @pytest.mark.exhaustive
-def test_the_simulation_runs_under_jit_and_vmap():
+def test_traced_fits_have_their_ratio_but_no_simulated_p_value_and_no_callback():
     fits = one_and_two(MODEL.sample(400, seed=2).reshape(2, 200, 8))
-    found = jax.jit(jax.vmap(mv.likelihood_ratio_test))(*jax.tree.map(jnp.asarray, fits))
-    assert_allclose(found.p_value, mv.likelihood_ratio_test(*fits).p_value, atol=5e-3)
+    test, given = jax.jit(jax.vmap(mv.likelihood_ratio_test)), jax.tree.map(jnp.asarray, fits)
+    found = test(*given)
+    assert_allclose(found.chi_square, mv.likelihood_ratio_test(*fits).chi_square, rtol=1e-4)
+    assert np.isnan(found.p_value).all() and "outside jit" in repr(member(found, 0))
+    assert "callback" not in test.lower(*given).as_text()
