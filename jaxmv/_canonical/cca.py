@@ -167,7 +167,8 @@ def _of_moments(given: Moments, p: int, q: int, n_components: Any, shrinkage: tu
             "x_names": given.names and given.names[:p],
             "y_names": given.names and given.names[p : p + q],
         }
-        return _finished(fields | {"_moments": joint}, work, n_components is None, **names, _library=given._library)
+        statics = {"_library": given._library, "_missing": "listwise" if given._listwise else "auto"}
+        return _finished(fields | {"_moments": joint}, work, n_components is None, **names, **statics)
 
 
 def _cca_of_dask(

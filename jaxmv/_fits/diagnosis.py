@@ -88,7 +88,10 @@ def problems(fit: Any) -> list[str]:
     if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(fit.factor_correlation))).any():
         found.append("The factor correlations are not positive definite: two factors may be one.")
     if fit.residual_pairs and _residuals_are_improper(fit):
-        found.append("The residual covariances are not positive definite, so scores seem better than they can be.")
+        found.append(
+            "The residual covariances are not positive definite, so scores seem better than they can be, "
+            "and Anderson–Rubin scores may be NaN."
+        )
     return found
 
 

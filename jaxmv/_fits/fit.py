@@ -30,7 +30,7 @@ from .._structured.modification import ModificationIndices, modification_indices
 from . import diagnosis
 from .goodness import GoodnessOfFit, goodness, known_covariances
 from .orientation import align_fit, rotate_fit
-from .repetition import aligned_alike, source_of, summarized_alike, treatment_of_empty_cells
+from .repetition import aligned_alike, missing_of_refit, source_of, summarized_alike
 from .routes import fit_data
 from .scoring import fit_ingredients
 from .table import loadings_table
@@ -84,6 +84,14 @@ class FactorFit(FactorModel):
             raise ValueError("A wide fit holds no p×p matrix, so it has no residuals. Fit `moments(x)` to get them.")
         return self._compute(_residuals)
 
+    def determinacy(self, method: str = "regression") -> Array:
+        """As ``FactorModel.determinacy``. For wide principal components, NaN where it needs the p×p matrix."""
+        found = super().determinacy(method)
+        if self._moments is None and self._scoring == "components" and method in ("bartlett", "anderson_rubin"):
+            checks.warn([f'A wide fit holds no p×p matrix, so its "{method}" scores have no known determinacy.'])
+            return found * np.nan
+        return found
+
     def refit(self, data: Any, *, weights: Any = None, counts: Any = None) -> "FactorFit":
         """Fit other data with the same options, rotation and alignment included. Named columns are matched by name.
 
@@ -92,7 +100,7 @@ class FactorFit(FactorModel):
         """
         if (given := summarized_alike(self, data, weights, counts)) is not None:
             data, weights, counts = given, None, None
-        recipe, missing = self._recipe, treatment_of_empty_cells(self)
+        recipe, missing = self._recipe, missing_of_refit(self)
         fit = run_fit(data, recipe.estimator, missing, weights, counts, names=self.names, chosen=recipe.columns)
         if fit.loadings.shape[-2] != (p := self.loadings.shape[-2]):
             raise ValueError(f"`data` has {fit.loadings.shape[-2]} columns, but the fit has {p} variables.")
@@ -252,6 +260,8 @@ def quiet_fit(
     chosen: tuple[int, ...] | None = None,
 ) -> FactorFit:
     """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
+    if isinstance(data, Moments) and data._listwise:
+        missing = "listwise"
     fields = fit_data(data, estimator, missing, weights, counts, init, names, chosen)
     if isinstance(data, Moments) and data.mean.shape[-1] > fields["loadings"].shape[-2]:
         fields["_recipe"] = dataclasses.replace(fields["_recipe"], source=source_of(data))

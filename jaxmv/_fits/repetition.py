@@ -21,17 +21,20 @@ def source_of(given: Moments) -> Source:
     return Source(given.names, (False,) * given.mean.shape[-1] if coding is None else tuple(map(bool, coding.sizes)))
 
 
-def treatment_of_empty_cells(fit: Any) -> str:
-    """The ``missing`` that the fit's rows met, which a fit of ``Moments`` was not told."""
-    own = fit._moments
-    if own is None or fit._full_information:
-        return fit._recipe.missing
-    if own.kind == "pairwise":
-        return "pairwise"
-    if own.kind == "em":
-        return "auto" if fit._recipe.missing == "auto" else "fiml"
-    dropped_rows = own.kind == "sample" and not is_traced(own.n_missing) and to_numpy(own.n_missing).any()
-    return "listwise" if dropped_rows else fit._recipe.missing
+def treatment_of_empty_cells(own: Moments | None, asked: str) -> str:
+    """The ``missing`` that the rows behind a fit's ``own`` moments met. A fit of a ``Moments`` was not ``asked``."""
+    if own is None:
+        return asked
+    if own.kind == "sample":
+        return "listwise" if not is_traced(own.n_missing) and to_numpy(own.n_missing).any() else asked
+    return "fiml" if own.kind == "em" else "pairwise"
+
+
+def missing_of_refit(fit: Any) -> str:
+    """It stays as it was asked for where that leads to the same treatment, so that a refit has the same pytree."""
+    asked = fit._recipe.missing
+    met = treatment_of_empty_cells(fit._moments, asked)
+    return asked if (asked, met) == ("auto", "fiml") or fit._kind() == "polychoric" else met
 
 
 def _has_columns(data: Any, source: Source) -> bool:
@@ -44,7 +47,7 @@ def _has_columns(data: Any, source: Source) -> bool:
 
 def summarized_alike(fit: Any, data: Any, weights: Any, counts: Any) -> Moments | None:
     """The moments of ``data`` as the fit's own were made, where a fit of the rows would not come to the same."""
-    own, source, missing = fit._moments, fit._recipe.source, treatment_of_empty_cells(fit)
+    own, source, missing = fit._moments, fit._recipe.source, missing_of_refit(fit)
     if own is None or fit._full_information or isinstance(data, Moments):
         return None
     if own.kind != "polychoric" and (is_chunked(data) or (own.kind == "sample" and missing != "listwise")):

@@ -29,6 +29,7 @@ from .._exploratory.extraction import METHODS
 from .._fits.fit import FactorFit
 from .._fits.orientation import aligned
 from .._fits.pipeline import Fields, fit_estimated, fit_moments, restrict
+from .._fits.repetition import treatment_of_empty_cells
 from .._fits.routes import fit_rows
 from .._model.algebra import communalities, implied_deviations, residual_correlations
 from .._model.estimator import Estimator, Limits, Warm
@@ -350,22 +351,13 @@ def needs_jax(fit: FactorFit | CanonicalFit) -> bool:
     return isinstance(fit, FactorFit) and fit._recipe.estimator.needs_jax
 
 
-def _treatment(moments: Moments | None, asked: str) -> str:
-    """How empty cells were treated. A fit of a ``Moments`` was not told, so its moments say."""
-    if moments is None:
-        return asked
-    if moments.kind == "sample":
-        return "listwise" if not is_traced(moments.n_missing) and to_numpy(moments.n_missing).any() else asked
-    return "fiml" if moments.kind == "em" else "pairwise"
-
-
 def subject_of(fit: FactorFit | CanonicalFit, work: Workspace) -> Subject:
     if isinstance(fit, CanonicalFit):
-        missing = _treatment(fit._moments, fit._missing)
+        missing = treatment_of_empty_cells(fit._moments, fit._missing)
         return CanonicalSubject(work.take(fit._bare()), work.epsilon, epsilon(fit.correlations), missing)
     recipe = fit._recipe
     estimator = recipe.estimator.prepared(fit.loadings.shape[-2], work)
-    missing = _treatment(fit._moments, recipe.missing)
+    missing = treatment_of_empty_cells(fit._moments, recipe.missing)
     from_more_columns = recipe.columns is not None and not fit._full_information
     return FactorSubject(work.take(fit._bare()), estimator, epsilon(fit.loadings), missing, from_more_columns)
 

@@ -76,7 +76,10 @@ def score_weights(parts: Ingredients, method: str) -> Array:
         return _whitened(parts.over_covariance() @ half, parts.times_standard) @ half
     if method == "bartlett":
         return dual(parts.slopes, parts.over_residuals())
-    return _whitened(parts.over_residuals(), parts.times_standard)
+    xp, weighted = namespace(parts.loadings), parts.over_residuals()
+    # An indefinite Θ can make L'Θ⁻¹L negative, and the scores would then run against their factor.
+    backwards = xp.any(xp.sum(weighted * parts.loadings, axis=-2, keepdims=True) < 0, axis=-1, keepdims=True)
+    return xp.where(backwards, xp.nan, _whitened(weighted, parts.times_standard))
 
 
 def scores_by_pattern(parts: Ingredients, sigma: LowRank, z: Array, seen: Array, usual: Array, method: str) -> Array:

@@ -57,6 +57,7 @@ class Moments(Summarized):
     names: Names = static(default=None)
     kind: str = static(default="sample")
     _library: str | None = static(default=None)
+    _listwise: bool = static(default=False)  # Whether incomplete rows were to be dropped, as they are in a refit.
 
     @classmethod
     def from_covariance(
@@ -121,7 +122,7 @@ class Moments(Summarized):
 
     def _bare(self) -> "Moments":
         """Without names, so that one compiled kernel serves every set of them."""
-        return updated(self, names=None, _library=None)
+        return updated(self, names=None, _library=None, _listwise=False)
 
     def _pick(self, numbers: Sequence[int]) -> "Moments":
         xp, index = namespace(self.mean), constant(numbers, self.mean)
@@ -214,7 +215,8 @@ def _from_covariance(matrix: Array, mean: Array, n_obs: Array, *, batch: tuple[i
 
 def merged(a: Moments, b: Moments) -> Moments:
     """Of the same variables in the same order."""
-    return updated(compute(_merge, a._bare(), b._bare()), names=a.names or b.names, _library=a._library)
+    both = compute(_merge, a._bare(), b._bare())
+    return updated(both, names=a.names or b.names, _library=a._library, _listwise=a._listwise)
 
 
 @kernel

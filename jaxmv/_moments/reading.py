@@ -38,7 +38,7 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     """
     missing = checks.choice("missing", missing, MISSING)
     if is_chunked(x):
-        return chunked_moments(x, weights, counts, missing)
+        return updated(chunked_moments(x, weights, counts, missing), _listwise=missing == "listwise")
     table = read_rows(x, "x")
     checks.square_limit(table.shape[-1], TOO_WIDE)
     rows = Observations.read({"x": table}, weights, counts)
@@ -46,7 +46,7 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     if rows.visible:
         rows.check_variances(variances(result), result.n_obs, constant=True)
         checks.warn(data_problems(result))
-    return updated(rows.work.give(result), names=table.names, _library=table.library)
+    return updated(rows.work.give(result), names=table.names, _library=table.library, _listwise=missing == "listwise")
 
 
 def summarized(data: Any, weights: Any, counts: Any, missing: str) -> Moments | None:

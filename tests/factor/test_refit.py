@@ -89,3 +89,9 @@ def test_a_refit_treats_the_empty_cell_of_a_table_as_the_fit_did():
     with quietly():
         fit = mv.efa(mv.polychoric(x, empty_cell=0.1), 1)
         assert_same(fit.refit(x), fit)
+
+
+@pytest.mark.parametrize("rows", [X, [X[:100], X[100:]]], ids=["table", "chunks"])
+def test_a_refit_is_listwise_although_the_moments_had_no_row_to_drop(rows):
+    fit, holes = mv.efa(mv.moments(rows, missing="listwise"), 3), with_holes(OTHER, 0.03)
+    assert_same(fit.refit(holes), mv.efa(holes, 3, missing="listwise"))

@@ -189,3 +189,17 @@ def test_a_reliability_says_which_sum_it_is_of():
     x = rows("lsat6")
     assert "sums of the latent responses" in str(mv.reliability(mv.efa(mv.polychoric(x), 1)))
     assert "sums of the items as they are coded" in str(mv.reliability(mv.efa(x, 1)))
+
+
+def test_wide_components_have_a_determinacy_only_for_scores_that_are_the_components():
+    fit = mv.efa(simulate(20, 1100, 2), 2, method="principal_component")
+    assert_allclose([fit.determinacy("regression"), fit.determinacy("ten_berge")], 1)
+    for method in ("bartlett", "anderson_rubin"):
+        with pytest.warns(mv.FitWarning, match="no known determinacy"):
+            assert np.isnan(fit.determinacy(method)).all()
+
+
+def test_anderson_rubin_scores_that_would_run_against_their_factor_are_nan():
+    """The first two residuals would correlate −1.25, which makes L'Θ⁻¹L = 2·0.36/(0.64 − 0.8) + 0.36/0.64 negative."""
+    model = mv.FactorModel(np.full((3, 1), 0.6), np.full(3, 0.64), residual_covariances=[-0.8], residual_pairs=[(0, 1)])
+    assert np.isnan(model.scores(np.eye(3), method="anderson_rubin")).all()
