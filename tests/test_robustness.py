@@ -95,8 +95,11 @@ def run(seed, single):
 
 @pytest.mark.parametrize("single", [None, (1,)], ids=["float64", "float32"])
 def test_generated_problems_get_a_right_answer_a_flag_or_a_clear_error(single):
-    outcomes = [run(seed, single)[0] for seed in range(140)]
-    assert outcomes.count("right") >= 0.85 * len(outcomes)
+    factors, pairs = zip(*(run(seed, single) for seed in range(140)), strict=True)
+    assert factors.count("right") >= 0.85 * len(factors)
+    shapes = [SHAPES[single[0] if single else seed % len(SHAPES)] for seed in range(140)]
+    # A CCA has a closed form, so only blocks that leave no spare rows may go without an answer.
+    assert list(pairs) == ["right" if 2 * min(p // 2, 30) < n else "refused" for n, p, _ in shapes]
 
 
 def test_a_variance_that_float32_leaves_unmatched_is_flagged():

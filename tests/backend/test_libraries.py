@@ -112,11 +112,8 @@ def test_a_batch_equals_a_loop(job, seed):
     x = np.stack([simulate(60, 9, 3, seed + i, low=0.6) for i in range(4)])
     batch = job(x.reshape(2, 2, 60, 9))
     for index in range(4):
-        try:
-            with quietly():
-                alone = job(x[index])
-        except ValueError:  # Such as scores from a uniqueness that is not positive, which a batch only flags.
-            continue
+        with quietly():
+            alone = job(x[index])
         for a, b in zip(batch, alone, strict=True):
             assert_close(a[divmod(index, 2)], b, 1e-6)
 
