@@ -1,5 +1,6 @@
 """Array namespaces, and small constructions that every kernel needs."""
 
+import math
 from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, TypeAlias
@@ -188,6 +189,15 @@ def outer(a: Array, b: Array) -> Array:
 def total(matrix: Array) -> Array:
     """The sum over the last two axes."""
     return namespace(matrix).sum(matrix, axis=(-2, -1))
+
+
+def small_product(a: Array, b: Array) -> Array:
+    """``a @ b``. For many tiny matrices JAX does it elementwise, which XLA fuses: cuBLAS's tiles are far larger."""
+    if type(a) is np.ndarray or not is_jax(a):
+        return a @ b
+    if math.prod(a.shape[:-2]) < 128 or a.shape[-2] * a.shape[-1] * b.shape[-1] > 1024:
+        return a @ b
+    return jnp.sum(a[..., :, :, None] * b[..., None, :, :], axis=-2)
 
 
 def column_sums(x: Array) -> Array:

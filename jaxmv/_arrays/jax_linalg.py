@@ -93,7 +93,9 @@ def inverse_by_sweeps(matrix: Array) -> Array:
         down, across = jnp.where(in_row, -1, line(a, k, -1)), jnp.where(in_column, 1, line(a, k, -2))
         return jnp.where(in_row | in_column, 0, a) - down * across / line(line(a, k, -1), k, -2)
 
-    return jax.lax.fori_loop(0, matrix.shape[-1], sweep, matrix)
+    # A GPU starts kernels for each sweep, which a batch there repays the compiler for sparing.
+    unroll = matrix.shape[-1] <= 6 and math.prod(matrix.shape[:-2]) >= 128
+    return jax.lax.fori_loop(0, matrix.shape[-1], sweep, matrix, unroll=unroll)
 
 
 def _cholesky_tangent(factor: Array, matrix: Array, change: Array) -> Array:

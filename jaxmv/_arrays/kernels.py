@@ -32,7 +32,7 @@ def without_autocast(x: Array) -> AbstractContextManager[Any]:
 
 def kernel(function: F) -> F:
     """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
-    n_programs: int = 0
+    n_programs = 0
 
     def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
         nonlocal n_programs
@@ -41,7 +41,7 @@ def kernel(function: F) -> F:
             return function(*args, **dict(options))
 
     traced.__name__ = function.__name__
-    compiled = jax.jit(traced, static_argnums=0)
+    compiled: Any = jax.jit(traced, static_argnums=0)
 
     @wraps(function)
     def run(*args: Any, **options: Any) -> Any:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import jax_linalg
-from .arrays import NUMPY, Array, constant, diagonal, eye, is_cupy, is_torch, namespace, to_numpy
+from .arrays import NUMPY, Array, constant, diagonal, eye, is_cupy, is_torch, namespace, small_product, to_numpy
 from .control import by_numpy
 from .placement import placement
 
@@ -136,7 +136,7 @@ def solve_small(matrix: Array, b: Array) -> Array:
         return _lapack().dgesv(matrix, eye(len(matrix), matrix))[2] @ b
     if is_torch(matrix):
         return namespace(matrix).linalg.inv_ex(matrix)[0] @ b
-    return (jax_linalg.inverse_by_sweeps if namespace(matrix) is jnp else inverse)(matrix) @ b
+    return small_product((jax_linalg.inverse_by_sweeps if namespace(matrix) is jnp else inverse)(matrix), b)
 
 
 def general_log_det(matrix: Array) -> Array:

@@ -86,7 +86,9 @@ def iterate(
     if namespace(like) is jnp:
         return _iterate_on_jax(step, finished, state, given, cheap)
     xp, stride = namespace(like), placement(like).steps_per_test if cheap else 1
-    active, parts, places = None, [], []
+    active = None
+    parts: list[T] = []
+    places: list[Array] = []
     while True:
         for _ in range(stride):
             state = step(state, given)

@@ -9,7 +9,17 @@ Nothing is safeguarded, so every result is checked, or goes on to the optimiser.
 
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, at_least, clipped, column_products, diagonal, full, largest, namespace
+from .._arrays.arrays import (
+    Array,
+    at_least,
+    clipped,
+    column_products,
+    diagonal,
+    full,
+    largest,
+    namespace,
+    small_product,
+)
 from .._arrays.control import repeat
 from .._arrays.linalg import eigh, inverse_factor, solve_small
 from .._arrays.members import iterate
@@ -41,7 +51,7 @@ def _times(objective: Objective, matrix: Array, position: Position) -> tuple[Arr
     xp, (uniquenesses, basis) = namespace(matrix), position
     weighted = objective.weighted(basis, uniquenesses)
     if basis.ndim == matrix.ndim:
-        product = weighted @ matrix
+        product = small_product(weighted, matrix)
     else:
         product = xp.reshape(xp.reshape(weighted, (*basis.shape[:-3], -1, basis.shape[-1])) @ matrix, basis.shape)
     return weighted, product - objective.weighted_uniquenesses(basis, uniquenesses)
@@ -50,7 +60,7 @@ def _times(objective: Objective, matrix: Array, position: Position) -> tuple[Arr
 def _step(objective: Objective, matrix: Array, position: Position, margin: Array | None) -> _Step:
     weighted, product = _times(objective, matrix, position)
     shifted = product if margin is None else product + margin * position.basis
-    basis = solve_small(shifted @ weighted.mT, shifted)
+    basis = solve_small(small_product(shifted, weighted.mT), shifted)
     variances = diagonal(matrix)[(..., *[None] * (basis.ndim - matrix.ndim + 1), slice(None))]
     downhill = (variances - column_products(basis, product)) / position.uniquenesses - 1
     return _Step(basis, downhill, at_least(1 - column_products(basis, weighted), 1e-4))
@@ -105,8 +115,8 @@ def explore(objective: Objective, matrix: Array, starts: Position, floor: Array)
         move = clipped(_MOMENTUM * move + _BOLD_RATE * step.downhill / step.unexplained, 1.0)
         move = xp.where(n_steps < _STILL, 0.0, move)
         uniquenesses = xp.maximum(position.uniquenesses * xp.exp(move), floor[..., None, None, :])
-        lengths = position.basis @ objective.weighted(position.basis, position.uniquenesses).mT
-        turn = lengths @ step.basis - position.basis + _MOMENTUM * turn
+        lengths = small_product(position.basis, objective.weighted(position.basis, position.uniquenesses).mT)
+        turn = small_product(lengths, step.basis) - position.basis + _MOMENTUM * turn
         return Run(Position(uniquenesses, position.basis + turn), move, n_steps + 1), turn
 
     first = Run(starts, xp.zeros_like(own), full((), 0.0, own))

@@ -13,6 +13,7 @@ import numpy as np
 from .._arrays.arrays import (
     Array,
     as_float,
+    constant,
     diagonal,
     full,
     is_array,
@@ -193,7 +194,7 @@ class Observations:
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
         xp, x = self.work.xp, stop_gradient(self.values)
-        counted = ~xp.isnan(x) & (self.totals.relative > 0)[:, None]
+        counted = ~xp.isnan(x) & constant(used, x)[:, None]
         top, bottom = (sign * to_numpy(xp.max(xp.where(counted, sign * x, -xp.inf), axis=0)) for sign in (1, -1))
         intercepts = (top == bottom) & self._confounders & (missing != "pairwise")
         self.refuse(~(top > bottom) & ~intercepts, checks.CONSTANT)

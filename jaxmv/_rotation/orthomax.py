@@ -9,21 +9,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, diagonal, epsilon, full, largest, namespace, total
+from .._arrays.arrays import (
+    Array,
+    at_least,
+    constant,
+    diagonal,
+    epsilon,
+    full,
+    is_jax,
+    largest,
+    namespace,
+    small_product,
+    total,
+)
+from .._arrays.control import repeat
 from .._arrays.members import iterate
 from .._solvers.matrix_functions import orthonormalized
 from .criteria import Orthomax
-from .descent import WIDENING, Reached
+from .descent import WIDENING, Reached, inner
 
 _CAUTION = 1.01  # On the curvature, so that rounding does not turn a pair in which the criterion is flat.
+_PLAIN_STEPS = 8  # That a generic start takes before there is anything to test or to extrapolate.
+_FARTHEST = 10.0  # Steps' worth of an extrapolation.
+_LINEAR = 0.05  # An angle under which a run is near enough to its end to be extrapolated.
 
 
 class _State(NamedTuple):
     count: Array
     axes: Array
-    angles: Array
+    plain: Array  # The last step as the angles gave it.
+    turn: Array  # As it was taken.
     products: Array  # Of the factors' loadings, before the turn.
     fourth_moments: Array  # The same of their squares.
+
+
+def _extrapolated(plain: Array, state: _State) -> Array:
+    """Where pairs do interact, plain steps crawl or swing to and fro. A secant step (Anderson, 1965) cures both."""
+    xp, change = namespace(plain), plain - state.plain
+    mix = inner(change, plain) / inner(change, change)
+    # From one up, steps are growing as a run leaves a saddle, to which the secant would lead back.
+    useful = (mix < 0.99) & ((mix > 0) | (inner(plain, plain) < 2 * _LINEAR**2))
+    return plain - xp.where(useful, at_least(mix, -_FARTHEST), 0.0)[..., None, None] * (state.turn + change)
 
 
 def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, max_iter: int) -> tuple[Reached, Array]:
@@ -31,12 +57,12 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     xp, (m, p), batch = namespace(factors), factors.shape[-2:], tuple(factors.shape[:-2])
     kappa, quarter = criterion.kappa(p, m), constant(np.tri(m, k=-1) / 4, factors)
 
-    def step(state: _State, given: tuple[Array, Array]) -> _State:
+    def step(state: _State, given: tuple[Array, Array], extrapolate: bool = True) -> _State:
         factors, ridge = given
-        rotated = state.axes @ factors
+        rotated = small_product(state.axes, factors)
         squares = rotated * rotated
-        products, fourth = rotated @ rotated.mT, squares @ squares.mT
-        cubes = (rotated * squares) @ rotated.mT
+        products, fourth = small_product(rotated, rotated.mT), small_product(squares, squares.mT)
+        cubes = small_product(rotated * squares, rotated.mT)
         sizes, shrunk = diagonal(products)[..., None], kappa * products
         own = _CAUTION / 4 * diagonal(fourth)[..., None] + ridge
         apart = sizes - sizes.mT
@@ -45,22 +71,26 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         angles = xp.atan2(sine, cosine) * quarter
         angles = angles - angles.mT
         busy = xp.vecdot(angles, angles)[..., None]  # Large turns do interact, so a factor that has many goes slowly.
-        turn = angles / (1 + busy + busy.mT)
-        return _State(state.count + 1, orthonormalized(state.axes + turn @ state.axes), angles, products, fourth)
+        plain = angles / (1 + busy + busy.mT)
+        turn = _extrapolated(plain, state) if extrapolate else plain
+        axes = orthonormalized(state.axes + small_product(turn, state.axes))
+        return _State(state.count + 1, axes, plain, turn, products, fourth)
 
     def tolerance(state: _State) -> Array:
         return tol * WIDENING**state.count
 
     def finished(state: _State) -> Array:
-        return ~(largest(state.angles, (-3, -2, -1)) > tolerance(state)) | (state.count >= max_iter)
+        moving = (largest(state.plain, (-3, -2, -1)) > tolerance(state)) | (state.count == 0)
+        return ~moving | (state.count >= max_iter)
 
     factors = factors[..., None, :, :]
     scale = total(xp.sum(factors * factors, axis=-2, keepdims=True) ** 2)[..., 0] / 4 + epsilon(factors) ** 4
     ridge = epsilon(factors) ** 1.5 * scale[..., None, None, None]  # For pairs of empty factors.
-    ones = xp.ones_like(starts)
-    last = iterate(
-        step, finished, _State(full(batch, 0.0, factors), starts, ones, ones, ones), (factors, ridge), cheap=True
-    )
+    zeros = xp.zeros_like(starts)
+    first = _State(full(batch, 0.0, factors), starts, zeros, zeros, zeros, zeros)
+    if starts.shape[-3] > 1 and not is_jax(starts):  # JAX would compile the step twice, to save next to nothing.
+        first = repeat(_PLAIN_STEPS, lambda state: step(state, (factors, ridge), False), first)
+    last = iterate(step, finished, first, (factors, ridge), cheap=True)
     value = xp.sum(kappa * diagonal(last.products) ** 2 - diagonal(last.fourth_moments), axis=-1) / 4
-    arrived = largest(last.angles, (-2, -1)) <= tolerance(last)[..., None]
+    arrived = largest(last.plain, (-2, -1)) <= tolerance(last)[..., None]
     return Reached(last.axes, value, arrived, full(value.shape, False, value)), scale

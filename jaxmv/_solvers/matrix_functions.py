@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, symmetric
+from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, small_product, symmetric
 from .._arrays.derivatives import Step, implicit, is_constant, stop_gradient
 from .._arrays.linalg import eigh, svd
 
@@ -31,7 +31,7 @@ def reciprocal_root(x: Array, valid: Array) -> Array:
 
 def orthonormalized(q: Array) -> Array:
     """One Newton step toward orthonormal columns."""
-    return 1.5 * q - 0.5 * (q @ (q.mT @ q))
+    return 1.5 * q - 0.5 * small_product(q, small_product(q.mT, q))
 
 
 def _eigenvector_step(start: Array, matrix: Array) -> Step:
