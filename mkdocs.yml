@@ -38,7 +38,7 @@ plugins:
           paths: [.]
           options:
             extensions: [docs/grouped_names.py]
-            filters: ["!^_"]
+            filters: ["!^_", "!^internals$"]
             heading_level: 3
             members_order: source
             show_bases: false

@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import jax
 import numpy as np
 
-from ._arrays.arrays import is_traced, to_numpy
+from ._arrays.arrays import to_numpy
 from ._arrays.optional import require
-from ._canonical.result import CanonicalFit, pair_labels
+from ._canonical.result import CanonicalFit, both_blocks, pair_labels
 from ._fits.fit import FactorFit
 from ._fits.table import by_strongest_factor
 from ._inference.parallel import ParallelAnalysis
 from ._input import checks
 from ._model.algebra import implied_deviations
-from ._model.model import FactorModel
-from ._report.summary import Summarized, figure, row_labels, shortened
+from ._model.model import FactorModel, factor_labels_of
+from ._report.summary import Summarized, figure, is_single, row_labels, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +48,7 @@ def _single(result: Any, kind: type[Result], plot: str) -> Result:
     """One concrete result of the right kind, with NumPy leaves."""
     if not isinstance(result, kind):
         raise TypeError(f"`{plot}` needs the result of {_SOURCES[kind]}, not {type(result).__name__}.")
-    if is_traced(result) or not result._is_single():
+    if not is_single(result):
         raise ValueError(
             f"`{plot}` draws one concrete result. "
             "Take a member of a batch with `jax.tree.map(lambda a: a[0], result)`, outside jit."
@@ -188,7 +188,7 @@ def loadings(fit: FactorModel, *, sort: bool = False, threshold: float = 0.0, ax
     order = by_strongest_factor(values) if checks.flag("sort", sort) else np.arange(len(values))
     values = np.where(np.abs(values) > checks.number("threshold", threshold, 0, np.inf, closed=True), values, np.nan)
     rows = [names[i] for i in order.tolist()]
-    return _heat_map(ax, values[order], rows, model._factor_labels(), _largest(values, 1), "Standardised loading")
+    return _heat_map(ax, values[order], rows, factor_labels_of(model), _largest(values, 1), "Standardised loading")
 
 
 def biplot(fit: FactorModel, x: Any = None, *, factors: Sequence[int] = (0, 1), ax: "Axes | None" = None) -> "Axes":
@@ -223,7 +223,7 @@ def biplot(fit: FactorModel, x: Any = None, *, factors: Sequence[int] = (0, 1), 
         _cloud(ax, points, _BLUE)
     ax.set(xlim=(-limit, limit), ylim=(-limit, limit), aspect="equal")
     for axis, j in zip((ax.xaxis, ax.yaxis), pair, strict=True):
-        axis.set_label_text(f"Loading on {shortened(model._factor_labels()[j])}", **_LITERAL)
+        axis.set_label_text(f"Loading on {shortened(factor_labels_of(model)[j])}", **_LITERAL)
         axis.set_major_locator(plt.MaxNLocator(6, steps=[1, 5, 10]))
     _name_points(ax, points, row_labels(model.names, len(points)), limit, arrows)
     return ax
@@ -272,7 +272,7 @@ def canonical_loadings(fit: CanonicalFit, *, n_shown: int | None = None, ax: "Ax
     ``n_shown`` is how many pairs to draw, by default five.
     """
     fit = _single(fit, CanonicalFit, "canonical_loadings")
-    names, _, values = fit._stacked("loadings")
+    names, _, values = both_blocks(fit, "loadings")
     values, p = values[:, : _PAIRS if n_shown is None else checks.count("n_shown", n_shown)], len(fit.x_mean)
     ax = _heat_map(ax, values, names, pair_labels(values.shape[1]), 1, "Canonical loading")
     ax.axhline(p - 0.5, color="black", linewidth=1.2)

@@ -25,6 +25,11 @@ def updated(instance: T, **changes: Any) -> T:
     return assemble(type(instance), **vars(instance) | changes)
 
 
+def with_internals(result: T, **changes: Any) -> T:
+    """A copy of a result with some fields of its ``internals`` changed."""
+    return updated(result, internals=updated(vars(result)["internals"], **changes))
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))
 def record(cls: type[T]) -> type[T]:
     """Make a frozen dataclass and register it. JAX unflattens with placeholders, so that skips ``__init__``."""

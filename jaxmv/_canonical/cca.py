@@ -4,29 +4,33 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, to_numpy
-from .._arrays.records import assemble
+from .._arrays.arrays import is_traced, to_numpy
+from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import Names, columns
-from .._input.tables import Table, read_labels, read_table
+from .._input.tables import read_labels, read_table
 from .._moments.chunks import is_dask
 from .._moments.moments import Moments, data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .._moments.reading import check_moments, moments
+from .._report.summary import without_names
 from .arguments import check_two_rows, n_pairs, read_blocks, read_shrinkage
+from .fitted import PER_PAIR
 from .independence import likelihood_ratio
-from .pairs import Fields, Shape, from_moments, from_rows, from_rows_where
+from .pairs import Shape, Solved, from_moments, from_rows, from_rows_where
 from .result import CanonicalFit
 from .significance import CanonicalTests
 
-PER_PAIR = ("correlations", *(f"{side}_{what}" for side in "xy" for what in ("weights", "loadings", "cross_loadings")))
+
+def _with_moments(solved: Solved, moments: Moments) -> Solved:
+    return solved._replace(pairs=with_internals(solved.pairs, moments=moments))
 
 
 def fit_pairs(
     rows: Observations, shrinkage: tuple[Any, Any], k: int, missing: str, *, every_pair: bool = False
-) -> tuple[Fields, Observations]:
-    """The fields of a fit, by the route that the rows need, and the rows as they were used.
+) -> tuple[Solved, Observations]:
+    """The pairs, by the route that the rows need, and the rows as they were used.
 
     With ``every_pair``, two columns that share too few rows are refused. A resample may have fewer than the data did.
     """
@@ -41,7 +45,7 @@ def fit_pairs(
         checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")
         rows, how = rows.resolve(missing)
         if how == "complete":
-            return from_rows(*row_arguments(rows), shape=shape) | {"_moments": None}, rows
+            return from_rows(*row_arguments(rows), shape=shape), rows
         if how == "fiml":
             holes = (
                 np.zeros(p + q, bool)
@@ -57,52 +61,51 @@ def fit_pairs(
     joint, rows, how = rows.estimate(missing, every_pair=every_pair)
     if rows.visible:
         rows.check_variances(variances(joint), joint.n_obs, constant=True)
-    fields, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
+    solved, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
     if how == "complete" and (is_traced(rough) or to_numpy(rough).any()):
-        fields = from_rows_where(rough, fields, *row_arguments(rows), shape=shape)
-    return fields | {"_moments": joint}, rows
+        solved = from_rows_where(rough, solved, *row_arguments(rows), shape=shape)
+    return _with_moments(solved, joint), rows
 
 
-def _explain_failure(fields: Fields, crowded: Array, varies: Array, statics: dict[str, Any]) -> None:
+def _explain_failure(fit: CanonicalFit, solved: Solved) -> None:
     """Raise if one concrete fit has no answer because of a constant column, or of too few rows."""
-    for side, flat in zip("xy", np.split(~to_numpy(varies), [fields["x_mean"].shape[-1]]), strict=True):
+    constant = np.split(~to_numpy(solved.varies), [fit.x_mean.shape[-1]])
+    for side, names, flat in zip("xy", (fit.x_names, fit.y_names), constant, strict=True):
         if flat.any():
-            after = " once the confounders are removed" * (fields["_confound_mean"] is not None)
-            where = columns(statics[f"{side}_names"], flat) + after
-            raise ValueError(checks.CONSTANT.format(argument=f"`{side}`", columns=where))
-    if crowded:
-        x_rank, y_rank, n = (float(to_numpy(fields[name])) for name in ("x_rank", "y_rank", "n_obs"))
+            after = " once the confounders are removed" * (fit.internals.confound_mean is not None)
+            raise ValueError(checks.CONSTANT.format(argument=f"`{side}`", columns=columns(names, flat) + after))
+    if solved.crowded:
+        x_rank, y_rank, n = (float(to_numpy(a)) for a in (fit.x_rank, fit.y_rank, fit.n_obs))
         raise ValueError(
             f"`x` and `y` have ranks {x_rank:.0f} and {y_rank:.0f} in {n:g} rows, so they would correlate "
             "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
         )
 
 
-def _within_ranks(fields: Fields, trim: bool) -> Fields:
+def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
     """One concrete fit, without the pairs beyond the blocks' ranks."""
-    k, ranks = fields["correlations"].shape[-1], [int(fields["x_rank"]), int(fields["y_rank"])]
+    k, ranks = fit.n_components, [int(fit.x_rank), int(fit.y_rank)]
     if k <= (most := min(ranks)):
-        return fields
+        return fit
     if not trim:
         raise ValueError(
             f"`n_components` is {k}, but blocks of ranks {ranks[0]} and {ranks[1]} have only {most} pairs."
         )
-    return fields | {name: fields[name][..., :most] for name in PER_PAIR}
+    return updated(fit, **{name: getattr(fit, name)[..., :most] for name in PER_PAIR})
 
 
-def _finished(fields: Fields, work: Workspace, trim: bool, **statics: Any) -> CanonicalFit:
+def _finished(solved: Solved, work: Workspace, x_names: Names, y_names: Names, *, trim: bool) -> CanonicalFit:
     """The result, after raising or warning for what can be seen to be wrong."""
-    crowded, varies, found = fields.pop("_crowded"), fields.pop("_varies"), fields["converged"]
-    if (joint := fields["_moments"]) is not None and joint._converged is not None:
-        fields["converged"] = found & joint._converged
-    if crowded.ndim == 0 and not is_traced(fields["correlations"]):
-        if not found:
-            _explain_failure(fields, crowded, varies, statics)
-        fields = _within_ranks(fields, trim)
-        if not found:
+    fit = assemble(CanonicalFit, **vars(updated(solved.pairs, x_names=x_names, y_names=y_names)))
+    if fit.converged.ndim == 0 and not is_traced(fit.correlations):
+        if not fit.converged:
+            _explain_failure(fit, solved)
+        fit = _within_ranks(fit, trim)
+        if not fit.converged:
             checks.warn(["The leading pairs did not converge. Ask for all pairs, with `n_components=None`."])
-    defaults = {"_likelihood_ratio": None, "_confound_names": None, "_missing": "auto"}
-    return assemble(CanonicalFit, **defaults | work.give(fields) | statics)
+    if (joint := fit.internals.moments) is not None and joint.internals.converged is not None:
+        fit = updated(fit, converged=fit.converged & joint.internals.converged)
+    return work.give(fit)
 
 
 def cca(
@@ -135,40 +138,28 @@ def cca(
     rows = Observations.read(tables, weights, counts, also=shrinkage)
     (n, p), q = tables["x"].shape[-2:], tables["y"].shape[-1]
     check_two_rows(tables["x"])
-    fields, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing, every_pair=True)
-    if (joint := fields["_moments"]) is not None and joint.kind != "sample":
+    solved, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing, every_pair=True)
+    if (joint := solved.pairs.internals.moments) is not None and joint.kind != "sample":
         if joint.kind == "em":
-            fields["_likelihood_ratio"] = likelihood_ratio(rows, joint, p, q)
+            ratio = likelihood_ratio(rows, joint, p, q)
+            solved = solved._replace(pairs=with_internals(solved.pairs, likelihood_ratio=ratio))
         if rows.visible:
             checks.warn(data_problems(joint))
-    names = {
-        "x_names": tables["x"].names,
-        "y_names": tables["y"].names,
-        "_confound_names": tables.get("confounds", Table(None)).names,
-    }
-    return _finished(
-        fields,
-        rows.work,
-        n_components is None,
-        **names,
-        _missing=missing,
-        _library=tables["x"].library or tables["y"].library,
-    )
+    fit = _finished(solved, rows.work, tables["x"].names, tables["y"].names, trim=n_components is None)
+    confound_names = None if confounds is None else tables["confounds"].names
+    library = tables["x"].library or tables["y"].library
+    return with_internals(fit, confound_names=confound_names, missing=missing, library=library)
 
 
 def _of_moments(given: Moments, p: int, q: int, n_components: Any, shrinkage: tuple[Any, Any]) -> CanonicalFit:
     k = n_pairs(n_components, min(p, q))
+    x_names, y_names = (given.names[:p], given.names[p : p + q]) if given.names else (None, None)
     with Workspace(given.covariance, also=shrinkage) as work:
-        joint = work.take(given._bare())
-        fields = from_moments(
-            joint.mean, joint.covariance, joint.n_obs, work.take(shrinkage), shape=Shape(p, q, k, work.epsilon)
-        )[0]
-        names: dict[str, Names] = {
-            "x_names": given.names and given.names[:p],
-            "y_names": given.names and given.names[p : p + q],
-        }
-        statics = {"_library": given._library, "_missing": "listwise" if given._listwise else "auto"}
-        return _finished(fields | {"_moments": joint}, work, n_components is None, **names, **statics)
+        joint, shape = work.take(without_names(given)), Shape(p, q, k, work.epsilon)
+        solved, _ = from_moments(joint.mean, joint.covariance, joint.n_obs, work.take(shrinkage), shape=shape)
+        fit = _finished(_with_moments(solved, joint), work, x_names, y_names, trim=n_components is None)
+    missing = "listwise" if given.internals.listwise else "auto"
+    return with_internals(fit, missing=missing, library=given.internals.library)
 
 
 def _cca_of_dask(

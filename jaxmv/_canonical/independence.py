@@ -42,12 +42,12 @@ def _ratio_on_basis(rows: Observations, p: int, q: int) -> Array:
 
 def likelihood_ratio(rows: Observations, joint: Moments, p: int, q: int) -> Array:
     """Given any confounders c: twice ℓ(x, y, c) + ℓ(c) − ℓ(x, c) − ℓ(y, c), with Bartlett's small-sample factor."""
-    singular = rows.work.xp.isinf(joint._log_likelihood)
+    singular = rows.work.xp.isinf(joint.internals.log_likelihood)
     # Traced weights hide the likelihood, but not the columns.
     suspect = rows.empty is not None and (is_traced(singular) or to_numpy(singular).any())
     if suspect and rows.values.ndim == 2 and rows.basis.relations:
         return _ratio_on_basis(rows, p, q)
-    together = nan_unless(joint._converged, joint._log_likelihood)
+    together = nan_unless(joint.internals.converged, joint.internals.log_likelihood)
     ratio = _ratio(rows, rows.values, np.arange(rows.values.shape[-1]), together, p, q)
     if suspect and rows.values.ndim > 2:
         return rows.for_members(singular, lambda member: _ratio_on_basis(member, p, q), ratio)

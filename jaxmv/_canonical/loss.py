@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, full, namespace, outer, total
-from .._arrays.control import kernel, on_any_sharding, when
+from .._arrays.control import on_any_sharding, when
 from .._arrays.derivatives import stop_gradient, with_gradient
+from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse_factor
 from .._arrays.workspace import Workspace
 from .._input import checks

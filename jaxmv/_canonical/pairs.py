@@ -8,14 +8,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
-from .._arrays.control import kernel, on_any_sharding, when
+from .._arrays.control import on_any_sharding, when
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import reciprocal_root, root
 from .._solvers.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
 from .bases import Basis, basis_of, beyond_the_span, may_crowd, shrunken, spread_apart
-
-Fields = dict[str, Any]
+from .fitted import CanonicalInternals, CanonicalPairs
 
 
 class Shape(NamedTuple):
@@ -23,6 +23,30 @@ class Shape(NamedTuple):
     q: int
     k: int
     eps: float  # The rounding unit of the caller's data.
+
+
+class Solved(NamedTuple):
+    """The pairs, with what explains a failure to find them."""
+
+    pairs: CanonicalPairs
+    crowded: Array  # Whether unshrunk blocks fill the space of the rows, and so correlate perfectly whatever the data.
+    varies: Array  # Whether each column of x and y has any variance left after the confounders.
+
+
+class _Sample(NamedTuple):
+    """All with the batch axes of the result."""
+
+    mean: Array  # Of x, y and any confounders.
+    n_obs: Array
+    shrinkage: Array  # (..., 2).
+    confound_rank: Array
+
+    @classmethod
+    def of(cls, mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank: Array) -> "_Sample":
+        xp = namespace(mean)
+        zero = xp.zeros_like(stop_gradient(mean[..., 0]))
+        both = xp.concat([c + zero[..., None] for c in shrinkage], axis=-1)
+        return cls(mean, n_obs + zero, both, confound_rank + zero)
 
 
 class _Block(NamedTuple):
@@ -45,9 +69,9 @@ def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array,
 
 
 def _pairs(
-    x: _Block, y: _Block, cross: Array, loadings: Callable[[Array, Array], Any], shape: Shape, known: Fields
-) -> Fields:
-    xp, shrinkage = namespace(cross), known["shrinkage"]
+    x: _Block, y: _Block, cross: Array, loadings: Callable[[Array, Array], Any], shape: Shape, sample: _Sample
+) -> Solved:
+    xp, shrinkage = namespace(cross), sample.shrinkage
     whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
     spread = whitened
     if x.basis and y.basis and sum(whitened.shape[-2:]) + x.n_confounds >= x.basis.scores.shape[-2]:
@@ -67,50 +91,49 @@ def _pairs(
     x_loadings, y_loadings, x_cross, y_cross = loadings(a, b)
     flips, correlations = signs(x_loadings)[..., None, :], xp.sum(a * (cross @ b), axis=-2)
     correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
-    estimates = {
-        "correlations": xp.where(stop_gradient(correlations) < 0, 0.0, correlations),
-        "x_weights": x_weights * flips,
-        "y_weights": y_weights * flips,
-        "x_loadings": x_loadings * flips,
-        "y_loadings": y_loadings * flips,
-        "x_cross_loadings": x_cross * flips,
-        "y_cross_loadings": y_cross * flips,
-    }
-    # Unshrunk blocks that together fill the space of the rows correlate perfectly, whatever the data.
-    spare, plain = known["n_obs"] - 1 - known["_confound_rank"], stop_gradient(shrinkage) == 0
+    correlations = xp.where(stop_gradient(correlations) < 0, 0.0, correlations)
+
+    spare, plain = sample.n_obs - 1 - sample.confound_rank, stop_gradient(shrinkage) == 0
     used = x.whitener.rank * as_float(plain[..., 0], spare) + y.whitener.rank * as_float(plain[..., 1], spare)
     crowded = (used > spare + 1e-6) | (used > spare - 1e-6) & (plain[..., 0] != plain[..., 1])
-    sound = (
-        xp.all(x.varies, axis=-1)
-        & xp.all(y.varies, axis=-1)
-        & ~crowded
-        & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
+    varies = xp.concat([x.varies, y.varies], axis=-1)
+    is_valid = xp.all(varies, axis=-1) & ~crowded & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
+
+    def reported(columns: Array) -> Array:
+        return nan_unless(is_valid, columns * flips)
+
+    mean, size = sample.mean, shape.p + shape.q
+    internals = CanonicalInternals(
+        confound_mean=mean[..., size:] if mean.shape[-1] > size else None,
+        confound_rank=sample.confound_rank,
+        x_slopes=x.slopes,
+        y_slopes=y.slopes,
+        rest=whitened - left @ (left.mT @ whitened) if shape.k < min(whitened.shape[-2:]) else None,
     )
-    rest = None
-    if shape.k < min(whitened.shape[-2:]):
-        rest = whitened - left @ (left.mT @ whitened)
-    flags = {"converged": converged & sound, "_crowded": crowded, "_varies": xp.concat([x.varies, y.varies], axis=-1)}
-    blocks = {"x_rank": x.whitener.rank, "y_rank": y.whitener.rank, "_x_slopes": x.slopes, "_y_slopes": y.slopes}
-    return nan_unless(sound, estimates) | flags | blocks | known | {"_rest": rest}
-
-
-def _known(mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank: Array, shape: Shape) -> Fields:
-    xp, (p, q, *_) = namespace(mean), shape
-    zero = xp.zeros_like(stop_gradient(mean[..., 0]))
-    return {
-        "x_mean": mean[..., :p],
-        "y_mean": mean[..., p : p + q],
-        "_confound_mean": mean[..., p + q :] if mean.shape[-1] > p + q else None,
-        "n_obs": n_obs + zero,
-        "shrinkage": xp.concat([c + zero[..., None] for c in shrinkage], axis=-1),
-        "_confound_rank": confound_rank + zero,
-    }
+    pairs = CanonicalPairs(
+        correlations=nan_unless(is_valid, correlations),
+        x_weights=reported(x_weights),
+        y_weights=reported(y_weights),
+        x_loadings=reported(x_loadings),
+        y_loadings=reported(y_loadings),
+        x_cross_loadings=reported(x_cross),
+        y_cross_loadings=reported(y_cross),
+        x_mean=mean[..., : shape.p],
+        y_mean=mean[..., shape.p : size],
+        x_rank=x.whitener.rank,
+        y_rank=y.whitener.rank,
+        n_obs=sample.n_obs,
+        shrinkage=shrinkage,
+        converged=converged & is_valid,
+        internals=internals,
+    )
+    return Solved(pairs, crowded, varies)
 
 
 @kernel
 def from_moments(
     mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
-) -> tuple[Fields, Array]:
+) -> tuple[Solved, Array]:
     """The variables are x, y and any confounders. Also returns whether the rows would give more digits."""
     xp, (p, q, _, eps) = namespace(covariance), shape
     finite = xp.isfinite(xp.sum(stop_gradient(covariance), axis=(-2, -1)))
@@ -124,13 +147,13 @@ def from_moments(
         explained = matrix.mT @ covariance[..., size:, :size]
         covariance, slopes = covariance[..., :size, :size] - explained.mT @ explained, matrix @ explained
         rough = rough | xp.any(stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before, axis=-1)
-    known = _known(mean, n_obs, shrinkage, rank, shape)
+    sample = _Sample.of(mean, n_obs, shrinkage, rank)
     inverse_sd, varies = _inverse_scale(diagonal(covariance), 64 * eps * before)
     correlation, scale = covariance * outer(inverse_sd, inverse_sd), root(diagonal(covariance), varies)
 
     def block(where: slice, side: int) -> _Block:
         own = correlation[..., where, where]
-        whitener = whiten(shrunken(own, known["shrinkage"][..., side]), rank_cutoff(own.shape[-1], eps), eps)
+        whitener = whiten(shrunken(own, sample.shrinkage[..., side]), rank_cutoff(own.shape[-1], eps), eps)
         own_slopes = None if slopes is None else slopes[..., where]
         return _Block(
             whitener,
@@ -146,13 +169,13 @@ def from_moments(
         return with_u[..., :p, :], with_v[..., p:, :], with_v[..., :p, :], with_u[..., p:, :]
 
     x, y = block(slice(0, p), 0), block(slice(p, size), 1)
-    fields = _pairs(x, y, correlation[..., :p, p:], loadings, shape, known)
+    solved = _pairs(x, y, correlation[..., :p, p:], loadings, shape, sample)
     filled = x.whitener.rank + y.whitener.rank + rank >= stop_gradient(n_obs)
-    rough = rough | filled & may_crowd(known["shrinkage"])
-    return fields, (rough | x.whitener.rough | y.whitener.rough) & finite
+    rough = rough | filled & may_crowd(sample.shrinkage)
+    return solved, (rough | x.whitener.rough | y.whitener.rough) & finite
 
 
-def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Fields:
+def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Solved:
     xp, eps = namespace(weights), shape.eps
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
     # A weight of zero has no root to differentiate, so it is given one far below rounding.
@@ -176,8 +199,8 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
         confounds, to_slopes = basis_of(z, xp.zeros_like(share[..., 0, 0]), eps)
         nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
-    known = _known(
-        xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank, shape
+    sample = _Sample.of(
+        xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank
     )
 
     def block_of(side: int) -> tuple[_Block, Array, Array]:
@@ -189,7 +212,7 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
                 to_slopes(confounds.whitener.matrix @ explained) * inverse_sd[..., None],
             )
         z, own_inverse, varies = standardized(z, least)
-        basis, to_weights = basis_of(z, known["shrinkage"][..., side], eps)
+        basis, to_weights = basis_of(z, sample.shrinkage[..., side], eps)
         varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
         scale = 1 / xp.where(varies, own_inverse, 1.0)
         block = _Block(
@@ -203,14 +226,14 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
         u, v = x_scores @ a, y_scores @ b
         return zx.mT @ u, zy.mT @ v, zx.mT @ v, zy.mT @ u
 
-    return _pairs(x, y, x_scores.mT @ y_scores, loadings, shape, known)
+    return _pairs(x, y, x_scores.mT @ y_scores, loadings, shape, sample)
 
 
 @kernel
-def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape) -> Fields:
+def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape) -> Solved:
     return on_any_sharding(lambda *args: _from_rows(shape, *args), blocks, weights, n_obs, shrinkage)
 
 
 @kernel
-def from_rows_where(needed: Array, fields: Fields, *args: Any, shape: Shape) -> Fields:
-    return when(needed, lambda: from_rows(*args, shape=shape), fields)
+def from_rows_where(needed: Array, solved: Solved, *args: Any, shape: Shape) -> Solved:
+    return when(needed, lambda: from_rows(*args, shape=shape), solved)

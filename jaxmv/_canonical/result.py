@@ -6,19 +6,20 @@ import jax
 import numpy as np
 
 from .._arrays.arrays import Array, constant, epsilon, eye, is_traced, namespace, nan_unless, to_numpy
-from .._arrays.control import kernel
-from .._arrays.records import record, static, updated
+from .._arrays.kernels import kernel
+from .._arrays.records import record, updated, with_internals
 from .._arrays.workspace import Workspace, compute
 from .._input import checks
-from .._input.checks import Names, columns
+from .._input.checks import columns
 from .._input.frames import make_frame
 from .._input.tables import Table, check_finite, check_paired, read_new_rows, table_problems
 from .._moments.incomplete import completed_rows
-from .._moments.moments import NO_THEORY, Moments, data_notes, data_problems
+from .._moments.moments import NO_THEORY, data_notes, data_problems, has_classical_theory, variables_at
 from .._moments.sample import side_by_side, standardized
 from .._report.labels import coding_notes
-from .._report.summary import Grid, Report, Summarized, row_labels, whole
-from .significance import CanonicalTests, canonical_tests
+from .._report.summary import Grid, Report, Summarized, row_labels, whole, without_names
+from .fitted import CanonicalPairs
+from .significance import CanonicalTests, canonical_tests, explained, sequential_columns, why_no_tests
 
 _SHOWN = 5  # Pairs whose loadings a summary prints.
 
@@ -28,7 +29,7 @@ def pair_labels(k: int) -> list[str]:
 
 
 @record
-class CanonicalFit(Summarized):
+class CanonicalFit(CanonicalPairs, Summarized):
     """The result of ``cca``. Each ``x_`` attribute has a ``y_`` twin; the last axis runs over the k pairs.
 
     Attributes:
@@ -41,33 +42,6 @@ class CanonicalFit(Summarized):
         shrinkage: (..., 2), for x and for y.
         converged: False where a member of a batch, or traced data, had no answer.
     """
-
-    correlations: Array
-    x_weights: Array
-    y_weights: Array
-    x_loadings: Array
-    y_loadings: Array
-    x_cross_loadings: Array
-    y_cross_loadings: Array
-    x_mean: Array
-    y_mean: Array
-    x_rank: Array
-    y_rank: Array
-    n_obs: Array
-    shrinkage: Array
-    converged: Array
-    _confound_mean: Array | None
-    _confound_rank: Array
-    _x_slopes: Array | None
-    _y_slopes: Array | None
-    _rest: Array | None  # The whitened cross-correlation less the pairs that were kept, if others remain.
-    _moments: Moments | None  # Of x, y and the confounders; None for wide blocks.
-    _likelihood_ratio: Array | None = None  # Of no association, from incomplete rows.
-    x_names: Names = static(default=None)
-    y_names: Names = static(default=None)
-    _confound_names: Names = static(default=None)
-    _missing: str = static(default="auto")
-    _library: str | None = static(default=None)
 
     @property
     def n_components(self) -> int:
@@ -96,9 +70,9 @@ class CanonicalFit(Summarized):
         """
         if x is None and y is None:
             raise TypeError("Give `x`, `y` or both.")
-        tables = self._read(x, y, confounds)
+        tables = read_blocks_for(self, x, y, confounds)
         with Workspace(self.correlations, [table.values for table in tables.values()]) as work:
-            fit, nuisance = work.take(self._bare()), tables.get("confounds")
+            fit, nuisance = work.take(without_names(self)), tables.get("confounds")
             sides = [side for side in "xy" if side in tables]
             variates = [work.give(fit._variates(side, tables[side], nuisance, work)) for side in sides]
         results = [
@@ -108,20 +82,15 @@ class CanonicalFit(Summarized):
 
     def tests(self) -> CanonicalTests:
         """Sequential and overall tests of the correlations, which assume normal rows and no shrinkage."""
-        kind = "sample" if self._moments is None else self._moments.kind
-        why = NO_THEORY.get(kind, "")
+        why = NO_THEORY.get(self.internals.kind, "")
         if not is_traced(self.shrinkage) and to_numpy(self.shrinkage).any():
             why = "they do not hold under shrinkage; use `permutation_test`"
         if not why and not is_traced(self.converged) and not to_numpy(self.converged).any():
             why = "the pairs were not found"
-        return updated(
-            compute(
-                canonical_tests,
-                updated(self._bare(), _moments=None),
-                self.converged if self._moments is None else self._moments._classical(),
-            ),
-            _why=why,
-        )
+        moments = self.internals.moments
+        classical = self.converged if moments is None else has_classical_theory(moments)
+        tests = compute(canonical_tests, with_internals(without_names(self), moments=None), classical)
+        return explained(tests, why)
 
     def table(self, what: str = "loadings") -> Any:
         """The "loadings", "cross_loadings" or "weights" of both blocks, as a data frame."""
@@ -130,44 +99,22 @@ class CanonicalFit(Summarized):
             raise ValueError(
                 "`table` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit."
             )
-        rows, blocks, values = jax.tree.map(to_numpy, self)._stacked(what)
+        rows, blocks, values = both_blocks(jax.tree.map(to_numpy, self), what)
         table = {"variable": rows, "block": blocks} | dict(zip(pair_labels(self.n_components), values.T, strict=True))
-        return make_frame(table, self._library, "variable")
-
-    def _read(self, x: Any, y: Any, confounds: Any) -> dict[str, Table]:
-        """Rows for this fit, checked against its columns and against each other."""
-        if (confounds is None) != (self._confound_mean is None):
-            needs = (
-                "was made with confounders, so it needs" if confounds is None else "has no confounders, so it takes no"
-            )
-            raise ValueError(f"This fit {needs} `confounds`.")
-        given = {
-            "x": (x, self.x_names, self.x_mean),
-            "y": (y, self.y_names, self.y_mean),
-            "confounds": (confounds, self._confound_names, self._confound_mean),
-        }
-        tables = {
-            k: read_new_rows(a, k, names, mean.shape[-1]) for k, (a, names, mean) in given.items() if a is not None
-        }
-        checks.warn([problem for k in tables for problem in table_problems(given[k][0], tables[k], k)])
-        check_paired(**tables)
-        checks.batch_shape(
-            fit=self.correlations.shape[:-1], **{name: table.shape[:-2] for name, table in tables.items()}
-        )
-        return tables
+        return make_frame(table, self.internals.library, "variable")
 
     def _variates(self, side: str, table: Table, nuisance: Table | None, work: Workspace) -> Array:
-        p, q, moments = self.x_mean.shape[-1], self.y_mean.shape[-1], self._moments
+        p, q, moments = self.x_mean.shape[-1], self.y_mean.shape[-1], self.internals.moments
         own, blocks = list(range(p) if side == "x" else range(p, p + q)), [work.array(table.values)]
-        if moments is not None and moments._coding is not None:
-            blocks = [moments._coding.pick(own).latent(blocks[0], table.names, side)]
+        if moments is not None and moments.internals.coding is not None:
+            blocks = [moments.internals.coding.pick(own).latent(blocks[0], table.names, side)]
         means, weights, slopes = (
             [getattr(self, f"{side}_mean")],
             getattr(self, f"{side}_weights"),
-            getattr(self, f"_{side}_slopes"),
+            getattr(self.internals, f"{side}_slopes"),
         )
         if nuisance is not None:
-            blocks, means = [*blocks, work.array(nuisance.values)], [*means, self._confound_mean]
+            blocks, means = [*blocks, work.array(nuisance.values)], [*means, self.internals.confound_mean]
             own += range(p + q, p + q + nuisance.shape[-1])
         variates = _project(blocks, means, weights, slopes)
         if is_traced(variates) or np.isfinite(to_numpy(variates)).all():
@@ -186,7 +133,7 @@ class CanonicalFit(Summarized):
                 )
                 raise ValueError(f"{where}, and a wide fit holds no covariance matrix to predict them from.")
             return variates
-        correlation, scale = standardized(moments._pick(own).covariance + eye(len(own), z) * 1e-30)
+        correlation, scale = standardized(variables_at(moments, own).covariance + eye(len(own), z) * 1e-30)
         z = (
             completed_rows(z / scale[..., None, :], correlation + epsilon(z) ** 0.6 * eye(len(own), z), empty)
             * scale[..., None, :]
@@ -195,49 +142,71 @@ class CanonicalFit(Summarized):
         variates = _project(blocks, [0 * mean for mean in means], weights, slopes)
         return nan_unless(constant(~blank, z), variates)
 
-    def _bare(self) -> "CanonicalFit":
-        return updated(self, x_names=None, y_names=None, _confound_names=None, _library=None)
-
-    def _stacked(self, what: str) -> tuple[list[str], list[str], np.ndarray]:
-        x, y = getattr(self, f"x_{what}"), getattr(self, f"y_{what}")
-        rows = [*row_labels(self.x_names, len(x)), *row_labels(self.y_names, len(y))]
-        return rows, ["x"] * len(x) + ["y"] * len(y), np.concatenate([x, y])
+    def _without_names(self) -> "CanonicalFit":
+        return with_internals(updated(self, x_names=None, y_names=None), confound_names=None, library=None)
 
     def _is_single(self) -> bool:
         return self.correlations.ndim == 1
 
     def _report(self) -> Report:
         tests, labels = self.tests(), pair_labels(self.n_components)
-        notes = [] if self._moments is None else data_notes(self._moments)
+        notes = [] if self.internals.moments is None else data_notes(self.internals.moments)
         notes += coding_notes(self.x_names, self.y_names)
         if self.shrinkage.any():
             notes.append("Shrinkage {:g} for x and {:g} for y.".format(*self.shrinkage))
-        if self._confound_mean is not None:
-            notes.append(f"Confounders removed: {len(self._confound_mean)}.")
+        if self.internals.confound_mean is not None:
+            notes.append(f"Confounders removed: {len(self.internals.confound_mean)}.")
         pairs = {
             "correlation": self.correlations,
             "x variance": self.x_variance_explained,
             "y variance": self.y_variance_explained,
         }
         pairs |= {"x redundancy": self.x_redundancy, "y redundancy": self.y_redundancy}
-        rows, blocks, loadings = self._stacked("loadings")
+        rows, blocks, loadings = both_blocks(self, "loadings")
         parts: list[str | Grid] = [
             *notes,
             Grid(
                 labels[: 2 * _SHOWN],
-                {k: v[: 2 * _SHOWN] for k, v in (pairs | ({} if tests._note() else tests._columns())).items()},
+                {
+                    k: v[: 2 * _SHOWN]
+                    for k, v in (pairs | ({} if why_no_tests(tests) else sequential_columns(tests))).items()
+                },
             ),
             Grid(rows, {"block": blocks} | dict(zip(labels[:_SHOWN], loadings.T, strict=False)), "loadings"),
-            tests._note() or "Each row of tests is Rao's, that this and all later correlations are zero.",
+            why_no_tests(tests) or "Each row of tests is Rao's, that this and all later correlations are zero.",
         ]
         sizes = f"{len(self.x_mean):,} + {len(self.y_mean):,} variables, {len(labels)} pair{'s' * (len(labels) > 1)}"
-        problems = [] if self._moments is None else data_problems(self._moments)
+        problems = [] if self.internals.moments is None else data_problems(self.internals.moments)
         problems += (
             []
             if self.converged
             else ["The pairs were not found: see that the data are finite and vary, or add shrinkage."]
         )
         return Report(f"Canonical correlation analysis: {sizes}, n = {whole(self.n_obs)}", parts, problems)
+
+
+def read_blocks_for(fit: CanonicalPairs, x: Any, y: Any, confounds: Any) -> dict[str, Table]:
+    """Rows for this fit, checked against its columns and against each other."""
+    if (confounds is None) != (fit.internals.confound_mean is None):
+        needs = "was made with confounders, so it needs" if confounds is None else "has no confounders, so it takes no"
+        raise ValueError(f"This fit {needs} `confounds`.")
+    given = {
+        "x": (x, fit.x_names, fit.x_mean),
+        "y": (y, fit.y_names, fit.y_mean),
+        "confounds": (confounds, fit.internals.confound_names, fit.internals.confound_mean),
+    }
+    tables = {k: read_new_rows(a, k, names, mean.shape[-1]) for k, (a, names, mean) in given.items() if a is not None}
+    checks.warn([problem for k in tables for problem in table_problems(given[k][0], tables[k], k)])
+    check_paired(**tables)
+    checks.batch_shape(fit=fit.correlations.shape[:-1], **{name: table.shape[:-2] for name, table in tables.items()})
+    return tables
+
+
+def both_blocks(fit: CanonicalPairs, what: str) -> tuple[list[str], list[str], np.ndarray]:
+    """The names, the blocks and the values of a field of x above its twin of y."""
+    x, y = getattr(fit, f"x_{what}"), getattr(fit, f"y_{what}")
+    rows = [*row_labels(fit.x_names, len(x)), *row_labels(fit.y_names, len(y))]
+    return rows, ["x"] * len(x) + ["y"] * len(y), np.concatenate([x, y])
 
 
 @kernel

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, arange, as_float, at_least, diagonal, eye, namespace, nan_unless, total
-from .._arrays.control import kernel
+from .._arrays.kernels import kernel
 from .._arrays.linalg import log_det, solve
-from .._arrays.records import record, static
+from .._arrays.records import record, static, updated
 from .._report.summary import Grid, Report, Summarized, chi_square_line, p_value, whole
 from .._solvers.distributions import chi_square_tail, f_tail
+from .fitted import CanonicalPairs
 
 
 @record
@@ -56,21 +57,10 @@ class CanonicalTests(Summarized):
     def _is_single(self) -> bool:
         return self.wilks.ndim == 1
 
-    def _note(self) -> str:
-        if not np.isnan(self.f[0]):
-            return ""
-        if not np.isnan(self.chi_square[0]):
-            line = chi_square_line(self.chi_square[0], self.df[0], self.p_value[0])
-            return f"Observed-data likelihood-ratio test of no association: {line}. No further tests: {self._why}."
-        return f"No classical tests: {self._why or 'the sample is too small, or of unknown size'}."
-
-    def _columns(self) -> dict[str, Any]:
-        return {"Wilks": self.wilks} | _f_columns(self.f, self.df1, self.df2, self.p_value)
-
     def _report(self) -> Report:
-        if note := self._note():
+        if note := why_no_tests(self):
             return Report("Tests of canonical correlations", [note])
-        steps = Grid([f"{j + 1} on" for j in range(len(self.wilks))], self._columns(), "pairs")
+        steps = Grid([f"{j + 1} on" for j in range(len(self.wilks))], sequential_columns(self), "pairs")
         statistic, *rest = zip(
             *(vars(test).values() for test in (self.pillai, self.hotelling_lawley, self.roy)), strict=True
         )
@@ -78,6 +68,25 @@ class CanonicalTests(Summarized):
             ["Pillai", "Hotelling–Lawley", "Roy (p is a lower bound)"], {"statistic": statistic} | _f_columns(*rest)
         )
         return Report("Tests of canonical correlations", [steps, overall])
+
+
+def why_no_tests(tests: CanonicalTests) -> str:
+    """What a summary says in place of the sequential tests, if they are missing."""
+    if not np.isnan(tests.f[0]):
+        return ""
+    if not np.isnan(tests.chi_square[0]):
+        line = chi_square_line(tests.chi_square[0], tests.df[0], tests.p_value[0])
+        return f"Observed-data likelihood-ratio test of no association: {line}. No further tests: {tests._why}."
+    return f"No classical tests: {tests._why or 'the sample is too small, or of unknown size'}."
+
+
+def sequential_columns(tests: CanonicalTests) -> dict[str, Any]:
+    return {"Wilks": tests.wilks} | _f_columns(tests.f, tests.df1, tests.df2, tests.p_value)
+
+
+def explained(tests: CanonicalTests, why: str) -> CanonicalTests:
+    """With the reason that their summary gives if they are missing."""
+    return updated(tests, _why=why)
 
 
 def _f_columns(f: Any, df1: Any, df2: Any, p: Any) -> dict[str, Any]:
@@ -92,17 +101,17 @@ def _f_test(statistic: Array, ratio: Array, df1: Array, df2: Array, valid: Array
 
 
 @kernel
-def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
+def canonical_tests(cc: CanonicalPairs, classical: Array) -> CanonicalTests:
     xp, squares = namespace(cc.correlations), cc.correlations**2
-    n, q, p = cc.n_obs - cc._confound_rank, cc.x_rank, cc.y_rank
+    n, q, p = cc.n_obs - cc.internals.confound_rank, cc.x_rank, cc.y_rank
     valid = xp.all(cc.shrinkage == 0, axis=-1) & cc.converged
     perfect = squares >= 1  # Its statistics are infinite, which must not reach the derivatives of later steps.
     below = xp.where(perfect, 0.0, squares)
     logs, odds = xp.where(perfect, -xp.inf, xp.log1p(-below)), xp.where(perfect, xp.inf, below / (1 - below))
     pillai, hotelling = xp.sum(squares, axis=-1), xp.sum(odds, axis=-1)
     logs = xp.flip(xp.cumulative_sum(xp.flip(logs, axis=-1), axis=-1), axis=-1)
-    if cc._rest is not None:  # The pairs that were not kept count too.
-        rest = cc._rest if cc._rest.shape[-1] <= cc._rest.shape[-2] else cc._rest.mT
+    if cc.internals.rest is not None:  # The pairs that were not kept count too.
+        rest = cc.internals.rest if cc.internals.rest.shape[-1] <= cc.internals.rest.shape[-2] else cc.internals.rest.mT
         gram = rest.mT @ rest
         remainder = eye(gram.shape[-1], gram) - gram
         rest_logs = log_det(remainder)
@@ -117,9 +126,9 @@ def canonical_tests(cc: Any, classical: Array) -> CanonicalTests:
     usual = valid[..., None] & (df > 0) & classical[..., None]
     rao = _f_test(xp.exp(logs), xp.expm1(-logs / power), df, multiplier * power - df / 2 + 1, usual)
     chi_square = xp.where(usual, -multiplier * logs, xp.nan)
-    if cc._likelihood_ratio is not None:
+    if cc.internals.likelihood_ratio is not None:
         chi_square = xp.where(
-            (valid & ~classical)[..., None] & (step == 0), cc._likelihood_ratio[..., None], chi_square
+            (valid & ~classical)[..., None] & (step == 0), cc.internals.likelihood_ratio[..., None], chi_square
         )
     chi_square_p = chi_square_tail(chi_square, at_least(df, 1.0))
 

@@ -37,6 +37,8 @@ def most_factors(p: int) -> int:
 @record
 class Exploratory(Estimator):
     title = "Exploratory factor analysis"
+    rotates = True
+    takes_wide_rows = True
 
     limits: Limits
     criterion: Criterion | None
@@ -46,6 +48,10 @@ class Exploratory(Estimator):
     m: int = static()
     standardize: bool = static()
     defers: bool = static(default=True)  # Whether the rotation gives way to a penalty that fixes the orientation.
+
+    @property
+    def oblique(self) -> bool:
+        return self.settings is not None and self.settings.oblique
 
     @property
     def needs_jax(self) -> bool:
@@ -82,8 +88,14 @@ class Exploratory(Estimator):
         )
         return self.limits, arrays_in(self.criterion, (p, self.m)), penalty
 
+    def with_rotation(self, criterion: Criterion | None, settings: Settings | None) -> "Exploratory":
+        return updated(self, criterion=criterion, settings=settings, defers=False)
+
+    def factor_limit(self, p: int) -> int:
+        return most_factors(p) if METHODS[self.method].iterated else p
+
     def prepared(self, p: int, work: Workspace) -> "Exploratory":
-        limit = most_factors(p) if METHODS[self.method].iterated else p
+        limit = self.factor_limit(p)
         if self.m > limit:
             advice = f"at most {limit}" if limit else "none: it needs three variables"
             other = ' `method="principal_component"` allows up to one for each variable.' * (self.m <= p)
@@ -101,7 +113,7 @@ class Exploratory(Estimator):
         return updated(super().to_precision(tol), settings=self.settings and self.settings._replace(tol=tol))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        _, operator, deviations, sound = sample
+        _, operator, deviations, is_valid = sample
         xp = namespace(deviations)
         ones = xp.ones_like(deviations)
         unit, scale = (ones, deviations) if self.standardize else (deviations, ones)
@@ -116,11 +128,11 @@ class Exploratory(Estimator):
         else:
             floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))
             earlier = None
-            if start is None or start.heywood is None:
+            if start is None or not start.trusted:
                 earlier = None if start is None else start.loadings
                 plain = extract(stop_gradient(operator), "ml", self.m, self.limits, start)
-                start = Start(plain.loadings, plain.uniquenesses, plain.heywood)
-                floor, start = start.floors(floor, least), start._replace(heywood=None)
+                start = Start(plain.loadings, plain.uniquenesses, plain.heywood, trusted=True)
+                floor, start = start.floors(floor, least), updated(start, heywood=None, trusted=False)
             frame = Frame(unit, sample.mean, scale)
             found, value, pinned = penalized(
                 operator, frame, self.penalty, self.limits, start, start.floors(floor, least), earlier
@@ -129,7 +141,7 @@ class Exploratory(Estimator):
             found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale
         )
         return Solution(
-            model, found.heywood, found.converged & sound, found.n_iter, sound, found.deviance, value, pinned
+            model, found.heywood, found.converged & is_valid, found.n_iter, is_valid, found.deviance, value, pinned
         )
 
     def orient(self, solution: Solution, anchor: Array | None) -> Rotated:

@@ -61,7 +61,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     method, frozen, limits = METHODS[name], stop_gradient(operator), stop_gradient(limits)
     objective, variances = method.objective, frozen.diagonal
     xp, p = namespace(variances), variances.shape[-1]
-    trusted = start is not None and start.heywood is not None
+    trusted = start is not None and start.trusted
     plan = Plan(objective, m, is_dense(frozen, m), method.iterated, method.bounded, trusted)
 
     floor, least = (share * variances for share in limits.bounds(variances))

@@ -76,12 +76,12 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     # The likelihood is flat along rotations, so begin at the one of many that the penalty likes best.
     simple = start.loadings @ find_rotation(start.loadings, Varimax(), Settings(False, True, 1)).transform
     turned = start.loadings @ constant(generic_rotations(_CANDIDATES, m), simple)
-    first = start.loadings if start.heywood is not None else simple if earlier is None else earlier
+    first = start.loadings if start.trusted else simple if earlier is None else earlier
     candidates = jnp.concat([first[None], turned])
     values = jax.vmap(lambda loadings: penalty(frame.model(loadings, start.uniquenesses)))(candidates)
     noise = 256 * epsilon(values) * jnp.max(jnp.abs(values[1:]))
     pinned = jnp.ptp(values[1:]) > noise
-    if start.heywood is None:
+    if not start.trusted:
         first = candidates[jnp.argmax(values <= jnp.nanmin(values) + noise)]
     loadings = jnp.where(pinned, first, start.loadings)
     weighted = loadings / start.uniquenesses[:, None]
@@ -107,7 +107,7 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     problem = Problem(evaluate, direction, lambda x, step, bounds: bounds.move(x, step))
     found = minimize(problem, None, theta, Bounds.at(lower), None, limits.max_iter)
     theta, held = (a.reshape(p, m + 1) for a in (found.x, found.state.reached))
-    if start.heywood is None:
+    if not start.trusted:
         loadings, uniquenesses = _split(theta)
 
         def harmless(options: Array) -> Array:

@@ -13,6 +13,7 @@ from .._input import checks
 from .._input.checks import Names, label, listing
 from .._input.frames import as_frame, is_xarray
 from .._input.tables import Table, in_order_of, read_quietly
+from .._model.estimator import Pattern
 from .._model.woodbury import Pairs
 from .._moments.moments import Moments
 from .._moments.observations import MISSING
@@ -21,7 +22,7 @@ from .._moments.sample import standardized
 from .._rotation.loadings import read_loadings
 from .._rotation.rotate import factor_labels
 from .._structured.confirmatory import Confirmatory
-from .._structured.parameters import Local, Pattern, directions, unpack
+from .._structured.parameters import Derivatives, directions, unpack
 from .efa import read_limits
 from .fit import FactorFit, run_fit
 
@@ -36,7 +37,7 @@ def _unidentified(pattern: Pattern) -> np.ndarray | None:
     theta[np.sum(pattern.loadings) : first] /= max(m - 1, 1.5)
     theta[len(theta) - len(pattern.pairs) :] *= 0.3 / max(len(pattern.pairs), 1)
     model = unpack(pattern, theta)
-    information = Local.at(model, model.covariance).information(which, which)
+    information = Derivatives.at(model, model.covariance).information(which, which)
     information = standardized(information + 1e-30 * np.eye(len(theta)))[0] * (information.diagonal() > 0)
     if np.isfinite(cholesky(information - 1e-11 * np.eye(len(theta)))[-1, -1]):
         return None

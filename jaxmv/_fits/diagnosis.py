@@ -1,62 +1,63 @@
 """What a fit says of itself: its problems, why a test is missing, and its summary."""
 
-from typing import Any
-
+import jax
 import numpy as np
 
 from .._arrays.arrays import is_traced, to_numpy
 from .._arrays.linalg import cholesky
-from .._exploratory.exploratory import Exploratory
 from .._exploratory.extraction import METHODS
 from .._input.checks import columns
 from .._moments.moments import NO_THEORY, data_notes, data_problems, thin_pairs
 from .._report.labels import coding_notes
-from .._report.summary import Report, figure, whole
+from .._report.summary import Grid, Report, figure, whole
 from .._rotation.rotate import rotation_problems
-from .._structured.confirmatory import Confirmatory
+from .fitted import Fitted
+from .goodness import GoodnessOfFit, likelihood_ratio_line
 
 NOT_CONVERGED = "the fit did not converge"
 SIZE_UNKNOWN = "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
 
 
-def no_theory(fit: Any) -> str:
+def no_theory(fit: Fitted) -> str:
     """Why the fit's likelihood supports no inference, or nothing if it does."""
-    estimator = fit._recipe.estimator
+    estimator = fit.internals.recipe.estimator
     if not estimator.is_likelihood:
         return "it holds only for maximum likelihood" + " without a penalty" * (estimator.method == "ml")
-    return "" if fit._full_information else NO_THEORY.get(fit._kind(), "")
+    return "" if fit.internals.full_information else NO_THEORY.get(fit.internals.kind, "")
 
 
-def no_test(fit: Any) -> str:
-    p = fit.loadings.shape[-2]
+def no_test(fit: Fitted) -> str:
+    """Why the fit has no likelihood-ratio test, as far as can be seen, or nothing if it has."""
+    p, internals = fit.loadings.shape[-2], fit.internals
+    n_parameters = internals.recipe.estimator.n_parameters(p)
     if why := no_theory(fit):
         return why
-    if fit._recipe.estimator.n_parameters(p) >= p * (p + 1) // 2:
+    if n_parameters >= p * (p + 1) // 2:
         return "the model has no degrees of freedom"
     if fit.n_obs.ndim or is_traced(fit):
         return ""
-    if not fit._extracted:
+    if not internals.extracted:
         return NOT_CONVERGED
     if np.isnan(n := to_numpy(fit.n_obs)):
         return SIZE_UNKNOWN
-    if (
-        fit._full_information
-        and fit._recipe.estimator.n_parameters(p) >= np.triu(to_numpy(fit._moments._shared) > 0).sum()
-    ):
+    if internals.full_information and n_parameters >= np.triu(to_numpy(internals.shared) > 0).sum():
         return "the pairs that are seen together leave the model no degrees of freedom"
-    if n > p and fit._full_information and np.isnan(to_numpy(fit.discrepancy)):
-        if np.isinf(to_numpy(fit._moments._log_likelihood)):
-            return "the sample covariance matrix is singular"
-        if thin_pairs(fit._moments):
-            return "some columns share too few rows for an unrestricted model"
-        return "the unrestricted model has no maximum"
-    if n <= p or np.isnan(to_numpy(fit.discrepancy)):
-        return "there are no more rows than variables" if n <= p else "the sample covariance matrix is singular"
-    return ""
+    if n <= p:
+        return "there are no more rows than variables"
+    with jax.ensure_compile_time_eval():  # A concrete fit may be closed over by a traced function.
+        discrepancy = to_numpy(fit.discrepancy)
+    if not np.isnan(discrepancy):
+        return ""
+    moments = internals.moments
+    if moments is None or not internals.full_information or np.isinf(to_numpy(moments.internals.log_likelihood)):
+        return "the sample covariance matrix is singular"
+    if thin_pairs(moments):
+        return "some columns share too few rows for an unrestricted model"
+    return "the unrestricted model has no maximum"
 
 
-def advice(fit: Any) -> str:
-    estimator = fit._recipe.estimator
+def advice(fit: Fitted) -> str:
+    estimator = fit.internals.recipe.estimator
     if int(fit.n_iter) >= estimator.limits.max_iter:
         return "Try fewer factors, or a larger `max_iter`."
     if estimator.method == "principal_factor" and to_numpy(fit.heywood).any():
@@ -66,26 +67,26 @@ def advice(fit: Any) -> str:
     return "Try fewer factors, a larger `min_uniqueness`, or float64."
 
 
-def _residuals_are_improper(fit: Any) -> bool:
+def _residuals_are_improper(fit: Fitted) -> bool:
     residual, (first, second) = np.diag(to_numpy(fit.uniquenesses)), np.array(fit.residual_pairs).T
     residual[first, second] = residual[second, first] = to_numpy(fit.residual_covariances)
     return bool(np.isfinite(residual).all() and np.isnan(cholesky(residual)).any())
 
 
-def problems(fit: Any) -> list[str]:
+def problems(fit: Fitted) -> list[str]:
     """Of one concrete fit."""
-    found, estimator = [], fit._recipe.estimator
+    found, estimator = [], fit.internals.recipe.estimator
     if not fit.converged:
-        if not fit._extracted:
+        if not fit.internals.extracted:
             found.append(f"The fit did not converge in {int(fit.n_iter)} iterations. {advice(fit)}")
-        if fit._rotation_converged is not None:
-            found += rotation_problems(fit._rotation_converged, fit._collapsed)
+        if fit.internals.rotation_converged is not None:
+            found += rotation_problems(fit.internals.rotation_converged, fit.internals.collapsed)
     if (heywood := to_numpy(fit.heywood)).any():
         what = "is on its floor" if METHODS[estimator.method].bounded else "is not positive"
         found.append(f"Heywood case in {columns(fit.names, heywood)}: the uniqueness {what}.")
-    if isinstance(estimator, Confirmatory) and (idle := ~np.any(estimator.pattern.loadings, axis=1)).any():
+    if estimator.pattern is not None and (idle := ~np.any(estimator.pattern.loadings, axis=1)).any():
         found.append(f"The pattern gives {columns(fit.names, idle)} no factor, and so no correlation with any other.")
-    if isinstance(estimator, Confirmatory) and np.isnan(cholesky(to_numpy(fit.factor_correlation))).any():
+    if estimator.pattern is not None and np.isnan(cholesky(to_numpy(fit.factor_correlation))).any():
         found.append("The factor correlations are not positive definite: two factors may be one.")
     if fit.residual_pairs and _residuals_are_improper(fit):
         found.append(
@@ -95,22 +96,22 @@ def problems(fit: Any) -> list[str]:
     return found
 
 
-def report(fit: Any) -> Report:
-    (p, m), estimator, indices = fit.loadings.shape, fit._recipe.estimator, fit.goodness_of_fit()
+def report(fit: Fitted, grids: list[Grid], indices: GoodnessOfFit) -> Report:
+    (p, m), estimator = fit.loadings.shape, fit.internals.recipe.estimator
     notes, found = [], problems(fit)
-    if fit._moments is not None:
-        notes = data_notes(fit._moments, "full-information ML" if fit._full_information else "EM")
-        found += data_problems(fit._moments)
+    if fit.internals.moments is not None:
+        notes = data_notes(fit.internals.moments, "full-information ML" if fit.internals.full_information else "EM")
+        found += data_problems(fit.internals.moments)
     notes += coding_notes(fit.names)
     described = estimator.describe()
-    if isinstance(estimator, Exploratory) and estimator.settings is not None and m > 1:
+    if estimator.settings is not None and m > 1:
         starts = f"; {fit.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
         described = described + starts if fit.n_best else "maximum likelihood with a penalty, which fixes the rotation"
-    if fit._target.any():
+    if fit.internals.alignment.target.any():
         described = f"{METHODS[estimator.method].title}, aligned to a target by an orthogonal rotation"
     scale = "correlation scale" if estimator.standardize else "the data's units"
-    test = [indices._test_line()]
+    test = [likelihood_ratio_line(indices)]
     if np.isfinite(indices.rmsea):
         test[0] += f" RMSEA {figure(indices.rmsea)}, CFI {figure(indices.cfi)}, SRMR {figure(indices.srmr)}."
     title = f"{estimator.title}: {m} factor{'s' * (m > 1)}, {p:,} variables, n = {whole(fit.n_obs)}, {scale}"
-    return Report(title, [f"{described[0].upper()}{described[1:]}.", *notes, *fit._grids(), *test], found)
+    return Report(title, [f"{described[0].upper()}{described[1:]}.", *notes, *grids, *test], found)

@@ -7,22 +7,24 @@ import jax
 import numpy as np
 
 from .._arrays.arrays import Array, at_least, is_traced
-from .._arrays.control import kernel
 from .._arrays.derivatives import carries_derivative
+from .._arrays.kernels import kernel
 from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory
 from .._exploratory.extraction import METHODS
 from .._input import checks
 from .._model.estimator import Limits
-from .._model.model import FactorModel
+from .._model.model import FactorModel, check_uniquenesses
+from .._moments.moments import variables_named
 from .._moments.observations import MISSING
 from .._moments.operators import Dense
 from .._moments.reading import usable_moments
 from .._moments.sample import standardized
+from .._report.summary import without_names
 from .._rotation.criteria import Varimax
 from .._rotation.options import read_rotation
 from .fit import FactorFit, run_fit
-from .pipeline import deviance_of, log_det_or_nan
+from .fitted import deviance_of, log_det_or_nan
 
 
 def read_limits(min_uniqueness: Any, tol: Any, max_iter: Any) -> Limits:
@@ -104,9 +106,9 @@ def discrepancy(model: FactorModel, data: Any) -> Array:
     """The ML fit function F = log det Σ − log det S + tr(S Σ⁻¹) − p: zero when Σ equals S, NaN if S is singular."""
     if not isinstance(model, FactorModel):
         raise TypeError(f"`model` must be a FactorModel or a fit, not {type(model).__name__}.")
-    model._need_inverse("discrepancy")
-    moments = usable_moments(data, names=model.names)._matched(model.names, "`data`")
+    check_uniquenesses(model, "discrepancy")
+    moments = variables_named(usable_moments(data, names=model.names), model.names, "`data`")
     if moments.mean.shape[-1] != (p := model.loadings.shape[-2]):
         raise ValueError(f"`data` has {moments.mean.shape[-1]} variables, but the model has {p}.")
     with Workspace(model.loadings, moments.covariance, also=model) as work:
-        return work.give(_discrepancy(*work.take((model._bare(), moments.covariance, moments.n_obs))))
+        return work.give(_discrepancy(*work.take((without_names(model), moments.covariance, moments.n_obs))))

@@ -6,30 +6,29 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, nan_unless, outer, to_numpy
-from .._arrays.control import kernel
-from .._arrays.records import assemble, record, static, updated
+from .._arrays.arrays import Array, is_traced, namespace, nan_unless, outer, to_numpy
+from .._arrays.kernels import kernel
+from .._arrays.records import assemble, record, updated, with_internals
 from .._arrays.workspace import Workspace
-from .._exploratory.exploratory import Exploratory
 from .._input import checks
 from .._input.checks import Names
 from .._input.tables import Table
-from .._model.algebra import implied_deviations
-from .._model.estimator import Estimator, Recipe
+from .._model.algebra import implied_deviations, low_rank
+from .._model.estimator import Estimator
 from .._model.model import FactorModel
 from .._model.scores import Ingredients
 from .._moments.coding import Coding
 from .._moments.moments import Moments, data_problems
-from .._moments.reading import read_rows
-from .._report.summary import Report
+from .._report.summary import Report, without_names
 from .._rotation.loadings import read_target
 from .._rotation.options import read_rotation
 from .._rotation.rotate import rotation_problems
-from .._structured.confirmatory import Confirmatory
 from .._structured.modification import ModificationIndices, modification_indices
 from . import diagnosis
-from .goodness import GoodnessOfFit, goodness, known_covariances
-from .orientation import align_fit, rotate_fit
+from .fitted import Fitted, Targets
+from .goodness import GoodnessOfFit, explained, goodness, known_covariances
+from .orientation import align_model, rotate_model, with_factors
+from .pipeline import with_rotation
 from .repetition import aligned_alike, missing_of_refit, source_of, summarized_alike
 from .routes import fit_data
 from .scoring import fit_ingredients
@@ -37,7 +36,7 @@ from .table import loadings_table
 
 
 @record
-class FactorFit(FactorModel):
+class FactorFit(Fitted):
     """The result of ``efa`` or ``cfa``: a ``FactorModel``, with how it was found and how well it fits.
 
     Attributes:
@@ -49,45 +48,24 @@ class FactorFit(FactorModel):
         criterion_value, n_best: The rotation's criterion, and how many of its starts reached that value.
     """
 
-    converged: Array = None
-    heywood: Array = None
-    n_iter: Array = None
-    discrepancy: Array = None
-    n_obs: Array = None
-    criterion_value: Array = None
-    n_best: Array = None
-    _extracted: Array = None
-    _rotation_converged: Array = None
-    _collapsed: Array = None
-    _total_variance: Array = None
-    _baseline: Array = None  # The discrepancy of uncorrelated variables.
-    _log_likelihood: Array = None  # For each observation.
-    _target: Array = None  # Of a Procrustes alignment; zero without one.
-    _arranged: Array = None  # The loadings as an alignment ordered and reflected them; zero without one.
-    _moments: Moments | None = None  # None for a wide fit.
-    _recipe: Recipe = static(default=None)
-    _full_information: bool = static(default=False)
-    _scoring: str = static(default="sample")  # Which covariance gives score weights: see ``Estimator.scoring``.
-
-    @property
-    def model(self) -> FactorModel:
-        """The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole."""
-        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
-
     @property
     def residuals(self) -> Array:
         """The sample covariances minus the implied ones, on the scale of the loadings.
 
         NaN where incomplete rows give no sample covariance, as for columns that are never seen together.
         """
-        if self._moments is None:
+        if self.internals.moments is None:
             raise ValueError("A wide fit holds no p×p matrix, so it has no residuals. Fit `moments(x)` to get them.")
         return self._compute(_residuals)
 
     def determinacy(self, method: str = "regression") -> Array:
         """As ``FactorModel.determinacy``. For wide principal components, NaN where it needs the p×p matrix."""
         found = super().determinacy(method)
-        if self._moments is None and self._scoring == "components" and method in ("bartlett", "anderson_rubin"):
+        if (
+            self.internals.moments is None
+            and self.internals.scoring == "components"
+            and method in ("bartlett", "anderson_rubin")
+        ):
             checks.warn([f'A wide fit holds no p×p matrix, so its "{method}" scores have no known determinacy.'])
             return found * np.nan
         return found
@@ -100,7 +78,7 @@ class FactorFit(FactorModel):
         """
         if (given := summarized_alike(self, data, weights, counts)) is not None:
             data, weights, counts = given, None, None
-        recipe, missing = self._recipe, missing_of_refit(self)
+        recipe, missing = self.internals.recipe, missing_of_refit(self)
         fit = run_fit(data, recipe.estimator, missing, weights, counts, names=self.names, chosen=recipe.columns)
         if fit.loadings.shape[-2] != (p := self.loadings.shape[-2]):
             raise ValueError(f"`data` has {fit.loadings.shape[-2]} columns, but the fit has {p} variables.")
@@ -110,26 +88,21 @@ class FactorFit(FactorModel):
         self, criterion: Any, *, oblique: bool | None = None, normalize: bool | None = None, n_starts: int | None = None
     ) -> "FactorFit":
         """The same fit in another rotation, with the options of ``jaxmv.rotate``; ``None`` undoes the rotation."""
-        recipe = self._recipe
-        if not isinstance(recipe.estimator, Exploratory):
+        recipe = self.internals.recipe
+        if not recipe.estimator.rotates:
             raise TypeError("A confirmatory fit cannot be rotated: its pattern fixes the factors.")
         chosen = (
             (None, None) if criterion is None else read_rotation(criterion, "criterion", oblique, normalize, n_starts)
         )
-        estimator = updated(recipe.estimator, criterion=chosen[0], settings=chosen[1], defers=False).for_variables(
-            self.names
-        )
-        rotator = updated(estimator, penalty=None)
-        with Workspace(
-            self.loadings, also=rotator.arrays(self.loadings.shape[-2]), jax_function=rotator.needs_jax
-        ) as work:
-            model = work.take(self.model._bare())
-            fields = work.give(
-                rotate_fit(model, work.rows(self._extracted), rotator.prepared(model.loadings.shape[-2], work))
-            )
-        fit = updated(self, **fields, _recipe=dataclasses.replace(recipe, estimator=estimator))
+        estimator = recipe.estimator.with_rotation(*chosen).for_variables(self.names)
+        rotator, p = updated(estimator, penalty=None), self.loadings.shape[-2]
+        with Workspace(self.loadings, also=rotator.arrays(p), jax_function=rotator.needs_jax) as work:
+            model, rotated = work.give(rotate_model(work.take(without_names(self.model)), rotator.prepared(p, work)))
+        no_target = namespace(model.loadings).zeros_like(model.loadings)
+        fit = with_rotation(with_factors(self, model, Targets(no_target, no_target)), rotated)
+        fit = with_internals(fit, recipe=dataclasses.replace(recipe, estimator=estimator))
         if fit.converged.ndim == 0 and not is_traced(fit):
-            checks.warn(rotation_problems(fit._rotation_converged, fit._collapsed))
+            checks.warn(rotation_problems(fit.internals.rotation_converged, fit.internals.collapsed))
         return fit
 
     def align(self, target: Any, *, how: str = "permute") -> "FactorFit":
@@ -139,7 +112,7 @@ class FactorFit(FactorModel):
         the factors are uncorrelated.
         """
         how = checks.choice("how", how, ("permute", "orthogonal"))
-        if isinstance(self._recipe.estimator, Confirmatory):
+        if not self.internals.recipe.estimator.rotates:
             raise TypeError(
                 "A confirmatory fit keeps its pattern's order. To compare it with a target, "
                 "use `align(fit.loadings, target)`."
@@ -148,8 +121,8 @@ class FactorFit(FactorModel):
         if target.ndim > self.loadings.ndim:
             raise ValueError("`target` has batch axes that the fit lacks.")
         with Workspace(self.loadings, also=target) as work:
-            fields = align_fit(work.take(self.model._bare()), work.array(self._target), work.array(target), how=how)
-            return updated(self, **work.give(fields))
+            model, earlier = work.take((without_names(self.model), self.internals.alignment))
+            return with_factors(self, *work.give(align_model(model, earlier, work.array(target), how=how)))
 
     def pattern(self, threshold: float = 0.3) -> np.ndarray:
         """A pattern for ``cfa``: the Boolean (p, m) mask of standardised loadings of at least ``threshold`` in size."""
@@ -175,7 +148,9 @@ class FactorFit(FactorModel):
             level: The intervals' coverage.
             digits: Give text cells for a paper, such as "0.62 [0.51, 0.73]", in place of numbers.
         """
-        return loadings_table(self._concrete("table"), self._recipe.library, sort, threshold, intervals, level, digits)
+        return loadings_table(
+            self._concrete("table"), self.internals.recipe.library, sort, threshold, intervals, level, digits
+        )
 
     def goodness_of_fit(self, *, correction: str | None = "auto") -> GoodnessOfFit:
         """The likelihood-ratio test and fit indices.
@@ -183,42 +158,34 @@ class FactorFit(FactorModel):
         χ² is the discrepancy times a multiplier: n with ``correction=None``, as lavaan, or n − 1 − (2p + 5)/6 − 2m/3
         with "bartlett", as ``factanal``. "auto" is Bartlett's for ``efa``, and n for ``cfa``.
         """
-        estimator = self._recipe.estimator
+        estimator = self.internals.recipe.estimator
         correction = correction and checks.choice("correction", correction, ("auto", "bartlett"))
         result = self._compute(
             goodness,
-            bartlett=correction == "bartlett" or (correction == "auto" and isinstance(estimator, Exploratory)),
+            bartlett=correction == "bartlett" or (correction == "auto" and estimator.rotates),
             valid=not diagnosis.no_theory(self),
             n_parameters=estimator.n_parameters(self.loadings.shape[-2]),
-            means=self._full_information,
         )
-        return updated(result, _why=diagnosis.no_test(self))
+        return explained(result, diagnosis.no_test(self))
 
     def modification_indices(self) -> ModificationIndices:
         """For a confirmatory fit of complete data: what freeing each fixed parameter would gain."""
-        estimator = self._recipe.estimator
-        if not isinstance(estimator, Confirmatory):
+        recipe, moments = self.internals.recipe, self.internals.moments
+        if recipe.estimator.pattern is None or moments is None:
             raise TypeError("Modification indices belong to a confirmatory fit. Make one: `cfa(data, fit.pattern())`.")
-        result = self._compute(modification_indices, pattern=estimator.pattern, valid=self._kind() == "sample")
-        return updated(result, names=self.names, factor_names=self._factor_labels(), _library=self._recipe.library)
-
-    def _bare(self) -> "FactorFit":
-        return updated(super()._bare(), _recipe=None)
-
-    def _kind(self) -> str:
-        return "sample" if self._moments is None else self._moments.kind
+        return modification_indices(self.model, moments, recipe.estimator.pattern, recipe.library)
 
     def _ordinal_coding(self) -> Coding | None:
-        return None if self._moments is None else self._moments._coding
+        return self.internals.coding
+
+    def _total_variance(self) -> Array:
+        return self.internals.total_variance
 
     def _mean_unknown(self) -> bool:
-        return self._kind() == "sample" and not is_traced(self.mean) and not to_numpy(self.mean).any()
+        return self.internals.kind == "sample" and not is_traced(self.mean) and not to_numpy(self.mean).any()
 
     def _chosen_columns(self) -> tuple[int, ...] | None:
-        return self._recipe.columns
-
-    def _own_columns(self, data: Any) -> Table:
-        return read_rows(data, "data", self.names).chosen(self._recipe.columns)
+        return self.internals.recipe.columns
 
     def _concrete(self, what: str) -> "FactorFit":
         if is_traced(self) or self.loadings.ndim != 2:
@@ -228,24 +195,26 @@ class FactorFit(FactorModel):
         return jax.tree.map(to_numpy, self)
 
     def _scores_need_inverse(self) -> bool:
-        return self._scoring in ("model", "restricted") or (self._scoring == "sample" and self._moments is None)
+        return self.internals.scoring in ("model", "restricted") or (
+            self.internals.scoring == "sample" and self.internals.moments is None
+        )
 
     def _ingredients(self, method: str) -> Ingredients:
-        return fit_ingredients(self, super()._ingredients(method), method)
+        return fit_ingredients(self, super()._ingredients(method), self._proper_low_rank, method)
 
     def _batch_notes(self) -> list[str]:
         notes = super()._batch_notes()
         return notes and [*notes, f"{self.heywood.any(axis=-1).sum():,} with a Heywood case."]
 
     def _report(self) -> Report:
-        return diagnosis.report(self)
+        return diagnosis.report(self, self._grids(), self.goodness_of_fit())
 
 
 @kernel
 def _residuals(fit: FactorFit) -> Array:
-    assert fit._moments is not None
-    residuals = fit._moments.covariance / outer(fit.scale, fit.scale) - fit._low_rank().dense()
-    return nan_unless(known_covariances(fit), residuals) if fit._full_information else residuals
+    assert fit.internals.moments is not None
+    residuals = fit.internals.moments.covariance / outer(fit.scale, fit.scale) - low_rank(fit).dense()
+    return nan_unless(known_covariances(fit), residuals) if fit.internals.full_information else residuals
 
 
 def quiet_fit(
@@ -255,23 +224,25 @@ def quiet_fit(
     weights: Any = None,
     counts: Any = None,
     *,
-    init: Any = None,
+    init: FactorModel | None = None,
     names: Names = None,
     chosen: tuple[int, ...] | None = None,
 ) -> FactorFit:
     """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
-    if isinstance(data, Moments) and data._listwise:
+    if isinstance(data, Moments) and data.internals.listwise:
         missing = "listwise"
-    fields = fit_data(data, estimator, missing, weights, counts, init, names, chosen)
-    if isinstance(data, Moments) and data.mean.shape[-1] > fields["loadings"].shape[-2]:
-        fields["_recipe"] = dataclasses.replace(fields["_recipe"], source=source_of(data))
-    return assemble(FactorFit, **fields, _arranged=fields["_target"])  # Both start as zeros.
+    fit = assemble(FactorFit, **vars(fit_data(data, estimator, missing, weights, counts, init, names, chosen)))
+    if isinstance(data, Moments) and data.mean.shape[-1] > fit.loadings.shape[-2]:
+        return with_internals(fit, recipe=dataclasses.replace(fit.internals.recipe, source=source_of(data)))
+    return fit
 
 
 def run_fit(data: Any, *args: Any, **options: Any) -> FactorFit:
     """``quiet_fit``, with one warning for what went wrong in a single concrete fit."""
     fit = quiet_fit(data, *args, **options)
     if fit.converged.ndim == 0 and not is_traced(fit):
-        fresh = not isinstance(data, Moments) and fit._kind() != "sample" and fit._moments is not None
-        checks.warn(diagnosis.problems(fit) + (data_problems(fit._moments) if fresh else []))  # type: ignore[arg-type]
+        problems, moments = diagnosis.problems(fit), fit.internals.moments
+        if moments is not None and moments.kind != "sample" and not isinstance(data, Moments):
+            problems += data_problems(moments)
+        checks.warn(problems)
     return fit

@@ -1,7 +1,6 @@
 """The likelihood-ratio test of a fit, and the indices that follow from it."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -18,11 +17,13 @@ from .._arrays.arrays import (
     outer,
     total,
 )
-from .._arrays.control import kernel
-from .._arrays.records import record, static
+from .._arrays.kernels import kernel
+from .._arrays.records import record, static, updated
+from .._model.algebra import low_rank
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure
 from .._solvers.distributions import chi_square_tail, noncentrality
 from .._solvers.matrix_functions import root
+from .fitted import Fitted, fit_statistics
 
 
 @record
@@ -57,11 +58,6 @@ class GoodnessOfFit(Summarized):
     def _is_single(self) -> bool:
         return self.chi_square.ndim == 0
 
-    def _test_line(self) -> str:
-        if np.isnan(self.chi_square):
-            return f"No likelihood-ratio test: {self._why or 'the model has no valid χ² for these data'}."
-        return f"Likelihood-ratio test: {chi_square_line(self.chi_square, self.df, self.p_value)}."
-
     def _report(self) -> Report:
         low, high = map(figure, self.rmsea_interval)
         rows = {
@@ -73,39 +69,52 @@ class GoodnessOfFit(Summarized):
             "AIC": figure(self.aic, 2),
             "BIC": figure(self.bic, 2),
         }
-        return Report("Goodness of fit", [self._test_line(), Grid(list(rows), {"value": list(rows.values())})])
+        return Report(
+            "Goodness of fit", [likelihood_ratio_line(self), Grid(list(rows), {"value": list(rows.values())})]
+        )
+
+
+def likelihood_ratio_line(result: GoodnessOfFit) -> str:
+    if np.isnan(result.chi_square):
+        return f"No likelihood-ratio test: {result._why or 'the model has no valid χ² for these data'}."
+    return f"Likelihood-ratio test: {chi_square_line(result.chi_square, result.df, result.p_value)}."
+
+
+def explained(result: GoodnessOfFit, why: str) -> GoodnessOfFit:
+    """With the reason that its summary gives if the test is missing."""
+    return updated(result, _why=why)
 
 
 def bartlett_multiplier(n: Array, p: int, m: int) -> Array:
     return n - 1 - (2 * p + 5) / 6 - 2 * m / 3
 
 
-def known_covariances(fit: Any) -> Array:
+def known_covariances(fit: Fitted) -> Array:
     """A mask (..., p, p) of the unrestricted covariances that a fit by full information has.
 
     It has none for a pair that is never seen together, and none at all if their likelihood has no maximum.
     """
-    moments = fit._moments
-    found = full(fit.n_obs.shape, False, fit.n_obs) if moments._converged is None else moments._converged
-    return found[..., None, None] & (moments._shared > 0)
+    assert fit.internals.moments is not None
+    found = fit.internals.moments.internals.converged
+    found = full(fit.n_obs.shape, False, fit.n_obs) if found is None else found
+    return found[..., None, None] & (fit.internals.shared > 0)
 
 
 @kernel
-def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means: bool) -> GoodnessOfFit:
-    """``valid`` is whether the method and the kind of moments have a likelihood theory.
-
-    ``means`` is whether the fit is by full information, in which they are parameters.
-    """
+def goodness(fit: Fitted, *, bartlett: bool, valid: bool, n_parameters: int) -> GoodnessOfFit:
+    """``valid`` is whether the method and the kind of moments have a likelihood theory."""
     xp, (p, m), n = namespace(fit.loadings), fit.loadings.shape[-2:], fit.n_obs
+    means = fit.internals.full_information  # Only then are they parameters.
+    statistics, moments = fit_statistics(fit), fit.internals.moments
     nan, baseline_df = xp.full_like(n, xp.nan), xp.full_like(n, p * (p - 1) / 2)
     if means:  # A pair that is never seen together is no parameter of the unrestricted model.
-        baseline_df = baseline_df - total(as_float(fit._moments._shared == 0, n)) / 2
+        baseline_df = baseline_df - total(as_float(fit.internals.shared == 0, n)) / 2
     df = baseline_df + (p - n_parameters)
     degrees = at_least(df, 1.0)
     multiplier, baseline_multiplier = (bartlett_multiplier(n, p, k) if bartlett else n for k in (m, 0))
-    testable = (n > p) & (multiplier > 0) & fit._extracted & (df > 0) & valid
-    chi_square = xp.where(testable, multiplier * fit.discrepancy, nan)
-    baseline = xp.where(testable, baseline_multiplier * fit._baseline, nan)
+    testable = (n > p) & (multiplier > 0) & fit.internals.extracted & (df > 0) & valid
+    chi_square = xp.where(testable, multiplier * statistics.discrepancy, nan)
+    baseline = xp.where(testable, baseline_multiplier * statistics.baseline, nan)
     divisor = degrees * multiplier
     excess = at_least(chi_square - df, 0.0)
     limits = noncentrality(chi_square[..., None], degrees[..., None], constant([0.95, 0.05], n))
@@ -114,13 +123,15 @@ def goodness(fit: Any, *, bartlett: bool, valid: bool, n_parameters: int, means:
         return xp.where(noncentral > 0, root(noncentral / divisor, noncentral > 0), noncentral)
 
     worst = xp.maximum(baseline - baseline_df, excess)
-    count = full(n.shape, float(n_parameters), n) + (p * as_float(fit._moments.n_missing > 0, n) if means else 0.0)
-    log_likelihood = n * fit._log_likelihood if valid else nan
+    count = full(n.shape, float(n_parameters), n)
+    if means and moments is not None:
+        count = count + p * as_float(moments.n_missing > 0, n)
+    log_likelihood = n * statistics.log_likelihood if valid else nan
     srmr = nan
-    if fit._moments is not None:
-        sample = fit._moments.covariance / outer(fit.scale, fit.scale)
+    if moments is not None:
+        sample = moments.covariance / outer(fit.scale, fit.scale)
         inverse_sd = 1 / xp.sqrt(diagonal(sample))
-        squares = ((sample - fit._low_rank().dense()) * outer(inverse_sd, inverse_sd)) ** 2
+        squares = ((sample - low_rank(fit).dense()) * outer(inverse_sd, inverse_sd)) ** 2
         if means:
             known = known_covariances(fit)
             squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))

@@ -14,11 +14,9 @@ from .._arrays.control import when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import cholesky, eigh, inverse
 from .._model.algebra import implied_deviations, orthogonal_loadings
-from .._model.estimator import Estimator
+from .._model.estimator import Estimator, Pattern
 from .._model.model import FactorModel
 from .._moments.overlap import rows_needed
-from .._structured.confirmatory import Confirmatory
-from .._structured.parameters import Pattern
 
 MAX_LOADINGS = 5_000  # The check inverts a matrix of this order.
 
@@ -54,7 +52,7 @@ def _implied_variances(model: FactorModel, sizes: Array, estimator: Estimator) -
         prior = _PRIOR_ROWS + 16 * epsilon(matrix) * xp.max(diagonal(matrix), axis=-1)
         return inverse(matrix + prior[..., None, None] * eye(matrix.shape[-1], matrix))
 
-    if isinstance(estimator, Confirmatory):
+    if estimator.pattern is not None:
         changes = _allowed_changes(estimator.pattern, loadings, model.factor_correlation)
         covariance = changes @ inverted(changes.mT @ information @ changes) @ changes.mT
     else:
@@ -103,10 +101,10 @@ def is_identified(model: FactorModel, shared: Array, n_obs: Array, estimator: Es
 
     def check() -> Array:
         variances = _implied_variances(model, shared * constant(1.0 - spent, shared), estimator)
-        # As many as an observed pair needs. With 12 items in 300 rows, sound designs were worth 23 rows or more,
+        # As many as an observed pair needs. With 12 items in 300 rows, well-linked designs were worth 23 rows or more,
         # and those that sampling error alone identified were mostly worth under 3.
         fixed = (variances * rows_needed(n_obs)[..., None, None] < 1) & constant(~spent, shared)
-        if not isinstance(estimator, Confirmatory):  # A pattern keeps its factors from turning.
+        if estimator.rotates:  # A pattern keeps its factors from turning.
             fixed = fixed & (_unlinked_parts(model, shared) < _OPEN_CORRELATION)
         return xp.all(seen | fixed, axis=(-2, -1)) & _is_connected(as_float(seen, shared))
 

@@ -1,29 +1,24 @@
-"""The kernels behind ``rotate``, ``align`` and ``refit``. Each returns the fields of the fit that change."""
+"""The kernels behind ``rotate``, ``align`` and ``refit``. Each takes a bare model, and returns it turned."""
 
 from .._arrays.arrays import Array, eye, namespace
-from .._arrays.control import kernel, select
-from .._arrays.records import updated
-from .._exploratory.exploratory import Exploratory
+from .._arrays.control import select
+from .._arrays.kernels import kernel
+from .._arrays.records import updated, with_internals
 from .._model.algebra import orthogonal_loadings
-from .._model.estimator import Solution
+from .._model.estimator import Estimator, Solution
 from .._model.model import FactorModel
 from .._rotation.rotate import aligning
-from .pipeline import Fields, rotation_fields, turned
+from .._rotation.transform import Rotated
+from .fitted import F, Targets
+from .pipeline import turned
 
 
 @kernel
-def rotate_fit(model: FactorModel, extracted: Array, estimator: Exploratory) -> Fields:
+def rotate_model(model: FactorModel, estimator: Estimator) -> tuple[FactorModel, Rotated]:
     model = updated(model, loadings=orthogonal_loadings(model))
     rotated = estimator.orient(Solution(model, None, None, None, None), None)
-    model = turned(model, rotated)
-    no_target = namespace(extracted).zeros_like(model.loadings)
-    return rotation_fields(rotated) | {
-        "loadings": model.loadings,
-        "factor_correlation": model.factor_correlation,
-        "converged": extracted & rotated.converged,
-        "_target": no_target,
-        "_arranged": no_target,
-    }
+    assert rotated is not None
+    return turned(model, rotated), rotated
 
 
 def aligned(model: FactorModel, target: Array, how: str) -> tuple[FactorModel, Array]:
@@ -36,29 +31,26 @@ def aligned(model: FactorModel, target: Array, how: str) -> tuple[FactorModel, A
 
 
 @kernel
-def align_fit(model: FactorModel, earlier: Array, target: Array, *, how: str) -> Fields:
+def align_model(model: FactorModel, earlier: Targets, target: Array, *, how: str) -> tuple[FactorModel, Targets]:
     model, transform = aligned(model, target, how)
-    target = earlier @ transform if how == "permute" else target + 0 * earlier
-    arranged = model.loadings if how == "permute" else namespace(target).zeros_like(model.loadings)
-    return _aligned_fields(model, target, arranged)
+    if how == "permute":
+        return model, Targets(earlier.target @ transform, model.loadings)
+    return model, Targets(target + 0 * earlier.target, namespace(target).zeros_like(model.loadings))
 
 
 @kernel
-def realign_fit(model: FactorModel, target: Array, arranged: Array) -> Fields:
-    """Repeat another fit's alignment: to its Procrustes ``target``, or failing one to its ``arranged`` loadings."""
+def realign_model(model: FactorModel, targets: Targets) -> tuple[FactorModel, Targets]:
+    """Repeat another fit's alignment: to its Procrustes target, or failing one to its arranged loadings."""
     xp = namespace(model.loadings)
-    target, arranged = (xp.broadcast_to(a, model.loadings.shape) for a in (target, arranged))
+    target, arranged = (xp.broadcast_to(a, model.loadings.shape) for a in targets)
     was_turned, was_arranged = (xp.any(a != 0, axis=(-2, -1)) for a in (target, arranged))
     permuted = select(was_arranged, aligned(model, arranged, "permute")[0], model)
     procrustes = aligned(model, select(was_turned, target, model.loadings), "orthogonal")[0]
     model = select(was_turned, procrustes, permuted)
-    return _aligned_fields(model, target + 0, select(was_arranged, model.loadings, arranged + 0))
+    return model, Targets(target + 0, select(was_arranged, model.loadings, arranged + 0))
 
 
-def _aligned_fields(model: FactorModel, target: Array, arranged: Array) -> Fields:
-    return {
-        "loadings": model.loadings,
-        "factor_correlation": model.factor_correlation,
-        "_target": target,
-        "_arranged": arranged,
-    }
+def with_factors(fit: F, model: FactorModel, alignment: Targets) -> F:
+    """The fit with the factors of a ``model`` that one of these kernels has turned."""
+    fit = updated(fit, loadings=model.loadings, factor_correlation=model.factor_correlation)
+    return with_internals(fit, alignment=alignment)

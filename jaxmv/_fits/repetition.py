@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import is_array, is_traced, to_numpy
-from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input.frames import as_frame
 from .._input.tables import Table
@@ -13,11 +12,13 @@ from .._model.estimator import Source
 from .._moments.chunks import is_chunked
 from .._moments.moments import Moments
 from .._moments.reading import moments, polychoric, read_rows
-from .orientation import realign_fit
+from .._report.summary import without_names
+from .fitted import F, Fitted, Targets
+from .orientation import realign_model, with_factors
 
 
 def source_of(given: Moments) -> Source:
-    coding = given._coding
+    coding = given.internals.coding
     return Source(given.names, (False,) * given.mean.shape[-1] if coding is None else tuple(map(bool, coding.sizes)))
 
 
@@ -30,11 +31,16 @@ def treatment_of_empty_cells(own: Moments | None, asked: str) -> str:
     return "fiml" if own.kind == "em" else "pairwise"
 
 
-def missing_of_refit(fit: Any) -> str:
+def missing_of_refit(fit: Fitted) -> str:
     """It stays as it was asked for where that leads to the same treatment, so that a refit has the same pytree."""
-    asked = fit._recipe.missing
-    met = treatment_of_empty_cells(fit._moments, asked)
-    return asked if (asked, met) == ("auto", "fiml") or fit._kind() == "polychoric" else met
+    asked = fit.internals.recipe.missing
+    met = treatment_of_empty_cells(fit.internals.moments, asked)
+    return asked if (asked, met) == ("auto", "fiml") or fit.internals.kind == "polychoric" else met
+
+
+def own_columns(fit: Fitted, data: Any) -> Table:
+    """The columns of ``data`` that the fit has."""
+    return read_rows(data, "data", fit.names).chosen(fit.internals.recipe.columns)
 
 
 def _has_columns(data: Any, source: Source) -> bool:
@@ -45,31 +51,31 @@ def _has_columns(data: Any, source: Source) -> bool:
     return (len(names) if names else np.shape(data)[-1]) == len(source.ordinal)
 
 
-def summarized_alike(fit: Any, data: Any, weights: Any, counts: Any) -> Moments | None:
+def summarized_alike(fit: Fitted, data: Any, weights: Any, counts: Any) -> Moments | None:
     """The moments of ``data`` as the fit's own were made, where a fit of the rows would not come to the same."""
-    own, source, missing = fit._moments, fit._recipe.source, missing_of_refit(fit)
-    if own is None or fit._full_information or isinstance(data, Moments):
+    own, source, missing = fit.internals.moments, fit.internals.recipe.source, missing_of_refit(fit)
+    if own is None or fit.internals.full_information or isinstance(data, Moments):
         return None
     if own.kind != "polychoric" and (is_chunked(data) or (own.kind == "sample" and missing != "listwise")):
         return None
     if source is not None and _has_columns(data, source):
         table, ordinal = read_rows(data, "data", source.names), source.ordinal
-    elif own.kind == "polychoric" or (own.kind == "em" and fit._recipe.estimator.method == "ml"):
-        table, ordinal = fit._own_columns(data), source_of(own).ordinal
+    elif own.kind == "polychoric" or (own.kind == "em" and fit.internals.recipe.estimator.method == "ml"):
+        table, ordinal = own_columns(fit, data), source_of(own).ordinal
     else:
         return None
     if table.shape[-1] != len(ordinal):
         raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {len(ordinal)} variables.")
-    if own.kind == "polychoric":
-        return polychoric(table, ordinal, weights=weights, counts=counts, empty_cell=own._coding.empty_cell)
+    if (coding := own.internals.coding) is not None:
+        return polychoric(table, ordinal, weights=weights, counts=counts, empty_cell=coding.empty_cell)
     return moments(table, weights=weights, counts=counts, missing="fiml" if own.kind == "em" else missing)
 
 
-def aligned_alike(fit: Any, new: Any) -> Any:
+def aligned_alike(fit: Fitted, new: F) -> F:
     """``new``, aligned as ``fit`` was."""
-    targets = fit._target, fit._arranged
+    targets = fit.internals.alignment
     if not is_traced(targets):
-        targets = to_numpy(fit._target), to_numpy(fit._arranged)
+        targets = Targets(*map(to_numpy, targets))
         if not any(target.any() for target in targets):
             return new
     own, other = tuple(fit.loadings.shape[:-2]), tuple(new.loadings.shape[:-2])
@@ -80,4 +86,4 @@ def aligned_alike(fit: Any, new: Any) -> Any:
             f"These fits are aligned, and have batch axes {own}, but `data` has {other}. Refit one member."
         )
     with Workspace(new.loadings, also=targets) as work:
-        return updated(new, **work.give(realign_fit(work.take(new.model._bare()), *map(work.array, targets))))
+        return with_factors(new, *work.give(realign_model(*work.take((without_names(new.model), targets)))))

@@ -4,19 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, to_numpy
-from .._arrays.records import updated
+from .._arrays.arrays import Array, epsilon, is_traced, to_numpy
+from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace
-from .._exploratory.exploratory import Exploratory
 from .._input import checks
 from .._input.checks import Names
 from .._model.estimator import Estimator, Recipe, Warm
-from .._model.model import bare_model
+from .._model.model import FactorModel, bare_model
+from .._moments.moments import variables_at, variables_named
 from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
 from .._moments.reading import check_moments, read_rows, summarized
+from .._report.summary import without_names
+from .fitted import Fitted, fit_statistics, with_statistics
 from .identification import MAX_LOADINGS
-from .pipeline import Fields, fit_estimated, fit_incomplete, fit_wide, is_replicate
+from .pipeline import fit_estimated, fit_incomplete, fit_wide, is_replicate
 
 _SIX_DIGITS = 1e-6
 _NOT_IDENTIFIED = (
@@ -36,7 +38,7 @@ def _margins(rows: Observations) -> tuple[Any, Array]:
     return wide_margins(weights, rows.blocks[0], n_obs), n_obs
 
 
-def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fields | None:
+def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fitted | None:
     """None if the rows have empty cells to estimate, which takes a p×p matrix."""
     margins, n_obs = _margins(rows)
     if missing not in ("auto", "raise") if is_traced(margins) else not np.isfinite(to_numpy(margins[1])).all():
@@ -46,16 +48,16 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
         margins, n_obs = _margins(rows)
     if rows.visible:
         rows.check_variances(to_numpy(margins[1]), n_obs)
-    return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm) | {"_moments": None}
+    return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm)
 
 
-def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fields:
+def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fitted:
     n, p = rows.blocks[0].shape[-2:]
-    if isinstance(estimator, Exploratory) and is_wide(n, p, checks.MAX_VARIABLES):
+    if estimator.takes_wide_rows and is_wide(n, p, checks.MAX_VARIABLES):
         if estimator.m >= n:
             raise ValueError(f"`n_factors` is {estimator.m}, but {n} rows span at most {n - 1} dimensions.")
-        if (fields := _fit_wide_rows(rows, estimator, missing, warm)) is not None:
-            return fields
+        if (fit := _fit_wide_rows(rows, estimator, missing, warm)) is not None:
+            return fit
     checks.square_limit(p, "`efa` on complete rows does not.")
     likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
     moments, rows, how = rows.estimate(
@@ -64,24 +66,32 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
     if rows.visible:
         rows.check_variances(variances(moments), moments.n_obs)
     if how == "fiml" and likelihood:
-        moments = updated(moments, _shared=rows.shared) if first else moments
+        moments = with_internals(moments, shared=rows.shared) if first else moments
         if first and rows.visible and p * estimator.m > MAX_LOADINGS:
             rows.check_pairs(thin=False, cure=f"A model of over {MAX_LOADINGS:,} loadings needs every pair.")
-        fields, identified = fit_incomplete(moments, rows.incomplete, estimator, warm)
+        fit, identified = fit_incomplete(moments, rows.incomplete, estimator, warm)
         if first and rows.visible and not is_traced(identified) and not identified:
             rows.check_pairs(thin=False, cure=_NOT_IDENTIFIED)
-        return fields | {"_full_information": True}
+        return fit
     return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm)
 
 
-def _warm(init: Any, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
+def _warm(init: FactorModel | None, names: Names, shape: tuple[int, ...], work: Workspace) -> Warm | None:
     if init is None:
         return None
     if tuple(init.loadings.shape) not in (shape, shape[-2:]):
         raise ValueError(f"`init` has loadings of shape {tuple(init.loadings.shape)}, but this fit's are {shape}.")
     if names and init.names and names != init.names:
         raise ValueError("`init` was fitted to other columns, or to the same columns in another order.")
-    return Warm(work.take(bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)))
+    model = bare_model(init.loadings, init.uniquenesses, factor_correlation=init.factor_correlation)
+    return Warm(work.take(model), heywood=None, trusted=False)
+
+
+def _given_back(fit: Fitted, work: Workspace) -> Fitted:
+    """In the caller's library. If that rounds the moments, the statistics are taken first, since they would suffer."""
+    if work.epsilon > epsilon(fit.loadings):
+        fit = with_statistics(fit, fit_statistics(fit))
+    return work.give(fit)
 
 
 def fit_data(
@@ -90,11 +100,11 @@ def fit_data(
     missing: str,
     weights: Any,
     counts: Any,
-    init: Any,
+    init: FactorModel | None,
     names: Names,
     chosen: tuple[int, ...] | None,
-) -> Fields:
-    """Every field of a fit, in the caller's library, from rows, chunks or a ``Moments``."""
+) -> Fitted:
+    """A fit in the caller's library, from rows, chunks or a ``Moments``."""
 
     def options(p: int) -> dict[str, Any]:
         return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax}
@@ -111,19 +121,18 @@ def fit_data(
         with rows.work as work:
             ready = estimator.prepared(table.shape[-1], work)
             warm = _warm(init, names, (*rows.batch, table.shape[-1], estimator.m), work)
-            fields = work.give(fit_rows(rows, ready, missing, warm))
+            fit = _given_back(fit_rows(rows, ready, missing, warm), work)
     else:
         if names and given.names:
-            given = given._matched(names, "`data`")
+            given = variables_named(given, names, "`data`")
         elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
-            given = given._pick(chosen)
+            given = variables_at(given, chosen)
         check_moments(given, "data")
-        names, library = given.names or names, given._library
+        names, library = given.names or names, given.internals.library
         estimator = estimator.for_variables(names)
         with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
-            moments = work.take(given._bare())
+            moments = work.take(without_names(given))
             warm = _warm(init, names, (*moments.mean.shape, estimator.m), work)
             ready = estimator.prepared(moments.mean.shape[-1], work)
-            fields = work.give(fit_estimated(moments, _as_precise_as_needed(ready, work, warm), warm))
-    statics = {"names": names, "_recipe": Recipe(estimator, missing, chosen, library), "_scoring": estimator.scoring}
-    return {"_full_information": False} | fields | statics | {"residual_pairs": estimator.pairs}
+            fit = _given_back(fit_estimated(moments, _as_precise_as_needed(ready, work, warm), warm), work)
+    return with_internals(updated(fit, names=names), recipe=Recipe(estimator, missing, chosen, library))

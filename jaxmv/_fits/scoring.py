@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from .._arrays.arrays import Array, namespace, outer, total
 from .._arrays.control import select
@@ -10,7 +9,9 @@ from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import cholesky, inverse, solve
 from .._model.categories import attenuation, scored_covariance
 from .._model.scores import Ingredients, Product, dual
+from .._model.woodbury import LowRank
 from .._moments.coding import Coding
+from .fitted import Fitted, fit_statistics
 from .goodness import known_covariances
 
 # The mean squared error that S⁻¹ may add to a score. That costs a determinacy about 0.01. It adds under 0.006 on the
@@ -19,7 +20,7 @@ _EXCESS_ERROR = 0.02
 
 
 def _sample_serves(sample: Array, implied: Array, loadings: Array, correlation: Array) -> Array:
-    """Whether Thurstone's weights S⁻¹LΦ are sound. A nearly singular S fills them with noise.
+    """Whether Thurstone's weights S⁻¹LΦ are usable. A nearly singular S fills them with noise.
 
     Their errors must have a possible covariance, and under the model they must be nearly as small as those of Σ⁻¹LΦ.
     """
@@ -37,32 +38,34 @@ def _product(latent: Callable[[], Array], coding: Coding | None) -> Product:
     return lambda b: matrix() @ b
 
 
-def fit_ingredients(fit: Any, own: Ingredients, method: str) -> Ingredients:
-    """The model's ``own`` ingredients, with what the fit knows of its sample."""
-    loadings, correlation, coding = own.loadings, own.correlation, fit._ordinal_coding()
-    if fit._scoring == "components":  # S⁻¹L in closed form, which is also right where S is singular.
+def fit_ingredients(fit: Fitted, own: Ingredients, structure: Callable[[], LowRank], method: str) -> Ingredients:
+    """The model's ``own`` ingredients, with what the fit knows of its sample. ``structure`` gives Σ."""
+    loadings, correlation, coding = own.loadings, own.correlation, fit.internals.coding
+    moments, scoring = fit.internals.moments, fit.internals.scoring
+    if scoring == "components":  # S⁻¹L in closed form, which is also right where S is singular.
         own = own._replace(over_covariance=lambda: dual(loadings, loadings) @ inverse(correlation))
 
     def times_components(b: Array) -> Array:
         return loadings @ (correlation @ (loadings.mT @ b))
 
-    if fit._moments is None and fit._scoring == "components":
+    if moments is None and scoring == "components":
         return own._replace(times_covariance=times_components, times_standard=times_components)
-    if fit._moments is None or (fit._scoring == "model" and coding is None):
+    if moments is None or (scoring == "model" and coding is None):
         return own
 
     def implied() -> Array:
-        return fit._proper_low_rank().dense()
+        return structure().dense()
 
     def sample() -> Array:
-        matrix = fit._moments.covariance / outer(fit.scale, fit.scale)
+        matrix = moments.covariance / outer(fit.scale, fit.scale)
         # A full-information fit can exist where the unrestricted matrix does not.
-        if not fit._full_information:
+        if not fit.internals.full_information:
             return matrix
         return select(has_inverse(), namespace(matrix).where(known_covariances(fit), matrix, implied()), implied())
 
+    @cache
     def has_inverse() -> Array:
-        return namespace(loadings).isfinite(fit._baseline)
+        return namespace(loadings).isfinite(fit_statistics(fit).baseline)
 
     @cache
     def sample_or_implied() -> Array:
@@ -73,11 +76,11 @@ def fit_ingredients(fit: Any, own: Ingredients, method: str) -> Ingredients:
         slopes, times_implied = loadings * attenuation(coding)[..., None], _product(implied, coding)
         own = own._replace(slopes=slopes, times_covariance=times_implied, times_standard=times_implied)
     times_sample = _product(sample, coding)
-    if fit._scoring == "model":
+    if scoring == "model":
         return own
-    if fit._scoring == "restricted":  # Anderson–Rubin weights invert no covariance, so S can make them exact.
+    if scoring == "restricted":  # Anderson–Rubin weights invert no covariance, so S can make them exact.
         return own._replace(times_standard=times_sample) if method == "anderson_rubin" else own
-    if fit._scoring == "components":
+    if scoring == "components":
         return own._replace(times_covariance=times_sample, times_standard=times_sample)
     return own._replace(
         over_covariance=lambda: solve(sample_or_implied(), loadings),

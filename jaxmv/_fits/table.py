@@ -8,7 +8,9 @@ from .._arrays.arrays import to_numpy
 from .._input import checks
 from .._input.frames import make_frame
 from .._model.algebra import implied_deviations
+from .._model.model import factor_labels_of
 from .._report.summary import figure, row_labels
+from .fitted import Fitted
 
 
 def by_strongest_factor(loadings: np.ndarray) -> np.ndarray:
@@ -18,25 +20,26 @@ def by_strongest_factor(loadings: np.ndarray) -> np.ndarray:
 
 
 def loadings_table(
-    fit: Any, library: str | None, sort: bool, threshold: float, intervals: Any, level: float, digits: int | None
+    fit: Fitted, library: str | None, sort: bool, threshold: float, intervals: Any, level: float, digits: int | None
 ) -> Any:
     deviations = implied_deviations(fit)[:, None]
     shown = np.abs(fit.loadings) >= checks.number("threshold", threshold, 0, np.inf, closed=True) * deviations
-    if digits is not None:  # For a paper, a loading that a pattern fixes is left empty.
-        shown &= np.array(getattr(getattr(fit._recipe.estimator, "pattern", None), "loadings", True))
+    pattern = fit.internals.recipe.estimator.pattern
+    if digits is not None and pattern is not None:  # For a paper, a loading that a pattern fixes is left empty.
+        shown &= np.array(pattern.loadings)
     parts = {"": fit.loadings}
     if intervals is not None:
         if not hasattr(intervals, "interval"):
             raise TypeError("`intervals` must be the result of `standard_errors` or of `bootstrap`.")
         parts["_low"], parts["_high"] = to_numpy(intervals.interval(level).loadings)
-        own = to_numpy(getattr(intervals, "standard_errors", intervals)._estimates["loadings"])
+        own = to_numpy(getattr(intervals, "standard_errors", intervals).internals.estimates["loadings"])
         if own.shape != fit.loadings.shape or not np.allclose(own, fit.loadings, rtol=1e-4, atol=0, equal_nan=True):
             raise ValueError("`intervals` belong to other loadings. Compute them after any `rotate` or `align`.")
     table: dict[str, Any] = {"variable": np.array(row_labels(fit.names, len(shown)), dtype=object)}
     totals = {"communality": fit.communalities, "uniqueness": fit.uniquenesses}
-    if clash := set(fit._factor_labels()) & {*table, *totals}:
+    if clash := set(factor_labels_of(fit)) & {*table, *totals}:
         raise ValueError(f'The table has a column of its own called "{clash.pop()}". Rename that factor.')
-    for j, factor in enumerate(fit._factor_labels()):
+    for j, factor in enumerate(factor_labels_of(fit)):
         if digits is None:
             table |= {factor + end: np.where(shown[:, j], values[:, j], np.nan) for end, values in parts.items()}
             continue

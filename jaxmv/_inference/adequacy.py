@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, eye, full, is_traced, namespace, nan_unless, to_numpy
-from .._arrays.control import kernel
+from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
+from .._fits.fitted import log_det_or_nan
 from .._fits.goodness import bartlett_multiplier
-from .._fits.pipeline import log_det_or_nan
 from .._input.checks import Names, columns
-from .._moments.moments import NO_THEORY, Moments, data_problems
+from .._moments.moments import NO_THEORY, Moments, data_problems, has_classical_theory
 from .._moments.reading import usable_moments
 from .._moments.sample import standardized
-from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels
+from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels, without_names
 from .._solvers.distributions import chi_square_tail
 
 
@@ -53,10 +53,10 @@ def _adequacy(moments: Moments) -> tuple[Adequacy, Array]:
     xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
     log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
     whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
-    chi_square = nan_unless(moments._classical(), -bartlett_multiplier(n_obs, p, 0) * log_det)
+    chi_square = nan_unless(has_classical_theory(moments), -bartlett_multiplier(n_obs, p, 0) * log_det)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
-    if moments._converged is not None:  # EM stops short of a singular matrix.
-        regular = regular & moments._converged
+    if moments.internals.converged is not None:  # EM stops short of a singular matrix.
+        regular = regular & moments.internals.converged
     kmo = nan_unless(regular, (xp.sum(whole, axis=-1) / xp.sum(whole + partial, axis=-1), whole / (whole + partial)))
     return Adequacy(kmo[0], kmo[1], xp.abs(chi_square), df, chi_square_tail(xp.abs(chi_square), df)), regular
 
@@ -66,11 +66,11 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
     moments = usable_moments(data, weights, counts, missing)
     if (p := moments.mean.shape[-1]) < 2:
         raise ValueError("`data` has one column, so it has no correlations.")
-    result, regular = compute(_adequacy, moments._bare())
+    result, regular = compute(_adequacy, without_names(moments))
     if regular.ndim == 0 and not is_traced(moments) and not regular:
         if to_numpy(moments.n_obs) <= p:
             raise ValueError(f"`data` has no more rows than its {p} columns, so it has no partial correlations.")
-        if moments._converged is not None and not moments._converged:
+        if moments.internals.converged is not None and not moments.internals.converged:
             raise ValueError(f"`data` has no partial correlations. {' '.join(data_problems(moments))}")
         null = np.abs(np.linalg.eigh(to_numpy(moments.correlation))[1][:, 0])
         raise ValueError(

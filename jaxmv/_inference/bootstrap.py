@@ -7,18 +7,21 @@ import jax
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, expand, is_jax, is_traced, namespace, nan_unless, scatter_sum, to_numpy
-from .._arrays.control import kernel, slices
+from .._arrays.control import slices
+from .._arrays.kernels import kernel
 from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
+from .._canonical.result import CanonicalFit
+from .._fits.fit import FactorFit
 from .._input import checks
 from .._moments.observations import Observations
 from .._report.progress import progress
 from .._report.summary import Report, Summarized
-from .estimates import Estimates, Interval, StandardErrors
+from .estimates import ErrorInternals, Estimates, Interval, StandardErrors, arrays_of, interval_from
 from .identification import any_of, undetermined
-from .overfitting import Overfitting, overfitting_of, without_overfitting
+from .overfitting import Overfitting, overfitting_of
 from .own_rows import check_own_rows, latent_moments, read_own_rows
-from .subjects import CanonicalSubject, Replicate, Subject, check_fit, layout_of, needs_jax, subject_of
+from .refitters import CanonicalRefitter, Refitter, Replicate, check_fit, layout_of, needs_jax, refitter_of
 
 MAX_STORED = 500_000_000
 _MANY_FAILED = 0.05
@@ -53,14 +56,12 @@ class Bootstrap(Summarized):
         Resamples overfit a canonical correlation once more, so its interval is that of ``standard_errors``.
         """
         tail = (1 - checks.number("level", level, 0, 1)) / 2
-        draws = self.replicates._fields
+        draws = arrays_of(self.replicates)
         with Workspace(draws, host=not is_jax(self.n_failed), uncompiled=True) as work:
-            limits, errors = {}, work.take(self.standard_errors._fields)
+            limits, errors = {}, work.take(arrays_of(self.standard_errors))
             for name, a in work.take(draws).items():
                 limits[name] = work.xp.where(work.xp.isnan(errors[name]), np.nan, _quantiles(a, [tail, 1 - tail]))
-            if (overfitting := self.standard_errors._overfitting) is not None:
-                limits = without_overfitting(limits, work.take(overfitting), level)
-            return Interval(work.give(limits), self.replicates._layout)
+            return interval_from(limits, self.standard_errors, level, work)
 
     def _problems(self) -> list[str]:
         problems, failed = [], int(self.n_failed)
@@ -96,16 +97,16 @@ def _draw(random: np.random.Generator, counts: np.ndarray, size: int, work: Work
     return _tally(work.rows(drawn if len(rows) == n else rows[drawn]), n=n, dtype=work.dtype)
 
 
-def _replicates(subject: Subject, rows: Observations, counts: Array) -> Replicate:
-    work, moments = rows.work, subject.moments
-    if moments is None or moments._coding is None:
-        return subject.of_rows(Observations(work, rows.tables, rows.weights, counts))
+def _replicates(refitter: Refitter, rows: Observations, counts: Array) -> Replicate:
+    work, moments = rows.work, refitter.moments
+    if moments is None or moments.internals.coding is None:
+        return refitter.of_rows(Observations(work, rows.tables, rows.weights, counts))
     counts = to_numpy(counts).astype(float)
     covariances = np.full((len(counts), *moments.covariance.shape), np.nan)
     for covariance, drawn in zip(covariances, counts, strict=True):
-        if (resample := latent_moments(rows, drawn, moments._coding)) is not None:
+        if (resample := latent_moments(rows, drawn, moments.internals.coding)) is not None:
             covariance[...] = resample.covariance
-    return subject.of_covariance(work.array(covariances))
+    return refitter.of_covariance(work.array(covariances))
 
 
 @kernel
@@ -121,19 +122,19 @@ def _deviations(draws: dict[str, Array], good: Array) -> dict[str, Array]:
     return {name: deviation(a) for name, a in draws.items()}
 
 
-def _overfitting(subject: Subject, errors: dict[str, Array], resamples: Replicate) -> Overfitting | None:
+def _overfitting(refitter: Refitter, errors: dict[str, Array], resamples: Replicate) -> Overfitting | None:
     """Overfitted correlations crowd together in resamples, and vary too little. Those of fixed variates do not."""
-    if not isinstance(subject, CanonicalSubject):
+    if not isinstance(refitter, CanonicalRefitter):
         return None
     spreads = errors["correlations"]
     if resamples.own_variates is not None:
         fixed = _deviations({"correlations": resamples.own_variates}, resamples.converged)["correlations"]
         spreads = namespace(fixed).maximum(spreads, fixed)
-    return overfitting_of(subject.fit, spreads)
+    return overfitting_of(refitter.fit, spreads)
 
 
 def bootstrap(
-    fit: Any,
+    fit: FactorFit | CanonicalFit,
     *rows: Any,
     n_resamples: int = 1000,
     seed: Any = 0,
@@ -158,34 +159,32 @@ def bootstrap(
     if fit.n_obs.ndim or given.batch:
         raise ValueError("`bootstrap` takes one fit and its rows, without batch axes.")
     with given.work as work:
-        subject, xp = subject_of(fit, work), work.xp
-        estimates = subject.estimates()
+        refitter, xp = refitter_of(fit, work), work.xp
+        estimates = refitter.estimates()
         if (stored := n_resamples * sum(math.prod(a.shape) for a in estimates.values())) > MAX_STORED:
             raise ValueError(
                 f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. "
                 "Lower `n_resamples`."
             )
-        used, n = check_own_rows(subject, given), given.blocks[0].shape[-2]
+        used, n = check_own_rows(refitter, given), given.blocks[0].shape[-2]
         uniform = used.counts is None or (is_traced(used.counts) and counts is None)
         base = np.ones(n) if uniform else to_numpy(used.counts).astype(float)
         size = n * sum(table.shape[-1] for table in tables.values())
         parts = [
-            _replicates(subject, given, _draw(random, base, s.stop - s.start, work))
+            _replicates(refitter, given, _draw(random, base, s.stop - s.start, work))
             for s in progress(slices(n_resamples, size // 2, like=given.blocks[0]), "Bootstrap")
         ]
         resamples = jax.tree.map(lambda *a: xp.concat(a), *parts)
-        draws, good, loose = resamples.estimates, resamples.converged, undetermined(subject)
+        draws, good, loose = resamples.estimates, resamples.converged, undetermined(refitter)
         layout, n_failed = layout_of(fit), xp.count_nonzero(~good, axis=0)
         deviations = _deviations(draws, good)
         deviations |= {name: xp.where(mask, xp.nan, deviations[name]) for name, mask in loose.items()}
-        errors = StandardErrors(
-            deviations,
-            layout,
-            estimates,
-            "bootstrap standard errors",
-            _undetermined=any_of(loose, subject.fit.converged),
-            _overfitting=_overfitting(subject, deviations, resamples),
+        overfitting, is_undetermined = (
+            _overfitting(refitter, deviations, resamples),
+            any_of(loose, refitter.fit.converged),
         )
+        internals = ErrorInternals(estimates, is_undetermined, overfitting, "bootstrap standard errors")
+        errors = StandardErrors(deviations, layout, internals)
         result = work.give(Bootstrap(errors, Estimates(nan_unless(good, draws), layout), n_failed, n_resamples))
     if not is_traced(result):
         checks.warn(result._problems())

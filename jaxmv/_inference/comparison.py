@@ -1,18 +1,19 @@
 """``likelihood_ratio_test`` of nested fits."""
 
-from typing import Any
-
+import jax
 import numpy as np
 
 from .._arrays.arrays import Array, at_least, epsilon, full, is_traced, namespace, nan_unless, to_numpy
-from .._arrays.control import kernel
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
 from .._fits.diagnosis import NOT_CONVERGED, no_test, no_theory
 from .._fits.fit import FactorFit
+from .._fits.fitted import fit_statistics, statistics_of
+from .._moments.moments import variables_named
 from .._moments.sample import standardized
-from .._report.summary import Report, Summarized, chi_square_line
+from .._report.summary import Report, Summarized, chi_square_line, without_names
 from .._solvers.distributions import chi_square_tail
 from .spare_factors import N_SIMULATIONS, has_spare_factors, simulated_moments
 
@@ -53,8 +54,9 @@ class LikelihoodRatio(Summarized):
 
 @kernel
 def _test(restricted: FactorFit, unrestricted: FactorFit, *, df: int, valid: bool) -> LikelihoodRatio:
-    chi_square = unrestricted.n_obs * at_least(restricted.discrepancy - unrestricted.discrepancy, 0.0)
-    chi_square = nan_unless(restricted._extracted & unrestricted._extracted & valid, chi_square)
+    gap = fit_statistics(restricted).discrepancy - fit_statistics(unrestricted).discrepancy
+    chi_square = unrestricted.n_obs * at_least(gap, 0.0)
+    chi_square = nan_unless(restricted.internals.extracted & unrestricted.internals.extracted & valid, chi_square)
     degrees = full(chi_square.shape, float(df), chi_square)
     return LikelihoodRatio(chi_square, degrees, chi_square_tail(chi_square, degrees))
 
@@ -76,10 +78,12 @@ def _with_simulated_p(result: LikelihoodRatio, restricted: FactorFit, full: Fact
 
 def _same_correlations(restricted: FactorFit, unrestricted: FactorFit) -> bool:
     """Of concrete fits. Units do not matter to a likelihood ratio."""
-    if restricted._moments is None or unrestricted._moments is None:
+    if restricted.internals.moments is None or unrestricted.internals.moments is None:
         return True
-    first = updated(restricted._moments, names=restricted.names)
-    second = updated(unrestricted._moments, names=unrestricted.names)._matched(restricted.names, "`full`")
+    first = updated(restricted.internals.moments, names=restricted.names)
+    second = variables_named(
+        updated(unrestricted.internals.moments, names=unrestricted.names), restricted.names, "`full`"
+    )
     tolerance = max(_SAME, *(epsilon(moments.covariance) ** 0.5 for moments in (first, second)))
     a, b = (standardized(to_numpy(moments.covariance))[0] for moments in (first, second))
     return np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
@@ -90,7 +94,8 @@ def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
     if same and restricted.names and unrestricted.names:
         same = set(restricted.names) == set(unrestricted.names)
     if same and not is_traced(restricted, unrestricted):
-        marks: Any = [[to_numpy(a) for a in (fit.n_obs, fit._baseline)] for fit in (restricted, unrestricted)]
+        with jax.ensure_compile_time_eval():  # Concrete fits may be closed over by a traced function.
+            marks = [[to_numpy(fit.n_obs), to_numpy(statistics_of(fit).baseline)] for fit in (restricted, unrestricted)]
         same = np.allclose(marks[0], marks[1], rtol=1e-4, atol=1e-6, equal_nan=True)
         # Without a baseline there is no ratio either, and EM may have stopped anywhere.
         same = same and (np.isnan(marks[0][1]).all() or _same_correlations(restricted, unrestricted))
@@ -113,13 +118,13 @@ def likelihood_ratio_test(restricted: FactorFit, full: FactorFit) -> LikelihoodR
         if not isinstance(fit, FactorFit):
             raise TypeError(f"`{name}` must be the result of `efa` or `cfa`, not {type(fit).__name__}.")
     _check_same_data(restricted, full)
-    fewer, more = (fit._recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
+    fewer, more = (fit.internals.recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
     if fewer >= more:
         raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
     gap, why = restricted.discrepancy - full.discrepancy, no_theory(restricted) or no_theory(full)
     if gap.ndim == 0 and not is_traced(gap) and to_numpy(gap) < -1e-4 and not why:
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
-    result = compute(_test, restricted._bare(), full._bare(), df=more - fewer, valid=not why)
-    if not why and has_spare_factors(restricted._recipe.estimator, full._recipe.estimator):
+    result = compute(_test, without_names(restricted), without_names(full), df=more - fewer, valid=not why)
+    if not why and has_spare_factors(restricted.internals.recipe.estimator, full.internals.recipe.estimator):
         result = _with_simulated_p(result, restricted, full)
     return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

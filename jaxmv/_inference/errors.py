@@ -11,20 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import Array, epsilon, is_torch, is_traced, namespace, to_numpy
-from .._arrays.control import kernel, slices, when
+from .._arrays.control import slices, when
 from .._arrays.derivatives import directional_derivatives, stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.workspace import Workspace
+from .._canonical.result import CanonicalFit
 from .._fits.diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
+from .._fits.fit import FactorFit
 from .._input.tables import Table, as_array
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
 from .directions import Directions, empirical_directions, normal_directions
-from .estimates import StandardErrors
+from .estimates import ErrorInternals, StandardErrors
 from .identification import any_of, undetermined
 from .incomplete import em_directions, pairwise_directions
 from .overfitting import overfitting_of
 from .own_rows import check_own_rows, read_own_rows
-from .subjects import CanonicalSubject, FactorSubject, Subject, check_fit, layout_of, needs_jax, subject_of
+from .refitters import CanonicalRefitter, FactorRefitter, Refitter, check_fit, layout_of, needs_jax, refitter_of
 from .sufficient import saves_work, sufficient_directions
 
 MAX_DELTA_VARIABLES = 250  # The work grows with the fourth power.
@@ -35,46 +38,48 @@ _PINNED = 3  # How many times smaller a floor must make an error, to count as al
 
 
 @kernel
-def _sums_of_squares(centre: Array, directions: Array, subject: Subject) -> dict[str, Array]:
-    slopes = directional_derivatives(lambda covariance: subject.of_covariance(covariance).estimates, centre, directions)
+def _sums_of_squares(centre: Array, directions: Array, refitter: Refitter) -> dict[str, Array]:
+    slopes = directional_derivatives(
+        lambda covariance: refitter.of_covariance(covariance).estimates, centre, directions
+    )
     return {name: namespace(a).sum(a * a, axis=0) for name, a in slopes.items()}
 
 
-def _directions(subject: Subject, rows: Observations | None) -> tuple[Array, Directions]:
+def _directions(refitter: Refitter, rows: Observations | None) -> tuple[Array, Directions]:
     """The covariance to differentiate at, and the directions in which sampling moves it."""
     if rows is not None and rows.empty is not None:
-        return (pairwise_directions if subject.missing == "pairwise" else em_directions)(subject, rows)
-    centre, n_obs = subject.centre, subject.fit.n_obs
-    statistics = subject.statistics() if isinstance(centre, np.ndarray) and subject.fit.converged else None
+        return (pairwise_directions if refitter.missing == "pairwise" else em_directions)(refitter, rows)
+    centre, n_obs = refitter.centre, refitter.fit.n_obs
+    statistics = refitter.statistics() if isinstance(centre, np.ndarray) and refitter.fit.converged else None
     if statistics is not None and saves_work(statistics):
         return centre, sufficient_directions(statistics, centre, n_obs, rows)
     return centre, normal_directions(centre, n_obs) if rows is None else empirical_directions(rows)
 
 
-def _through_moments(subject: Subject, rows: Observations | None) -> dict[str, Array]:
+def _through_moments(refitter: Refitter, rows: Observations | None) -> dict[str, Array]:
     with np.errstate(all="ignore"):
-        centre, (some, count) = _directions(subject, rows)
+        centre, (some, count) = _directions(refitter, rows)
     pieces = slices(count, 4 * centre.shape[-1] ** 2, least=_AT_ONCE, like=centre)
-    parts = (_sums_of_squares(centre, some(where), subject) for where in pieces)
+    parts = (_sums_of_squares(centre, some(where), refitter) for where in pieces)
     variances = next(parts)
     for part in parts:
         variances = jax.tree.map(lambda a, b: a + b, variances, part)
     return variances
 
 
-def _through_weights(subject: Subject, rows: Observations) -> dict[str, Array]:
+def _through_weights(refitter: Refitter, rows: Observations) -> dict[str, Array]:
     """For incomplete rows under JAX: by reverse mode in each row's count."""
     counts = rows.work.array(rows.counts)
 
     def estimates(counts: Array) -> dict[str, Array]:
-        return subject.of_rows(Observations(rows.work, rows.tables, rows.weights, counts)).estimates
+        return refitter.of_rows(Observations(rows.work, rows.tables, rows.weights, counts)).estimates
 
     slopes = jax.jacrev(estimates)(counts)
     return {name: jnp.sum(counts * a * a, axis=-1) for name, a in slopes.items()}
 
 
-def _why_not(fit: Any, robust: bool) -> str:
-    kind = fit._moments.kind
+def _why_not(fit: FactorFit | CanonicalFit, robust: bool) -> str:
+    kind = fit.internals.kind
     if kind == "polychoric":
         return f"{NO_THEORY[kind]}; use `bootstrap`"
     if kind != "sample" and not robust:
@@ -84,75 +89,77 @@ def _why_not(fit: Any, robust: bool) -> str:
     return ""
 
 
-def _workspace(fit: Any, given: Any) -> Workspace:
+def _workspace(fit: FactorFit | CanonicalFit, given: Any) -> Workspace:
     """JAX for tracers and for a user's JAX function; an accelerator whose library has autodiff; otherwise the host.
 
     The formulas for incomplete rows are the host's alone, so those leave an accelerator too.
     """
     work = Workspace(fit.n_obs, also=(fit, given), jax_function=needs_jax(fit), uncompiled=True)
     stays = work.xp is jnp or (is_torch(fit.n_obs) and not work.differentiates)
-    if needs_jax(fit) or is_traced(fit, given) or (stays and fit._moments.kind not in _INCOMPLETE):
+    if needs_jax(fit) or is_traced(fit, given) or (stays and fit.internals.kind not in _INCOMPLETE):
         return work
     return Workspace(fit.n_obs, also=(fit, given), host=True)
 
 
-def _variances(subject: Subject, rows: Observations | None) -> dict[str, Array]:
-    assert subject.moments is not None
-    if rows is not None and rows.work.xp is jnp and subject.moments.kind in _INCOMPLETE:
-        return _through_weights(subject, rows)
-    return _through_moments(subject, rows)
+def _variances(refitter: Refitter, rows: Observations | None) -> dict[str, Array]:
+    assert refitter.moments is not None
+    if rows is not None and rows.work.xp is jnp and refitter.moments.kind in _INCOMPLETE:
+        return _through_weights(refitter, rows)
+    return _through_moments(refitter, rows)
 
 
-def _held_by_a_floor(subject: FactorSubject, variances: dict[str, Array]) -> dict[str, Array]:
+def _held_by_a_floor(refitter: FactorRefitter, variances: dict[str, Array]) -> dict[str, Array]:
     """Masks of the estimates that look precise only because a fit slid along a ridge until a floor stopped it."""
-    xp, (subject, variances) = namespace(subject.fit.loadings), stop_gradient((subject, variances))
-    on_floor = xp.any(subject.invalid()["uniquenesses"])
+    xp, (refitter, variances) = namespace(refitter.fit.loadings), stop_gradient((refitter, variances))
+    on_floor = xp.any(refitter.invalid()["uniquenesses"])
     none = {name: xp.zeros_like(a) > 0 for name, a in variances.items()}
     if not is_traced(on_floor) and not on_floor:
         return none
 
     def masks() -> dict[str, Array]:
-        freed, units = _through_moments(subject.off_the_floor(), None), subject.units()
+        freed, units = _through_moments(refitter.off_the_floor(), None), refitter.units()
         ridge = any_of({name: a > (_ANYWHERE * units.get(name, 1.0)) ** 2 for name, a in freed.items()}, on_floor)
         return {name: ridge & (a > _PINNED**2 * variances[name] + epsilon(a)) for name, a in freed.items()}
 
     return when(on_floor, masks, none)
 
 
-def _not_identified(subject: Subject, variances: dict[str, Array]) -> dict[str, Array]:
-    masks = undetermined(subject)
-    if isinstance(subject, CanonicalSubject):
+def _not_identified(refitter: Refitter, variances: dict[str, Array]) -> dict[str, Array]:
+    masks = undetermined(refitter)
+    if isinstance(refitter, CanonicalRefitter):
         return masks
-    return {name: masks[name] | held for name, held in _held_by_a_floor(subject, variances).items()}
+    return {name: masks[name] | held for name, held in _held_by_a_floor(refitter, variances).items()}
 
 
-def _of_one(fit: Any, tables: dict[str, Table] | None, weights: Any, counts: Any) -> StandardErrors:
+def _of_one(
+    fit: FactorFit | CanonicalFit, tables: dict[str, Table] | None, weights: Any, counts: Any
+) -> StandardErrors:
     why = _why_not(fit, tables is not None)
     with _workspace(fit, ([table.values for table in (tables or {}).values()], weights, counts)) as work:
-        subject, rows = subject_of(fit, work), None
-        estimates, xp = subject.estimates(), work.xp
+        refitter, rows = refitter_of(fit, work), None
+        estimates, xp = refitter.estimates(), work.xp
         if tables is not None and why != SIZE_UNKNOWN:
             read = Observations.read(tables, weights, counts)
-            rows = check_own_rows(subject, Observations(work, tables, read.weights, read.counts))
-        variances = {name: a * xp.nan for name, a in estimates.items()} if why else _variances(subject, rows)
-        loose = {} if why else _not_identified(subject, variances)
-        on_bound, inflation, errors = subject.invalid(), subject.inflation(), {}
-        never = subject.fit.converged & ~subject.fit.converged
+            rows = check_own_rows(refitter, Observations(work, tables, read.weights, read.counts))
+        variances = {name: a * xp.nan for name, a in estimates.items()} if why else _variances(refitter, rows)
+        loose = {} if why else _not_identified(refitter, variances)
+        on_bound, inflation, errors = refitter.invalid(), refitter.inflation(), {}
+        never = refitter.fit.converged & ~refitter.fit.converged
         for name, variance in variances.items():
-            valid = subject.fit.converged & ~on_bound.get(name, never) & ~loose.get(name, never)
+            valid = refitter.fit.converged & ~on_bound.get(name, never) & ~loose.get(name, never)
             errors[name] = xp.where(valid, xp.sqrt(variance * inflation), xp.nan)
         if not why and not is_traced(fit.converged) and not fit.converged:
             why = NOT_CONVERGED
         title = "normal-theory standard errors" if tables is None else "robust standard errors"
         overfitting = None
-        if isinstance(subject, CanonicalSubject):
-            overfitting = overfitting_of(subject.fit, errors["correlations"])
-        flag = any_of(loose, subject.fit.converged)
-        return work.give(StandardErrors(errors, layout_of(fit), estimates, title, why, flag, overfitting))
+        if isinstance(refitter, CanonicalRefitter):
+            overfitting = overfitting_of(refitter.fit, errors["correlations"])
+        internals = ErrorInternals(estimates, any_of(loose, refitter.fit.converged), overfitting, title, why)
+        return work.give(StandardErrors(errors, layout_of(fit), internals))
 
 
 def standard_errors(
-    fit: Any, *rows: Any, confounds: Any = None, weights: Any = None, counts: Any = None
+    fit: FactorFit | CanonicalFit, *rows: Any, confounds: Any = None, weights: Any = None, counts: Any = None
 ) -> StandardErrors:
     """Standard errors of the estimates of ``efa``, ``cfa`` or ``cca``, as they are reported: rotated and standardised.
 
@@ -165,7 +172,7 @@ def standard_errors(
         confounds, weights, counts: Those of the fit, when its rows are given.
     """
     check_fit(fit)
-    if fit._moments is None or fit._moments.mean.shape[-1] > MAX_DELTA_VARIABLES:
+    if fit.internals.moments is None or fit.internals.moments.mean.shape[-1] > MAX_DELTA_VARIABLES:
         raise ValueError(
             f"The delta method is limited to {MAX_DELTA_VARIABLES} variables, and to more rows than variables. "
             "Use `bootstrap`."
@@ -188,6 +195,6 @@ def standard_errors(
         )
         for index in np.ndindex(batch)
     ]
-    xp, structure = namespace(fit.n_obs), jax.tree.structure(min(results, key=lambda result: result._why))
+    xp, structure = namespace(fit.n_obs), jax.tree.structure(min(results, key=lambda result: result.internals.why))
     leaves = zip(*map(jax.tree.leaves, results), strict=True)
     return jax.tree.unflatten(structure, [xp.reshape(xp.stack(parts), (*batch, *parts[0].shape)) for parts in leaves])

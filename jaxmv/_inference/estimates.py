@@ -24,7 +24,6 @@ class Layout(NamedTuple):
     """How to print estimates: for each table, its field, its rows' labels and its columns' labels."""
 
     tables: tuple[tuple[str, Sequence[str], Sequence[str]], ...]
-    batched: bool = False  # Never read, but pickles hold it.
 
 
 @record
@@ -92,14 +91,21 @@ class Interval(Estimates):
 
 
 @record
+class ErrorInternals:
+    """What intervals and summaries need beside the errors. It is not part of the public interface."""
+
+    estimates: dict[str, Array]
+    undetermined: Array  # Whether any estimate is not identified.
+    overfitting: Overfitting | None  # For a CCA.
+    title: str = static()
+    why: str = static(default="")  # There are no errors.
+
+
+@record
 class StandardErrors(Estimates):
     """The result of ``standard_errors``. One that is not valid is NaN, and the summary says why."""
 
-    _estimates: dict[str, Array] = None  # type: ignore[assignment]
-    _title: str = static(default="")
-    _why: str = static(default="")
-    _undetermined: Array = False  # Whether any estimate is not identified.
-    _overfitting: Overfitting | None = None  # For a CCA.
+    internals: ErrorInternals = None  # type: ignore[assignment]
 
     def interval(self, level: float = 0.95) -> Interval:
         """Each estimate plus and minus its normal quantile times its standard error.
@@ -109,14 +115,25 @@ class StandardErrors(Estimates):
         """
         z = NormalDist().inv_cdf((1 + checks.number("level", level, 0, 1)) / 2)
         with Workspace(self._fields, uncompiled=True) as work:
-            estimates, errors = work.take((self._estimates, self._fields))
+            estimates, errors = work.take((self.internals.estimates, self._fields))
             limits = jax.tree.map(lambda a, se: work.xp.stack([a - z * se, a + z * se]), estimates, errors)
-            if self._overfitting is not None:
-                limits = without_overfitting(limits, work.take(self._overfitting), level)
-            return Interval(work.give(limits), self._layout)
+            return interval_from(limits, self, level, work)
 
     def _report(self) -> Report:
-        if self._why:
-            return Report(f"No standard errors: {self._why}.")
-        grids = self._grids(lambda se, a: f"{figure(a)} ({figure(se)})", self._estimates)
-        return Report(f"Estimates ({self._title})", grids, [UNDETERMINED] if self._undetermined else [])
+        if self.internals.why:
+            return Report(f"No standard errors: {self.internals.why}.")
+        grids = self._grids(lambda se, a: f"{figure(a)} ({figure(se)})", self.internals.estimates)
+        return Report(
+            f"Estimates ({self.internals.title})", grids, [UNDETERMINED] if self.internals.undetermined else []
+        )
+
+
+def arrays_of(estimates: Estimates) -> dict[str, Array]:
+    return estimates._fields
+
+
+def interval_from(limits: dict[str, Array], errors: StandardErrors, level: float, work: Workspace) -> Interval:
+    """From the ``limits`` of the estimates that have these ``errors``, allowing for the overfitting of a CCA."""
+    if errors.internals.overfitting is not None:
+        limits = without_overfitting(limits, work.take(errors.internals.overfitting), level)
+    return Interval(work.give(limits), errors._layout)

@@ -11,7 +11,7 @@ from .._arrays.arrays import Array, constant, epsilon, expand, namespace, outer,
 from .._arrays.derivatives import stop_gradient
 from .._moments.sample import standardized
 from .directions import gram_root
-from .subjects import Subject
+from .refitters import Refitter
 
 _REPEATS = 4
 _NUDGE = 1e-4  # Of the moments, in standard errors.
@@ -19,17 +19,17 @@ _MOVED = 1e-3  # On the standardised scale. Under that nudge it would take a sta
 _SOLVER_NOISE = 30  # Times the root of the rounding unit: 0.01 in float32.
 
 
-def undetermined(subject: Subject) -> dict[str, Array]:
+def undetermined(refitter: Refitter) -> dict[str, Array]:
     """A mask for each field of the estimates. Wide fits hold no moments to nudge, and get none."""
-    if subject.moments is None:
+    if refitter.moments is None:
         return {}
-    subject = stop_gradient(subject)
-    random, centre = np.random.default_rng(0), subject.centre
+    refitter = stop_gradient(refitter)
+    random, centre = np.random.default_rng(0), refitter.centre
     xp, (correlation, scale) = namespace(centre), standardized(centre)
     factor = gram_root(correlation)  # Through a root, a singular matrix keeps its rank.
     noise = symmetric(constant(random.standard_normal((_REPEATS, *centre.shape)), centre))
-    nudges = _NUDGE / xp.sqrt(subject.fit.n_obs) * (factor.mT @ noise @ factor) * outer(scale, scale)
-    repeats, units = subject.from_displaced_starts(centre + nudges, random), subject.units()
+    nudges = _NUDGE / xp.sqrt(refitter.fit.n_obs) * (factor.mT @ noise @ factor) * outer(scale, scale)
+    repeats, units = refitter.from_displaced_starts(centre + nudges, random), refitter.units()
     limit = max(_MOVED, _SOLVER_NOISE * epsilon(centre) ** 0.5)
 
     def extent(a: Array) -> Array:

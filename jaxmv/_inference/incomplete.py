@@ -16,7 +16,7 @@ from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, repaired, shared_rows
 from .._moments.sample import standardized, unbiased
 from .directions import Directions, gram_root, positions, row_directions, row_sizes, unpacked
-from .subjects import Subject
+from .refitters import Refitter
 
 MAX_DELTA_EM_VARIABLES = 80  # EM's Jacobian has a row and a column for each moment.
 _RIDGE = 1e-6  # Its inverse is squared in the Jacobian, which leaves four digits.
@@ -39,10 +39,10 @@ def _of_all_columns(basis: Basis, covariance: np.ndarray, directions: Directions
     return slopes @ covariance @ slopes.T, Directions(lambda where: slopes @ some(where) @ slopes.T, size)
 
 
-def pairwise_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
+def pairwise_directions(refitter: Refitter, rows: Observations) -> tuple[np.ndarray, Directions]:
     """The pairwise covariance and its directions."""
-    assert subject.moments is not None
-    covariance, was_repaired, basis = subject.moments.covariance, subject.moments.repair > 0, rows.pairwise_basis
+    assert refitter.moments is not None
+    covariance, was_repaired, basis = refitter.moments.covariance, refitter.moments.repair > 0, rows.pairwise_basis
     if not basis.relations:
         return covariance, _pairwise_directions(rows, covariance, was_repaired)
     covariance = covariance[np.ix_(basis.kept, basis.kept)]
@@ -109,7 +109,7 @@ def _expectation_slopes(spread: np.ndarray, p: int) -> np.ndarray:
     return slopes * np.where(first == second, 0.5, 1)[:, None]
 
 
-def _precision_slopes(subject: Subject, scale: np.ndarray, model: np.ndarray, scatter: np.ndarray) -> np.ndarray:
+def _precision_slopes(refitter: Refitter, scale: np.ndarray, model: np.ndarray, scatter: np.ndarray) -> np.ndarray:
     """The derivative of the bordered precision (columns) in the completed moments (rows), through the M-step."""
     from scipy.linalg import block_diag
 
@@ -117,32 +117,32 @@ def _precision_slopes(subject: Subject, scale: np.ndarray, model: np.ndarray, sc
     (first, second), parts = np.triu_indices(p), []
     for where in slices(len(first), 4 * p * p):
         moves = unpacked(scale, np.eye(where.stop - where.start, len(first), where.start))
-        moves = directional_derivatives(subject.m_step, scatter * units, moves) / units
+        moves = directional_derivatives(refitter.m_step, scatter * units, moves) / units
         parts.append((precision @ moves @ precision)[:, first, second])
     return -block_diag(precision, np.concatenate(parts))
 
 
-def em_directions(subject: Subject, rows: Observations) -> tuple[np.ndarray, Directions]:
+def em_directions(refitter: Refitter, rows: Observations) -> tuple[np.ndarray, Directions]:
     """The completed covariance at EM's fixed point, and its directions."""
-    assert subject.moments is not None
-    mean, covariance = subject.em_model()
-    restricted = covariance is not subject.moments.covariance
+    assert refitter.moments is not None
+    mean, covariance = refitter.em_model()
+    restricted = covariance is not refitter.moments.covariance
     if restricted or len(mean) > MAX_DELTA_EM_VARIABLES or not rows.basis.relations:
-        return _em_directions(subject, rows, mean, covariance)
+        return _em_directions(refitter, rows, mean, covariance)
     basis, kept = rows.basis, rows.basis.kept
-    found = _em_directions(subject, _of_basis(rows, basis), mean[kept], covariance[np.ix_(kept, kept)])
+    found = _em_directions(refitter, _of_basis(rows, basis), mean[kept], covariance[np.ix_(kept, kept)])
     return _of_all_columns(basis, *found)
 
 
 def _em_directions(
-    subject: Subject, rows: Observations, mean: np.ndarray, covariance: np.ndarray
+    refitter: Refitter, rows: Observations, mean: np.ndarray, covariance: np.ndarray
 ) -> tuple[np.ndarray, Directions]:
     """At a model of this ``mean`` and regular ``covariance``.
 
     A row moves one step of EM by its own completed moments u, and so moves the fixed point by (I − J)⁻¹ u, where
     J is the Jacobian of that step.
     """
-    data, n_obs = rows.incomplete, subject.fit.n_obs
+    data, n_obs = rows.incomplete, refitter.fit.n_obs
     if (p := len(data.scale)) > MAX_DELTA_EM_VARIABLES:
         raise ValueError(
             f"With empty cells the delta method is limited to {MAX_DELTA_EM_VARIABLES} variables. Use `bootstrap`."
@@ -153,7 +153,7 @@ def _em_directions(
         model = model + _RIDGE * np.eye(p)
     scatter = expectation(data, mean, model)[1]
     gram, spread = _row_sums(rows, (rows.values - data.centre) / data.scale - mean, model, scatter)
-    jacobian = _precision_slopes(subject, data.scale, model, scatter) @ _expectation_slopes(spread, p)
+    jacobian = _precision_slopes(refitter, data.scale, model, scatter) @ _expectation_slopes(spread, p)
     changes = np.linalg.solve(np.eye(len(gram)) - jacobian.T, gram_root(gram).T).T[:, p:]
     directions = Directions.lifting(unbiased(changes, n_obs), partial(unpacked, data.scale))
     return unbiased(scatter * units, n_obs), directions

@@ -38,14 +38,14 @@ def _fisher(r: Array) -> Array:
 def overfitting_of(fit: CanonicalFit, errors: Array) -> Overfitting:
     """Of one fit, from the standard errors of its correlations."""
     xp, r = namespace(errors), fit.correlations
-    n, unexplained = fit.n_obs - fit._confound_rank, 1 - r * r
+    n, unexplained = fit.n_obs - fit.internals.confound_rank, 1 - r * r
     imperfect = unexplained > epsilon(r) ** 0.5
     inflation = xp.where(imperfect, n * (errors / xp.where(imperfect, unexplained, 1.0)) ** 2, 1.0)
     # Heavy tails, empty cells and coarse categories all leave more noise to fit, as fewer rows would.
     effective = (n - 1) / at_least(xp.mean(inflation), 1.0)
     shrunken = xp.any(fit.shrinkage != 0, axis=-1, keepdims=True)
-    if fit._rest is not None:
-        others = svd(stop_gradient(fit._rest))[1][: -r.shape[-1]]
+    if fit.internals.rest is not None:
+        others = svd(stop_gradient(fit.internals.rest))[1][: -r.shape[-1]]
         r = xp.concat([r, xp.where(shrunken, 0.0, others)])
     place = constant(np.arange(1.0, r.shape[-1] + 1), r)
     x_share, y_share = (at_least(rank - place, 0.0) / effective for rank in (fit.x_rank, fit.y_rank))

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 
 from .._arrays.arrays import epsilon, is_traced, namespace, outer, to_numpy
-from .._canonical.result import CanonicalFit
+from .._canonical.result import CanonicalFit, read_blocks_for
 from .._fits.fit import FactorFit
+from .._fits.repetition import own_columns
 from .._input.tables import Table
 from .._moments.coding import Coding
 from .._moments.moments import Moments
@@ -16,7 +17,7 @@ from .._moments.pairwise import observed_margins, shared_rows
 from .._moments.reading import polychoric_moments
 from .._moments.sample import standardized
 from .._report.summary import whole
-from .subjects import Subject
+from .refitters import Refitter
 
 # In units of 1/√n, the standard error of a correlation. Another sample differs by several.
 _ROUNDED = 0.01  # Above what printing the rows to three decimals does.
@@ -31,10 +32,10 @@ def read_own_rows(fit: FactorFit | CanonicalFit, rows: tuple[Any, ...], confound
     if isinstance(fit, CanonicalFit):
         if len(rows) not in (2, 3) or (len(rows) == 3 and confounds is not None):
             raise TypeError("Give the rows of this CCA as `x, y`, and any `confounds`.")
-        return fit._read(rows[0], rows[1], rows[2] if len(rows) == 3 else confounds)
+        return read_blocks_for(fit, rows[0], rows[1], rows[2] if len(rows) == 3 else confounds)
     if len(rows) != 1 or confounds is not None or isinstance(rows[0], Moments):
         raise TypeError("Give the rows of this fit as one table.")
-    table = fit._own_columns(rows[0])
+    table = own_columns(fit, rows[0])
     if table.shape[-1] != (p := fit.loadings.shape[-2]):
         raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {p} variables.")
     return {"data": table}
@@ -76,42 +77,42 @@ def _same_moments(seen: Moments, known: Moments, tolerance: float, rounding: flo
     )
 
 
-def _reproduces_moments(subject: Subject, rows: Observations, error: float, rounding: float) -> bool:
-    known = subject.moments
+def _reproduces_moments(refitter: Refitter, rows: Observations, error: float, rounding: float) -> bool:
+    known = refitter.moments
     assert known is not None
-    if known._coding is not None:
-        seen = latent_moments(rows, rows.counts, known._coding)
+    if known.internals.coding is not None:
+        seen = latent_moments(rows, rows.counts, known.internals.coding)
     else:
-        seen = rows.estimate(subject.missing, saturate=known._converged is not None)[0]
+        seen = rows.estimate(refitter.missing, saturate=known.internals.converged is not None)[0]
     if seen is None:
         return False
     tolerance = max(_ROUNDED * error, rounding**0.5)
-    if subject.from_more_columns:
+    if refitter.from_more_columns:
         tolerance += float(to_numpy(known.repair)) + float(to_numpy(seen.repair))
         tolerance += _OTHER_COLUMNS * error * (known.kind == "em")
     return _same_moments(seen, known, tolerance, rounding)
 
 
-def _reproduces_estimates(subject: Subject, rows: Observations, error: float, rounding: float) -> bool:
+def _reproduces_estimates(refitter: Refitter, rows: Observations, error: float, rounding: float) -> bool:
     """For a wide fit, and for full information where the unrestricted model has no maximum."""
     tolerance = max(_SOLVED_AGAIN * error, rounding**0.5)
-    return all(_agree(seen, known, tolerance) for seen, known in subject.traces_in(rows))
+    return all(_agree(seen, known, tolerance) for seen, known in refitter.fingerprints_in(rows))
 
 
-def is_fit_of(subject: Subject, rows: Observations) -> bool:
+def is_fit_of(refitter: Refitter, rows: Observations) -> bool:
     """Whether a fit was made from these concrete rows, in any order and any dtype."""
-    used = rows.resolve(subject.missing)[0]
-    n_obs, own = float(to_numpy(used.totals.n_obs)), float(to_numpy(subject.fit.n_obs))
+    used = rows.resolve(refitter.missing)[0]
+    n_obs, own = float(to_numpy(used.totals.n_obs)), float(to_numpy(refitter.fit.n_obs))
     if not abs(n_obs - own) <= 1e-4 * own:
         return False
-    rounding = max(subject.fit_eps, rows.work.epsilon, *map(_rounding, rows.tables.values()))
-    known = subject.moments
-    if known is not None and (known._converged is None or known._converged):
-        return _reproduces_moments(subject, rows, own**-0.5, rounding)
-    if known is None or subject.fit.converged:
-        return _reproduces_estimates(subject, rows, own**-0.5, rounding)
+    rounding = max(refitter.fit_eps, rows.work.epsilon, *map(_rounding, rows.tables.values()))
+    known = refitter.moments
+    if known is not None and (known.internals.converged is None or known.internals.converged):
+        return _reproduces_moments(refitter, rows, own**-0.5, rounding)
+    if known is None or refitter.fit.converged:
+        return _reproduces_estimates(refitter, rows, own**-0.5, rounding)
     # An EM that found no maximum can stop anywhere, so only the count of empty cells is left to compare.
-    return subject.from_more_columns or bool(np.isclose(to_numpy(used.n_missing), to_numpy(known.n_missing)))
+    return refitter.from_more_columns or bool(np.isclose(to_numpy(used.n_missing), to_numpy(known.n_missing)))
 
 
 def _rounding(table: Table) -> float:
@@ -119,11 +120,11 @@ def _rounding(table: Table) -> float:
     return epsilon(table.values) if floating else 0.0
 
 
-def check_own_rows(subject: Subject, rows: Observations) -> Observations:
+def check_own_rows(refitter: Refitter, rows: Observations) -> Observations:
     """The rows as the fit used them, after making sure that they are the fit's own."""
-    used = rows.resolve(subject.missing)[0]
-    if used.visible and not is_traced(subject) and not is_fit_of(subject, rows):
-        n_obs, own = whole(to_numpy(used.totals.n_obs)), whole(to_numpy(subject.fit.n_obs))
+    used = rows.resolve(refitter.missing)[0]
+    if used.visible and not is_traced(refitter) and not is_fit_of(refitter, rows):
+        n_obs, own = whole(to_numpy(used.totals.n_obs)), whole(to_numpy(refitter.fit.n_obs))
         how = "their values differ" if n_obs == own else f"n = {n_obs} here, {own} there"
         raise ValueError(
             f"These are not the rows that the fit was made from ({how}). "

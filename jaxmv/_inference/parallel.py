@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import Array, is_traced, namespace, to_numpy
-from .._arrays.control import kernel, slices
+from .._arrays.control import slices
+from .._arrays.kernels import kernel
 from .._arrays.linalg import eigenvalues
 from .._arrays.records import record
 from .._arrays.workspace import Workspace
@@ -123,7 +124,7 @@ def _of_rows(rows: Observations, missing: str) -> tuple[Array, Null, int] | None
 
 
 def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
-    if is_traced(moments._shared):
+    if is_traced(moments.internals.shared):
         raise TypeError("The null needs to know which cells are empty: under jit, pass plain rows.")
     if is_traced(moments.n_obs):
         if n_rows is None:
@@ -141,11 +142,11 @@ def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
 
 def _thresholds_of(moments: Moments, sizes: np.ndarray, options: tuple[int, float, Any]) -> np.ndarray:
     """For each member of a batch. Complete members of one size share a null."""
-    p, coding = moments.mean.shape[-1], moments._coding
+    p, coding = moments.mean.shape[-1], moments.internals.coding
     kept = max(min(p, round(sizes.min()) - 1), 1)
     shared, own = None, np.zeros(sizes.shape, bool)
-    if moments._shared is not None:
-        shared = to_numpy(moments._shared).astype(float)
+    if moments.internals.shared is not None:
+        shared = to_numpy(moments.internals.shared).astype(float)
         own = (to_numpy(moments.n_missing) > 0) & np.isfinite(to_numpy(moments.covariance)).all(axis=(-2, -1))
     thresholds = np.empty((*sizes.shape, kept))
     for n in np.unique(sizes[~own]):

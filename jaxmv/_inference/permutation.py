@@ -9,7 +9,7 @@ from .._arrays.arrays import Array, diagonal, to_numpy
 from .._arrays.control import slices
 from .._arrays.linalg import cholesky
 from .._arrays.records import record, static
-from .._canonical.result import CanonicalFit, pair_labels
+from .._canonical.result import CanonicalFit, pair_labels, read_blocks_for
 from .._canonical.spectra import complete_blocks, confound_basis, principal_axes
 from .._input import checks
 from .._input.tables import read_labels
@@ -17,7 +17,7 @@ from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, figure
 from .exchange import exchangeable, shuffles
 from .own_rows import is_fit_of
-from .subjects import subject_of
+from .refitters import refitter_of
 
 _RIDGE = 1e-12  # Keeps Λ positive at a correlation of one.
 _ROUNDING = 1e-14  # In a squared correlation.
@@ -129,7 +129,7 @@ def permutation_test(
     n_resamples, random, tables = (
         checks.count("n_resamples", n_resamples),
         checks.generator(seed),
-        cc._read(x, y, confounds),
+        read_blocks_for(cc, x, y, confounds),
     )
     rows, data, used = complete_blocks(tables, "permutation_test", also=cc)
     if cc.correlations.ndim != 1:
@@ -137,9 +137,9 @@ def permutation_test(
     labels = np.zeros(len(data[0]), int) if blocks is None else read_labels(blocks, "blocks", tables["x"], "x")[used]
     if np.bincount(labels).max() < 2:
         raise ValueError("`blocks` gives every row a label of its own, so no rows can be exchanged.")
-    if cc._moments is not None and cc._moments.kind == "polychoric":
+    if cc.internals.moments is not None and cc.internals.moments.kind == "polychoric":
         raise ValueError("`permutation_test` permutes the rows as numbers, so it cannot test polychoric correlations.")
-    if not is_fit_of(subject_of(cc, rows.work), rows):
+    if not is_fit_of(refitter_of(cc, rows.work), rows):
         raise ValueError(
             "These are not the rows that `cc` was made from, or it was weighted, which no permutation respects."
         )

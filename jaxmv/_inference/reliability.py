@@ -5,17 +5,19 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, arange, as_float, constant, diagonal, is_traced, namespace, outer, to_numpy
-from .._arrays.control import kernel
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.linalg import eigh
 from .._arrays.records import record, static, updated
+from .._arrays.workspace import compute
 from .._fits.fit import FactorFit
 from .._fits.goodness import known_covariances
 from .._input import checks
 from .._input.checks import Names, listing
+from .._model.algebra import low_rank
+from .._model.model import factor_labels_of
 from .._moments.sample import standardized
-from .._report.summary import Grid, Report, Summarized, figure
-from .._structured.confirmatory import Confirmatory
+from .._report.summary import Grid, Report, Summarized, figure, without_names
 
 
 @record
@@ -82,10 +84,10 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
     strongest = as_float(xp.argmax(xp.abs(loadings), axis=-1)[..., None] == arange(m, loadings), loadings)
     sign = 1 - 2 * reverse * as_float(loadings < 0, loadings)
     keys = sign * (strongest if members is None else constant(np.array(members, dtype=float), loadings))
-    assert fit._moments is not None
-    covariance = fit._moments.covariance
-    if fit._full_information:  # Where the rows give no covariance, the model's stands in.
-        covariance = xp.where(known_covariances(fit), covariance, fit._low_rank().dense() * outer(fit.scale, fit.scale))
+    assert fit.internals.moments is not None
+    covariance = fit.internals.moments.covariance
+    if fit.internals.full_information:  # Where the rows give no covariance, the model's stands in.
+        covariance = xp.where(known_covariances(fit), covariance, low_rank(fit).dense() * outer(fit.scale, fit.scale))
     correlation = standardized(covariance)[0]
     # Unlike the factors' signs, those of the first component do not depend on the rotation.
     component = eigh(stop_gradient(correlation))[1][..., -1:]
@@ -100,7 +102,7 @@ def _reliability(fit: FactorFit, *, members: Any, reverse: bool) -> Reliability:
         return xp.where(items > 1, items / xp.where(items > 1, items - 1, 1.0) * (1 - ratio), xp.nan)
 
     raw, unit = alpha(covariance), alpha(correlation)
-    implied, along = of_sums(fit._low_rank().times(scales)), fit.loadings.mT @ scales
+    implied, along = of_sums(low_rank(fit).times(scales)), fit.loadings.mT @ scales
     common, weights = of_sums(fit.factor_correlation @ along, along), scales / fit.scale[..., None]
     omega = xp.where(items > 1, common / xp.where(items > 1, implied, 1.0), xp.nan)
     total = 1 - (implied - common)[..., m] / of_sums(covariance @ weights, weights)[..., m]
@@ -118,9 +120,11 @@ def reliability(fit: FactorFit, *, reverse: bool = True) -> Reliability:
     """
     if not isinstance(fit, FactorFit):
         raise TypeError(f"`fit` must be the result of `efa` or `cfa`, not {type(fit).__name__}.")
-    if fit._moments is None:
+    if fit.internals.moments is None:
         raise ValueError("A wide fit holds no covariance matrix, so it has no alpha. Fit `moments(x)` to get it.")
-    estimator = fit._recipe.estimator
-    members = estimator.pattern.loadings if isinstance(estimator, Confirmatory) else None
-    result = fit._compute(_reliability, members=members, reverse=checks.flag("reverse", reverse))
-    return updated(result, names=fit.names, factor_names=fit._factor_labels(), latent=fit._kind() == "polychoric")
+    pattern = fit.internals.recipe.estimator.pattern
+    members = None if pattern is None else pattern.loadings
+    result = compute(_reliability, without_names(fit), members=members, reverse=checks.flag("reverse", reverse))
+    return updated(
+        result, names=fit.names, factor_names=factor_labels_of(fit), latent=fit.internals.kind == "polychoric"
+    )

@@ -10,6 +10,7 @@ from .._arrays.records import record, static
 from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory, most_factors
 from .._fits.fit import FactorFit, quiet_fit
+from .._fits.fitted import statistics_of
 from .._input import checks
 from .._input.frames import make_frame
 from .._input.tables import Table
@@ -129,9 +130,9 @@ def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, mi
         if m == 1:  # No factors is the baseline model of any fit.
             tests[0] = chi_square_tail(indices.baseline_chi_square, indices.baseline_df)
             independent = -np.sum(np.log(2 * math.pi * (1 - 1 / n) * moments.covariance.diagonal()) + 1) / 2
-            if rows is not None and fit._full_information:
+            if rows is not None and fit.internals.full_information:
                 independent = rows.resolve(missing)[0].incomplete.independent
-            bic[0] = bic[1] + 2 * n * (fit._log_likelihood - independent) - p * math.log(n)
+            bic[0] = bic[1] + 2 * n * (statistics_of(fit).log_likelihood - independent) - p * math.log(n)
         if rows is not None:
             held_out[m] = _held_out(rows, estimator, missing, held)
     return result
@@ -192,5 +193,7 @@ def suggest_n_factors(
         np.concatenate([[np.nan], a[:most]]) for a in (parallel.eigenvalues, parallel.thresholds, kaiser)
     )
     return work.give(
-        Suggestions(values, limits, kaiser, velicer, tests, bic, held_out, tuple(choices.items()), given._library)
+        Suggestions(
+            values, limits, kaiser, velicer, tests, bic, held_out, tuple(choices.items()), given.internals.library
+        )
     )

@@ -12,13 +12,12 @@ from .._arrays.control import slices
 from .._arrays.linalg import cholesky
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace
-from .._exploratory.exploratory import Exploratory
 from .._fits.fit import FactorFit
-from .._fits.pipeline import fit_moments
+from .._fits.pipeline import fit_estimated
 from .._model.estimator import Estimator
+from .._moments.moments import plain_moments
 from .._moments.sample import standardized
 from .._report.progress import progress
-from .._structured.confirmatory import Confirmatory
 from .nulls import wishart_factors
 
 N_SIMULATIONS = 200  # The size of a test at 5% then varies by about 1.3 points from one restricted fit to another.
@@ -26,7 +25,7 @@ N_SIMULATIONS = 200  # The size of a test at 5% then varies by about 1.3 points 
 
 def has_spare_factors(restricted: Estimator, full: Estimator) -> bool:
     """Not where correlated factors of separate variables are merged: those stay identified at a correlation of one."""
-    if isinstance(full, Confirmatory) and full.pattern.oblique and np.sum(full.pattern.loadings, axis=1).max() == 1:
+    if full.pattern is not None and full.oblique and np.sum(full.pattern.loadings, axis=1).max() == 1:
         return False
     return full.m > restricted.m
 
@@ -34,9 +33,7 @@ def has_spare_factors(restricted: Estimator, full: Estimator) -> bool:
 def _for_simulation(estimator: Estimator) -> Estimator:
     """On the host, and without the rotation, which changes no likelihood."""
     limits = jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
-    if isinstance(estimator, Exploratory):
-        estimator = updated(estimator, criterion=None, settings=None)
-    return updated(estimator, limits=limits)
+    return updated(estimator.with_rotation(None, None), limits=limits)
 
 
 def _mean_and_variance(estimators: list[Estimator], correlation: np.ndarray, n_obs: float) -> np.ndarray:
@@ -48,9 +45,10 @@ def _mean_and_variance(estimators: list[Estimator], correlation: np.ndarray, n_o
         count = where.stop - where.start
         factors = cholesky(correlation) @ wishart_factors(random, count, n_obs, p)
         samples = factors @ factors.mT / (n_obs - 1)
-        fewer, more = (fit_moments(np.zeros((count, p)), samples, np.full(count, n_obs), e, None) for e in ready)
-        gaps = np.maximum(fewer["discrepancy"] - more["discrepancy"], 0)
-        ratios.extend(n_obs * gaps[fewer["_extracted"] & more["_extracted"]])
+        moments = plain_moments(np.zeros((count, p)), samples, np.asarray(n_obs), np.asarray(n_obs))
+        fewer, more = (fit_estimated(moments, estimator, None) for estimator in ready)
+        gaps = np.maximum(fewer.discrepancy - more.discrepancy, 0)
+        ratios.extend(n_obs * gaps[fewer.internals.extracted & more.internals.extracted])
     if len(ratios) < N_SIMULATIONS / 2:
         return np.full(2, np.nan)
     return np.array([np.mean(ratios), np.var(ratios, ddof=1)])
@@ -70,10 +68,10 @@ def simulated_moments(restricted: FactorFit, full: FactorFit, tested: Array) -> 
 
     With empty cells the samples have as many rows as show a typical pair of columns.
     """
-    estimators = [_for_simulation(fit._recipe.estimator) for fit in (restricted, full)]
+    estimators = [_for_simulation(fit.internals.recipe.estimator) for fit in (restricted, full)]
     correlation, n_obs = standardized(restricted.covariance)[0], restricted.n_obs
-    if restricted._full_information and restricted._moments is not None:
+    if restricted.internals.full_information and restricted.internals.moments is not None:
         p = correlation.shape[-1]
-        n_obs = at_least(n_obs * (1 - restricted._moments.n_missing / (n_obs * p)) ** 2, p + 1.0)
+        n_obs = at_least(n_obs * (1 - restricted.internals.moments.n_missing / (n_obs * p)) ** 2, p + 1.0)
     both = constant(_of_each(estimators, correlation, nan_unless(tested, n_obs)), n_obs)
     return both[..., 0], both[..., 1]

@@ -6,10 +6,11 @@ leaves those alone moves no estimate, so the delta method needs only one directi
 
 import numpy as np
 
+from .._model.estimator import Pattern
 from .._model.model import FactorModel
 from .._moments.observations import Observations
 from .._moments.sample import standardized
-from .._structured.parameters import Pattern, columns_of, directions
+from .._structured.parameters import columns_of, directions
 from .directions import Directions, Statistics, empirical_directions, gram_root
 
 _MOST_STATISTICS = 4000  # Their covariance matrix is formed and factored.

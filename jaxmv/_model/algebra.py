@@ -6,15 +6,23 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, constant, is_jax, namespace, nan_unless, outer
-from .._arrays.control import cut, kernel, slices
+from .._arrays.control import cut, slices
+from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
 from . import scores as scoring
-from .woodbury import seen_cells
+from .scores import Ingredients
+from .woodbury import LowRank, seen_cells
 
 Model = Any
 """A ``FactorModel`` in the working library, without names."""
 
 _BARTLETT_LIMIT = 20  # A score whose error variance is this many times a complete row's is noise, and unbounded.
+
+
+def low_rank(model: Model) -> LowRank:
+    """Σ on the standardised scale."""
+    plain = LowRank(model.uniquenesses, model.loadings, model.factor_correlation)
+    return plain.with_pairs(model.residual_pairs, model.residual_covariances)
 
 
 def orthogonal_loadings(model: Model) -> Array:
@@ -38,10 +46,10 @@ def implied_deviations(model: Model) -> Array:
 
 
 @kernel
-def variance_explained(model: Model) -> Array:
+def variance_explained(model: Model, whole: Array | None) -> Array:
+    """As shares of the ``whole`` variance, which is by default the model's own."""
     xp = namespace(model.loadings)
     parts = xp.sum(model.loadings @ model.factor_correlation * model.loadings, axis=-2)
-    whole = getattr(model, "_total_variance", None)
     whole = xp.sum(parts, axis=-1) + xp.sum(model.uniquenesses, axis=-1) if whole is None else whole
     return parts / whole[..., None]
 
@@ -58,19 +66,19 @@ def residual_correlations(model: Model) -> Array:
 
 @kernel
 def covariance(model: Model) -> Array:
-    return model._low_rank().dense() * outer(model.scale, model.scale)
+    return low_rank(model).dense() * outer(model.scale, model.scale)
 
 
 @kernel
 def log_det(model: Model) -> Array:
     xp = namespace(model.loadings)
-    return model._low_rank().log_det() + 2 * xp.sum(xp.log(model.scale), axis=-1)
+    return low_rank(model).log_det() + 2 * xp.sum(xp.log(model.scale), axis=-1)
 
 
 @kernel
 def solve(model: Model, b: Array) -> Array:
     scale = model.scale[..., None]
-    result = model._low_rank().solve((b[:, None] if b.ndim == 1 else b) / scale) / scale
+    result = low_rank(model).solve((b[:, None] if b.ndim == 1 else b) / scale) / scale
     return result[..., 0] if b.ndim == 1 else result
 
 
@@ -91,7 +99,7 @@ def by_rows(function: Callable[[Array], Array], x: Array, dtype: Any) -> Array:
 def log_prob(model: Model, x: Array, *, gaps: bool) -> Array:
     """As one column."""
     mean = model.mean[..., None, :]
-    density = model._low_rank().scaled(model.scale).log_density()  # Rescaling the model spares a pass over the rows.
+    density = low_rank(model).scaled(model.scale).log_density()  # Rescaling the model spares a pass over the rows.
 
     def of(x: Array) -> Array:
         return (density(*seen_cells(x - mean)) if gaps else density(x - mean, None))[..., None]
@@ -99,18 +107,20 @@ def log_prob(model: Model, x: Array, *, gaps: bool) -> Array:
     return by_rows(of, x, mean.dtype)
 
 
-@kernel
-def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
-    xp, parts = namespace(x), model._ingredients(method)
-    mean, scale = model.mean[..., None, :], model.scale[..., None, :]
-    if not gaps:
-        weights = scoring.score_weights(parts, method) / scale.mT
-        return by_rows(lambda x: (x - mean) @ weights, x, mean.dtype)
-    sigma = model._proper_low_rank()
+def complete_scores(model: Model, x: Array, parts: Ingredients, method: str) -> Array:
+    mean, weights = model.mean[..., None, :], scoring.score_weights(parts, method) / model.scale[..., None]
+    return by_rows(lambda x: (x - mean) @ weights, x, mean.dtype)
+
+
+def incomplete_scores(
+    model: Model, x: Array, parts: Ingredients, sigma: LowRank, method: str, *, is_ordinal: bool
+) -> Array:
+    """Of rows with empty cells, which ``sigma`` predicts."""
+    xp, mean, scale = namespace(x), model.mean[..., None, :], model.scale[..., None, :]
     complete = sigma.completion(model.n_factors * (method == "bartlett"))
     usual = complete(xp.zeros_like(mean), xp.ones_like(mean))[1]
     # Predicted cells give a pattern's own regression and Bartlett scores cheaply, but no promised variance or slope.
-    predicts = method == "regression" or (method == "bartlett" and model._ordinal_coding() is None)
+    predicts = method == "regression" or (method == "bartlett" and not is_ordinal)
     weights = scoring.score_weights(parts, method)
 
     def of(x: Array) -> Array:
@@ -130,16 +140,6 @@ def scores(model: Model, x: Array, *, gaps: bool, method: str) -> Array:
 
 
 @kernel
-def score_weights(model: Model, *, method: str) -> Array:
-    return scoring.score_weights(model._ingredients(method), method)
-
-
-@kernel
-def determinacy(model: Model, *, method: str) -> Array:
-    return scoring.determinacy(model._ingredients(method), method)
-
-
-@kernel
 def sample(model: Model, noise: Array) -> Array:
     xp, m = namespace(noise), model.n_factors
     if model.residual_covariances is None:
@@ -148,5 +148,5 @@ def sample(model: Model, noise: Array) -> Array:
             + noise[..., m:] * xp.sqrt(xp.abs(model.uniquenesses))[..., None, :]
         )
     else:
-        z = noise[..., m:] @ cholesky(model._low_rank().dense()).mT
+        z = noise[..., m:] @ cholesky(low_rank(model).dense()).mT
     return model.mean[..., None, :] + z * model.scale[..., None, :]

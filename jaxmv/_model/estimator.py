@@ -1,6 +1,7 @@
 """What exploratory and confirmatory fits share: the stages from a sample to a model, and a fit's recipe."""
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,11 +11,12 @@ import jax
 from .._arrays.arrays import Array, epsilon, eye, is_array, is_traced, namespace, to_numpy, total
 from .._arrays.control import perhaps
 from .._arrays.derivatives import stop_gradient
-from .._arrays.records import updated
+from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
 from .._moments.operators import Dense, Operator
-from .._rotation.transform import Rotated
+from .._rotation.criteria import Criterion
+from .._rotation.transform import Rotated, Settings
 from .algebra import orthogonal_loadings
 from .model import FactorModel
 from .woodbury import Pairs
@@ -43,17 +45,33 @@ class Limits(NamedTuple):
         return Stopping(self.tol + (self.tol == 0) * max(default, 400 * epsilon(like)), self.max_iter)
 
 
-class Start(NamedTuple):
-    """An earlier orthogonal solution, on the analysed scale."""
+class Pattern(NamedTuple):
+    """Which parameters are free. In order: loadings by rows, factor correlations, uniquenesses, residual pairs."""
+
+    loadings: tuple[tuple[bool, ...], ...]
+    oblique: bool
+    pairs: Pairs
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.loadings), len(self.loadings[0])
+
+    @property
+    def first_uniqueness(self) -> int:
+        return sum(map(sum, self.loadings)) + self.oblique * math.comb(self.shape[1], 2)
+
+
+@record
+class Start:
+    """An earlier orthogonal solution, on the analysed scale. The last two fields are as in ``Warm``."""
 
     loadings: Array
     uniquenesses: Array
-    heywood: Array | None = (
-        None  # Given when the solution is trusted: no other start is tried, and its floors carry over.
-    )
+    heywood: Array
+    trusted: bool = static()
 
     def floors(self, floor: Array, least: Array) -> Array:
-        if self.heywood is None:
+        if not self.trusted:
             return floor
         xp = namespace(floor)
         own = xp.where(self.heywood, self.uniquenesses, self.uniquenesses / 10)
@@ -64,18 +82,18 @@ class Sample(NamedTuple):
     mean: Array
     correlation: Operator
     deviations: Array
-    sound: Array  # Whether the correlations exist. Where they do not, the identity stands in.
+    is_valid: Array  # Whether the correlations exist. Where they do not, the identity stands in.
 
     @classmethod
     def of(cls, mean: Array, covariance: Operator) -> "Sample":
         xp, seen = namespace(mean), stop_gradient(covariance.diagonal)
-        sound = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
+        is_valid = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
         if isinstance(covariance, Dense):
-            sound = sound & xp.isfinite(total(stop_gradient(covariance.matrix)))
-            if perhaps(~sound):
-                covariance = Dense(xp.where(sound[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
+            is_valid = is_valid & xp.isfinite(total(stop_gradient(covariance.matrix)))
+            if perhaps(~is_valid):
+                covariance = Dense(xp.where(is_valid[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
         deviations = xp.sqrt(covariance.diagonal)
-        return cls(mean, covariance.scaled(1 / deviations), deviations, sound)
+        return cls(mean, covariance.scaled(1 / deviations), deviations, is_valid)
 
 
 class Solution(NamedTuple):
@@ -85,24 +103,26 @@ class Solution(NamedTuple):
     heywood: Array
     converged: Array
     n_iter: Array
-    sound: Array  # Whether the sample had correlations at all.
+    is_valid: Array  # Whether the sample had correlations at all.
     deviance: Array | None = None  # log det Σ + tr(Σ⁻¹ R) on the correlation scale, where it comes free.
     penalty: Array | None = None
     pinned: Array | None = None  # Whether a penalty has fixed the orientation.
 
 
-class Warm(NamedTuple):
-    """An earlier model to start from. With its Heywood mask it is trusted, and only followed."""
+@record
+class Warm:
+    """An earlier model to start from."""
 
     model: FactorModel
-    heywood: Array | None = None
+    heywood: Array  # Its mask of uniquenesses on a floor, which only a trusted model needs.
+    trusted: bool = static()  # Whether it is only to be followed: no other start is tried, and its floors carry over.
 
     def start(self, variances: Array) -> Start:
         """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
-        xp, (model, heywood) = namespace(variances), stop_gradient(self)
+        xp, model = namespace(variances), stop_gradient(self.model)
         loadings = orthogonal_loadings(model)
         ratio = variances / (xp.sum(loadings * loadings, axis=-1) + model.uniquenesses)
-        return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, heywood)
+        return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, self.heywood, self.trusted)
 
 
 class Estimator:
@@ -113,6 +133,15 @@ class Estimator:
     m: int
     standardize: bool
     limits: Limits
+    pattern: Pattern | None = None  # Of the free parameters, where some are fixed.
+    settings: Settings | None = None  # Of the rotation, where there is one.
+    rotates: ClassVar[bool] = False  # Whether the loadings are unrestricted, so that any rotation fits as well.
+    takes_wide_rows: ClassVar[bool] = False  # Whether products with the covariance matrix are all that it needs.
+
+    @property
+    def oblique(self) -> bool:
+        """Whether the factors may correlate."""
+        raise NotImplementedError
 
     @property
     def needs_jax(self) -> bool:
@@ -154,6 +183,10 @@ class Estimator:
         """With a looser default tolerance, for results that need no more digits."""
         return updated(self, limits=self.limits._replace(tol=self.limits.tol + (self.limits.tol == 0) * tol))
 
+    def with_rotation(self, criterion: Criterion | None, settings: Settings | None) -> Self:
+        """For an estimator that ``rotates``; any other stays as it is."""
+        return self
+
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
         raise NotImplementedError
 
@@ -189,6 +222,7 @@ class Recipe:
         return structure, *values, self.missing, self.columns, self.library, self.source
 
     def __getstate__(self) -> dict[str, Any]:
+        """Without the cached key, which holds identities."""
         return {name: value for name, value in vars(self).items() if name != "_key"}
 
     def __hash__(self) -> int:

@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from .._arrays.arrays import Array, epsilon, eye, full, is_array, is_jax, is_traced, to_numpy
+from .._arrays.kernels import kernel
 from .._arrays.records import assemble, record, static, updated
 from .._arrays.workspace import Workspace, compute
 from .._input import checks
 from .._input.checks import Names, columns
 from .._input.tables import Table, as_array, check_finite, read_new_rows, table_problems
 from .._moments.coding import Coding
-from .._report.summary import Grid, Report, Summarized, row_labels
+from .._report.summary import Grid, Report, Summarized, row_labels, without_names
 from .._rotation.rotate import by_factor, factor_labels
 from . import algebra
 from .hand_built import read_fields
-from .scores import SCORE_METHODS, Ingredients
+from .scores import SCORE_METHODS, Ingredients, determinacy, score_weights
 from .woodbury import LowRank, Pairs, positive_part
 
 _ZERO = 64  # Rounding units, of its variable's variance, at or below which a uniqueness has no inverse.
@@ -112,7 +113,7 @@ class FactorModel(Summarized):
     @property
     def variance_explained(self) -> Array:
         """Each factor's share of the total variance, from the diagonal of Φ L'L."""
-        return self._compute(algebra.variance_explained)
+        return compute(algebra.variance_explained, without_names(self), self._total_variance())
 
     @property
     def residual_correlations(self) -> Array | None:
@@ -128,7 +129,7 @@ class FactorModel(Summarized):
     @property
     def log_det(self) -> Array:
         """The log-determinant of Σ, in the data's units."""
-        self._need_inverse("log_det")
+        check_uniquenesses(self, "log_det")
         return self._compute(algebra.log_det)
 
     def solve(self, b: Any) -> Array:
@@ -136,9 +137,9 @@ class FactorModel(Summarized):
         b, p = as_array(b, "b"), self.loadings.shape[-2]
         if b.ndim == 0 or b.shape[-min(b.ndim, 2)] != p:
             raise ValueError(f"`b` must have shape ({p},) or (..., {p}, k), not {tuple(b.shape)}.")
-        self._need_inverse("solve")
+        check_uniquenesses(self, "solve")
         with Workspace(self.loadings, b, also=self) as work:
-            return work.give(algebra.solve(work.take(self._bare()), work.array(b)))
+            return work.give(algebra.solve(work.take(without_names(self)), work.array(b)))
 
     def log_prob(self, x: Any, *, missing: str = "auto") -> Array:
         """The log-density of each row of ``x`` (..., n, p), over the cells that the row has.
@@ -149,7 +150,7 @@ class FactorModel(Summarized):
             raise ValueError(
                 "A fit of polychoric correlations has no density for the codes. Use `fit.model` on latent values."
             )
-        self._need_inverse("log_prob")
+        check_uniquenesses(self, "log_prob")
         return self._on_rows(algebra.log_prob, x, missing)[1][..., 0]
 
     def scores(self, x: Any, *, method: str = "regression", missing: str = "auto") -> Any:
@@ -160,29 +161,29 @@ class FactorModel(Summarized):
         or ten Berge score to which the row's cells are too few to give unit variance.
         ``method`` is "regression", "bartlett", "anderson_rubin" or "ten_berge".
         """
-        table, scores = self._on_rows(algebra.scores, x, missing, method=self._score_method(method))
+        table, scores = self._on_rows(_scores, x, missing, method=self._score_method(method))
         if self._mean_unknown() and table.values.ndim == 2 and not is_traced(table.values):
             _warn_if_off_centre(to_numpy(table.values).astype(float))
-        return table.beside(scores, self._factor_labels())
+        return table.beside(scores, factor_labels_of(self))
 
     def score_weights(self, method: str = "regression") -> Array:
         """(..., p, m): scores are ``(x - mean) / scale @ weights``."""
-        return self._compute(algebra.score_weights, method=self._score_method(method))
+        return self._compute(_score_weights, method=self._score_method(method))
 
     def determinacy(self, method: str = "regression") -> Array:
         """The correlation of each factor with the scores of a complete row.
 
         For a fit of polychoric correlations, these are the scores of the codes, as ``scores`` returns them.
         """
-        return self._compute(algebra.determinacy, method=self._score_method(method))
+        return self._compute(_determinacy, method=self._score_method(method))
 
     def sample(self, n: int, *, seed: Any = 0) -> Array:
         """Draw rows (..., n, p). ``seed`` is an integer or a JAX key; JAX and NumPy draw different streams."""
         *batch, p, m = self.loadings.shape
         shape = (*batch, checks.count("n", n, 0), p + m)
-        self._need_inverse("sample", negative_only=True)
+        check_uniquenesses(self, "sample", negative_only=True)
         with Workspace(self.loadings, also=(self, np.zeros(0) if not is_traced(seed) else jax.numpy.zeros(0))) as work:
-            model = work.take(self._bare())
+            model = work.take(without_names(self))
             if is_jax(model.loadings):
                 key = (
                     seed
@@ -194,12 +195,11 @@ class FactorModel(Summarized):
                 noise = work.array(checks.generator(seed).standard_normal(shape))
             return work.give(algebra.sample(model, noise))
 
-    def _bare(self) -> Any:
-        """Without names, so that one compiled kernel serves every set of them."""
+    def _without_names(self) -> Self:
         return updated(self, names=None, factor_names=None)
 
     def _compute(self, function: Callable[..., Array], **options: Any) -> Array:
-        return compute(function, self._bare(), **options)
+        return compute(function, without_names(self), **options)
 
     def _ordinal_coding(self) -> Coding | None:
         return None
@@ -210,8 +210,9 @@ class FactorModel(Summarized):
     def _chosen_columns(self) -> tuple[int, ...] | None:
         return None
 
-    def _factor_labels(self) -> tuple[str, ...]:
-        return self.factor_names or factor_labels(self.n_factors)
+    def _total_variance(self) -> Array | None:
+        """Of the sample, if there is one."""
+        return None
 
     def _on_rows(self, function: Callable[..., Array], x: Any, missing: str, **options: Any) -> tuple[Table, Array]:
         missing = checks.choice("missing", missing, ("auto", "fiml"))
@@ -219,7 +220,7 @@ class FactorModel(Summarized):
         checks.warn(table_problems(x, table, "x"))
         checks.batch_shape(x=table.shape[:-2], loadings=self.loadings.shape[:-2])
         with Workspace(self.loadings, table.values, also=self) as work:
-            model, rows, gaps = work.take(self._bare()), work.rows(table.values), missing == "fiml"
+            model, rows, gaps = work.take(without_names(self)), work.rows(table.values), missing == "fiml"
             if not is_traced(table.values) and not np.isfinite(_concrete_sum(table.values)):
                 check_finite(table, "x")
                 gaps = True
@@ -237,40 +238,28 @@ class FactorModel(Summarized):
     def _score_method(self, method: str) -> str:
         method = checks.choice("method", method, SCORE_METHODS)
         if method in ("bartlett", "anderson_rubin") or self._scores_need_inverse():
-            self._need_inverse(f'method="{method}"')
+            check_uniquenesses(self, f'method="{method}"')
         return method
 
     def _scores_need_inverse(self) -> bool:
         return True
 
-    def _need_inverse(self, what: str, *, negative_only: bool = False) -> None:
-        if self.loadings.ndim == 2 and not is_traced(self.loadings, self.uniquenesses):
-            uniquenesses, loadings = to_numpy(self.uniquenesses), to_numpy(self.loadings)
-            eps = epsilon(self.loadings) if is_jax(self.loadings) else np.finfo(float).eps
-            least = _ZERO * eps * np.einsum("ij,ij->i", loadings, loadings)
-            if (bad := uniquenesses < -16 * least if negative_only else uniquenesses <= least).any():
-                raise ValueError(
-                    f"`{what}` needs positive uniquenesses, which this model lacks for {columns(self.names, bad)}. "
-                    'Fit fewer factors, or use method="ml" or "minres".'
-                )
-
-    def _low_rank(self) -> LowRank:
-        """Σ on the standardised scale."""
-        plain = LowRank(self.uniquenesses, self.loadings, self.factor_correlation)
-        return plain.with_pairs(self.residual_pairs, self.residual_covariances)
-
     def _proper_low_rank(self) -> LowRank:
         """Σ with positive uniquenesses, also for a fit whose scores do not ask for them."""
-        return self._low_rank() if self._scores_need_inverse() else positive_part(self._low_rank(), _STAND_IN)[0]
+        return (
+            algebra.low_rank(self)
+            if self._scores_need_inverse()
+            else positive_part(algebra.low_rank(self), _STAND_IN)[0]
+        )
 
     def _ingredients(self, method: str) -> Ingredients:
-        return Ingredients.of(self.loadings, self.factor_correlation, self._low_rank())
+        return Ingredients.of(self.loadings, self.factor_correlation, algebra.low_rank(self))
 
     def _is_single(self) -> bool:
         return self.loadings.ndim == 2
 
     def _grids(self) -> list[Any]:
-        labels, rows = self._factor_labels(), row_labels(self.names, len(self.loadings))
+        labels, rows = factor_labels_of(self), row_labels(self.names, len(self.loadings))
         shares, correlation = self.variance_explained, self.factor_correlation
         table = by_factor(self.loadings, labels) | {"communality": self.communalities, "uniqueness": self.uniquenesses}
         factors = {"variance explained": shares}
@@ -289,6 +278,42 @@ class FactorModel(Summarized):
     def _report(self) -> Report:
         p, m = self.loadings.shape
         return Report(f"Factor model of {p:,} variables and {m} factor{'s' * (m > 1)}", self._grids())
+
+
+def factor_labels_of(model: FactorModel) -> tuple[str, ...]:
+    return model.factor_names or factor_labels(model.n_factors)
+
+
+def check_uniquenesses(model: FactorModel, what: str, *, negative_only: bool = False) -> None:
+    """Raise if one concrete model has a uniqueness that ``what`` would have to invert, and cannot."""
+    if model.loadings.ndim == 2 and not is_traced(model.loadings, model.uniquenesses):
+        uniquenesses, loadings = to_numpy(model.uniquenesses), to_numpy(model.loadings)
+        eps = epsilon(model.loadings) if is_jax(model.loadings) else np.finfo(float).eps
+        least = _ZERO * eps * np.einsum("ij,ij->i", loadings, loadings)
+        if (bad := uniquenesses < -16 * least if negative_only else uniquenesses <= least).any():
+            raise ValueError(
+                f"`{what}` needs positive uniquenesses, which this model lacks for {columns(model.names, bad)}. "
+                'Fit fewer factors, or use method="ml" or "minres".'
+            )
+
+
+@kernel
+def _scores(model: FactorModel, x: Array, *, gaps: bool, method: str) -> Array:
+    parts = model._ingredients(method)
+    if not gaps:
+        return algebra.complete_scores(model, x, parts, method)
+    is_ordinal = model._ordinal_coding() is not None
+    return algebra.incomplete_scores(model, x, parts, model._proper_low_rank(), method, is_ordinal=is_ordinal)
+
+
+@kernel
+def _score_weights(model: FactorModel, *, method: str) -> Array:
+    return score_weights(model._ingredients(method), method)
+
+
+@kernel
+def _determinacy(model: FactorModel, *, method: str) -> Array:
+    return determinacy(model._ingredients(method), method)
 
 
 def bare_model(loadings: Array, uniquenesses: Array, **fields: Any) -> FactorModel:

@@ -132,8 +132,10 @@ def positive_part(structure: LowRank, least: float) -> tuple[LowRank, Array]:
     """With each uniqueness at least ``least`` of its variance, and whether all were already."""
     xp = namespace(structure.core)
     variances = xp.sum(structure.columns @ structure.core * structure.columns, axis=-1) + structure.diagonal
-    sound = structure.diagonal > least * variances
-    return structure._replace(diagonal=xp.where(sound, structure.diagonal, least * variances)), xp.all(sound, axis=-1)
+    positive = structure.diagonal > least * variances
+    return structure._replace(diagonal=xp.where(positive, structure.diagonal, least * variances)), xp.all(
+        positive, axis=-1
+    )
 
 
 def seen_cells(z: Array) -> tuple[Array, Array]:

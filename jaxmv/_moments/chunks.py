@@ -9,13 +9,12 @@ import numpy as np
 
 from .._arrays.arrays import is_array, is_traced, to_numpy
 from .._arrays.derivatives import carries_derivative
-from .._arrays.records import updated
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.frames import as_frame, levels
 from .._input.tables import Table, read_quietly, table_problems
 from .._report.progress import progress
-from .moments import Moments, merged
+from .moments import Moments, merged, named_as
 from .observations import Observations, variances
 
 _FAN_IN = 8
@@ -55,7 +54,7 @@ def _of_chunk(table: Table, weights: Any, counts: Any, missing: str) -> Moments 
                 'load the data, or drop those rows with `missing="listwise"`.',
             )
         moments = rows.complete_moments()
-    return updated(moments, names=table.names, _library=table.library)
+    return named_as(moments, table)
 
 
 def _merged(*parts: Moments | None) -> Moments | None:
@@ -137,6 +136,6 @@ def _of_dask(x: Any, weights: Any, counts: Any, missing: str) -> tuple[Moments |
 
 def chunked_moments(x: Any, weights: Any, counts: Any, missing: str) -> Moments:
     result, example = (_of_dask if is_dask(x) else _of_iterable)(x, weights, counts, missing)
-    if result is None or (not is_traced(result) and not to_numpy(result._weight).any()):
+    if result is None or (not is_traced(result) and not to_numpy(result.internals.weight).any()):
         raise ValueError("`x` has no complete rows with weight. An iterator can be read only once.")
     return Workspace(example, also=() if is_dask(x) else (weights, counts)).give(result)

@@ -29,8 +29,9 @@ from .._arrays.arrays import (
     symmetric,
     total,
 )
-from .._arrays.control import cut, kernel, slices, sum_over_rows
+from .._arrays.control import cut, slices, sum_over_rows
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse, inverse_factor, log_det
 from .._solvers.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, constant, diagonal, is_traced, namespace, outer, symmetric, to_numpy
-from .._arrays.control import kernel, select
+from .._arrays.control import select
+from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
-from .._arrays.records import record, static, updated
+from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace, compute
 from .._input import checks
 from .._input.checks import Names, columns, label
 from .._input.frames import levels
 from .._input.tables import Table, check_finite, find_columns, read_table, read_vector
 from .._report.labels import coding_notes
-from .._report.summary import Grid, Report, Summarized, row_labels, whole
+from .._report.summary import Grid, Report, Summarized, row_labels, whole, without_names
 from .coding import Coding, Thresholds
 from .overlap import too_few
 from .sample import standardized, unbiased
@@ -28,6 +29,19 @@ NO_THEORY = {
     "polychoric": "normal theory does not hold for polychoric correlations",
 }
 """Why classical tests and standard errors are unavailable, for each kind of moments that has none."""
+
+
+@record
+class MomentsInternals:
+    """What the package keeps about how moments were estimated. It is not part of the public interface."""
+
+    weight: Array  # The rows' total, which merging needs.
+    converged: Array | None = None  # Of EM.
+    log_likelihood: Array | None = None  # EM's maximum, for each observation.
+    coding: Coding | None = None  # Of ordinal columns.
+    shared: Array | None = None  # With empty cells, (..., p, p): the effective number of rows behind each pair.
+    library: str | None = static(default=None)  # Of the data frame that the rows came in.
+    listwise: bool = static(default=False)  # Whether incomplete rows were to be dropped, as they are in a refit.
 
 
 @record
@@ -49,15 +63,9 @@ class Moments(Summarized):
     n_obs: Array
     n_missing: Array
     repair: Array
-    _weight: Array  # The rows' total, which merging needs.
-    _converged: Array | None = None  # Of EM.
-    _log_likelihood: Array | None = None  # EM's maximum, for each observation.
-    _coding: Coding | None = None
-    _shared: Array | None = None  # With empty cells, (..., p, p): the effective number of rows behind each pair.
+    internals: MomentsInternals
     names: Names = static(default=None)
     kind: str = static(default="sample")
-    _library: str | None = static(default=None)
-    _listwise: bool = static(default=False)  # Whether incomplete rows were to be dropped, as they are in a refit.
 
     @classmethod
     def from_covariance(
@@ -88,7 +96,7 @@ class Moments(Summarized):
             if matrix.ndim == 2 and not is_traced(matrix):
                 _check_covariance(to_numpy(matrix).astype(float), table.names, work.epsilon)
             result = _from_covariance(matrix, mean, size, batch=batch, eps=work.epsilon)
-            return updated(work.give(result), names=table.names, _library=table.library)
+            return named_as(work.give(result), table)
 
     @property
     def correlation(self) -> Array:
@@ -98,7 +106,7 @@ class Moments(Summarized):
     @property
     def thresholds(self) -> Thresholds | None:
         """For polychoric moments, each column's cuts on its latent normal scale, by position or by name."""
-        return None if self._coding is None else self._coding.thresholds(self.names)
+        return None if self.internals.coding is None else self.internals.coding.thresholds(self.names)
 
     def merge(self, other: "Moments") -> "Moments":
         """The moments of both sets of rows together, exactly. Named variables are matched by name."""
@@ -111,40 +119,13 @@ class Moments(Summarized):
                 raise ValueError(f"Only moments of complete rows merge exactly, and these are {part.kind} estimates.")
             if not is_traced(part.n_obs) and np.isnan(to_numpy(part.n_obs)).all():
                 raise ValueError("Moments cannot be merged without `n_obs`.")
-        other = other._matched(self.names, "`other`")
+        other = variables_named(other, self.names, "`other`")
         if self.names and other.names and levels(self.names) != levels(other.names):
             raise ValueError("`other` has different categories in an ordered column, so its codes mean something else.")
         return merged(self, other)
 
-    def _classical(self) -> Array:
-        """Whether complete-data theory holds. A complete member of a batch with empty cells has it too."""
-        return (self.n_missing == 0) & (self.kind != "polychoric") | (self.kind == "sample")
-
-    def _bare(self) -> "Moments":
-        """Without names, so that one compiled kernel serves every set of them."""
-        return updated(self, names=None, _library=None, _listwise=False)
-
-    def _pick(self, numbers: Sequence[int]) -> "Moments":
-        xp, index = namespace(self.mean), constant(numbers, self.mean)
-
-        def square(matrix: Array) -> Array:
-            return xp.take(xp.take(matrix, index, axis=-1), index, axis=-2)
-
-        return updated(
-            self,
-            mean=xp.take(self.mean, index, axis=-1),
-            covariance=square(self.covariance),
-            _shared=None if self._shared is None else square(self._shared),
-            names=self.names and tuple(self.names[j] for j in numbers),
-            _coding=self._coding and self._coding.pick(numbers),
-            _log_likelihood=None,
-        )
-
-    def _matched(self, names: Names, where: str) -> "Moments":
-        """The variables of these ``names``, in their order, if both sides have names."""
-        if not names or not self.names or names == self.names:
-            return self
-        return self._pick(find_columns(self.names, names, where))
+    def _without_names(self) -> "Moments":
+        return with_internals(updated(self, names=None), library=None, listwise=False)
 
     def _is_single(self) -> bool:
         return self.covariance.ndim == 2
@@ -159,10 +140,45 @@ class Moments(Summarized):
         return Report(title, [*data_notes(self), *coding_notes(self.names), Grid(labels, table)], data_problems(self))
 
 
+def named_as(moments: Moments, table: Table) -> Moments:
+    """With the names of the ``table`` that they summarise, and its library."""
+    return with_internals(updated(moments, names=table.names), library=table.library)
+
+
+def variables_at(moments: Moments, numbers: Sequence[int]) -> Moments:
+    """The moments of some of the variables."""
+    xp, index = namespace(moments.mean), constant(numbers, moments.mean)
+    shared, coding = moments.internals.shared, moments.internals.coding
+
+    def square(matrix: Array) -> Array:
+        return xp.take(xp.take(matrix, index, axis=-1), index, axis=-2)
+
+    part = updated(
+        moments,
+        mean=xp.take(moments.mean, index, axis=-1),
+        covariance=square(moments.covariance),
+        names=moments.names and tuple(moments.names[j] for j in numbers),
+    )
+    shared = None if shared is None else square(shared)
+    return with_internals(part, shared=shared, coding=coding and coding.pick(numbers), log_likelihood=None)
+
+
+def variables_named(moments: Moments, names: Names, where: str) -> Moments:
+    """The variables of these ``names``, in their order, if both sides have names."""
+    if not names or not moments.names or names == moments.names:
+        return moments
+    return variables_at(moments, find_columns(moments.names, names, where))
+
+
+def has_classical_theory(moments: Moments) -> Array:
+    """Whether complete-data theory holds. A complete member of a batch with empty cells has it too."""
+    return (moments.n_missing == 0) & (moments.kind != "polychoric") | (moments.kind == "sample")
+
+
 def data_notes(moments: Moments, method: str = "EM") -> list[str]:
     """What a summary says of how single, concrete moments were estimated."""
     notes = ["Polychoric correlations."] if moments.kind == "polychoric" else []
-    if abs(moments._weight - moments.n_obs) > 1e-5 * moments.n_obs:
+    if abs(moments.internals.weight - moments.n_obs) > 1e-5 * moments.n_obs:
         notes.append(
             "Weighted: n is the effective size. Normal theory assumes that the weights are unrelated to the data."
         )
@@ -176,9 +192,9 @@ def data_notes(moments: Moments, method: str = "EM") -> list[str]:
 
 def thin_pairs(moments: Moments) -> int:
     """How many pairs of columns share too few rows, in single, concrete moments."""
-    if moments._shared is None:
+    if moments.internals.shared is None:
         return 0
-    return int(too_few(to_numpy(moments._shared), to_numpy(moments.n_obs)).sum()) // 2
+    return int(too_few(to_numpy(moments.internals.shared), to_numpy(moments.n_obs)).sum()) // 2
 
 
 def data_problems(moments: Moments) -> list[str]:
@@ -188,7 +204,7 @@ def data_problems(moments: Moments) -> list[str]:
             f"The {moments.kind} correlation matrix was not positive definite. "
             f"It was repaired, which changed a correlation by at most {repair:.2g}."
         )
-    if moments._converged is not None and not moments._converged and not thin_pairs(moments):
+    if moments.internals.converged is not None and not moments.internals.converged and not thin_pairs(moments):
         problems.append(
             "EM found no unrestricted covariance matrix: the rows show too few cells, or some columns determine others."
         )
@@ -198,7 +214,7 @@ def data_problems(moments: Moments) -> list[str]:
 def plain_moments(mean: Array, covariance: Array, n_obs: Array, weight: Array) -> Moments:
     xp, batch = namespace(covariance), covariance.shape[:-2]
     n_obs, weight = (xp.broadcast_to(a, batch) if batch else a for a in (n_obs, weight))
-    return Moments(mean, covariance, n_obs, xp.zeros_like(n_obs), xp.zeros_like(n_obs), weight)
+    return Moments(mean, covariance, n_obs, xp.zeros_like(n_obs), xp.zeros_like(n_obs), MomentsInternals(weight))
 
 
 @kernel
@@ -208,15 +224,17 @@ def _from_covariance(matrix: Array, mean: Array, n_obs: Array, *, batch: tuple[i
     if batch:  # A member that is no covariance matrix cannot raise, so it is blanked, and its fit is flagged.
         correlation = standardized(matrix)[0]
         factor = cholesky(correlation + constant(np.eye(p) * _slack(p, eps), matrix))
-        sound = xp.isfinite(factor[..., -1:, -1:]) & ~(xp.abs(correlation - correlation.mT) > _ASYMMETRY)
-        covariance = xp.where(xp.all(sound, axis=(-2, -1), keepdims=True), covariance, xp.nan)
+        is_valid = xp.isfinite(factor[..., -1:, -1:]) & ~(xp.abs(correlation - correlation.mT) > _ASYMMETRY)
+        covariance = xp.where(xp.all(is_valid, axis=(-2, -1), keepdims=True), covariance, xp.nan)
     return plain_moments(xp.broadcast_to(mean, (*batch, p)) + 0, covariance + 0, n_obs, n_obs)
 
 
 def merged(a: Moments, b: Moments) -> Moments:
     """Of the same variables in the same order."""
-    both = compute(_merge, a._bare(), b._bare())
-    return updated(both, names=a.names or b.names, _library=a._library, _listwise=a._listwise)
+    both = compute(_merge, without_names(a), without_names(b))
+    return with_internals(
+        updated(both, names=a.names or b.names), library=a.internals.library, listwise=a.internals.listwise
+    )
 
 
 @kernel
@@ -227,15 +245,17 @@ def _merge(a: Moments, b: Moments) -> Moments:
         """A part without weight has no moments of its own, and must add nothing."""
         own = (part.mean, part.covariance, part.n_obs)
         blank = (xp.zeros_like(part.mean), xp.zeros_like(part.covariance), xp.ones_like(part.n_obs))
-        mean, covariance, n_obs = select(part._weight == 0, blank, own)
+        mean, covariance, n_obs = select(part.internals.weight == 0, blank, own)
         return updated(part, mean=mean, covariance=covariance, n_obs=n_obs)
 
-    a, b, weight = settled(a), settled(b), a._weight + b._weight
-    first, second, gap = a._weight / weight, b._weight / weight, b.mean - a.mean
+    a, b = settled(a), settled(b)
+    a_weight, b_weight = a.internals.weight, b.internals.weight
+    weight = a_weight + b_weight
+    first, second, gap = a_weight / weight, b_weight / weight, b.mean - a.mean
     scatter = (first * second)[..., None, None] * outer(gap, gap)
     for share, part in ((first, a), (second, b)):
         scatter = scatter + (share * (1 - 1 / part.n_obs))[..., None, None] * part.covariance
-    unweighted = ((a._weight == a.n_obs) | (first == 0)) & ((b._weight == b.n_obs) | (second == 0))
+    unweighted = ((a_weight == a.n_obs) | (first == 0)) & ((b_weight == b.n_obs) | (second == 0))
     n_obs = xp.where(unweighted, weight, 1 / (first**2 / a.n_obs + second**2 / b.n_obs))
     both = plain_moments(a.mean + second[..., None] * gap, unbiased(scatter, n_obs), n_obs, weight)
     return updated(both, n_missing=a.n_missing + b.n_missing)

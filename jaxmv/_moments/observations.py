@@ -22,10 +22,11 @@ from .._arrays.arrays import (
     namespace,
     to_numpy,
 )
-from .._arrays.control import kernel, on_any_sharding
+from .._arrays.control import on_any_sharding
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.placement import placement
-from .._arrays.records import updated
+from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import columns, label
@@ -55,8 +56,11 @@ def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
 @kernel
 def _without_thin_pairs(moments: Moments, shared: Array) -> Moments:
     xp, thin = namespace(shared), too_few(shared, moments.n_obs)
-    converged = None if moments._converged is None else moments._converged & ~xp.any(thin, axis=(-2, -1))
-    return updated(moments, covariance=xp.where(thin, xp.nan, moments.covariance), _converged=converged, _shared=shared)
+    converged = moments.internals.converged
+    if converged is not None:
+        converged = converged & ~xp.any(thin, axis=(-2, -1))
+    blanked = updated(moments, covariance=xp.where(thin, xp.nan, moments.covariance))
+    return with_internals(blanked, converged=converged, shared=shared)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -310,8 +314,8 @@ class Observations:
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
         elif saturate:
             found = rows._unrestricted()
-            moments = _finish(found.scatter, found.mean, n_obs, weight)
-            moments = updated(moments, _converged=found.converged, _log_likelihood=found.log_likelihood, kind="em")
+            moments = updated(_finish(found.scatter, found.mean, n_obs, weight), kind="em")
+            moments = with_internals(moments, converged=found.converged, log_likelihood=found.log_likelihood)
         else:
             moments = updated(_finish(*first_step(rows.incomplete)[::-1], n_obs, weight), kind="em")
         if every_pair:

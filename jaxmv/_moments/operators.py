@@ -5,8 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from .._arrays.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
-from .._arrays.control import cut, kernel, on_any_sharding, slices
+from .._arrays.control import cut, on_any_sharding, slices
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 
 _WIDE_FROM = 1000
 

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from .._arrays.arrays import Array, at_least, at_most, epsilon, eye, namespace
-from .._arrays.control import kernel
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .pairwise import observed_margins
 
 # One correlation from fewer rows has a standard error above 0.23, which swamps whatever the whole matrix is used for.

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
-from .._arrays.control import kernel, when
+from .._arrays.control import when
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky, eigh
 from .._solvers.matrix_functions import as_eigenvectors
 from .sample import standardized

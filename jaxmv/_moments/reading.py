@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import diagonal, is_traced, outer, to_numpy
-from .._arrays.records import updated
+from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.checks import columns, label
 from .._input.tables import Table, check_finite, check_not_a_matrix, find_columns, read_table
 from .chunks import TOO_WIDE, chunked_moments, is_chunked
 from .coding import Coding
-from .moments import Moments, data_problems, plain_moments
+from .moments import Moments, data_problems, named_as, plain_moments
 from .observations import MISSING, Observations, variances
 from .pairwise import repaired_sparingly
 
@@ -38,7 +38,7 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     """
     missing = checks.choice("missing", missing, MISSING)
     if is_chunked(x):
-        return updated(chunked_moments(x, weights, counts, missing), _listwise=missing == "listwise")
+        return with_internals(chunked_moments(x, weights, counts, missing), listwise=missing == "listwise")
     table = read_rows(x, "x")
     checks.square_limit(table.shape[-1], TOO_WIDE)
     rows = Observations.read({"x": table}, weights, counts)
@@ -46,7 +46,7 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     if rows.visible:
         rows.check_variances(variances(result), result.n_obs, constant=True)
         checks.warn(data_problems(result))
-    return updated(rows.work.give(result), names=table.names, _library=table.library, _listwise=missing == "listwise")
+    return with_internals(named_as(rows.work.give(result), table), listwise=missing == "listwise")
 
 
 def summarized(data: Any, weights: Any, counts: Any, missing: str) -> Moments | None:
@@ -141,9 +141,9 @@ def polychoric_moments(
         n_missing=times @ holes,
         repair=change,
         kind="polychoric",
-        _coding=Coding.of(latent.categories, latent.thresholds, empty_cell),
-        _shared=counted.shared if incomplete else None,
     )
+    coding = Coding.of(latent.categories, latent.thresholds, empty_cell)
+    result = with_internals(result, coding=coding, shared=counted.shared if incomplete else None)
     problems = data_problems(result)
     if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
         pairs = checks.listing(f"({labels[i]}, {labels[j]})" for i, j in perfect)
@@ -182,4 +182,4 @@ def polychoric(
     check_finite(table, "x")
     result, problems = polychoric_moments(rows, _ordinal_mask(ordinal, table), empty_cell, every_pair=True)
     checks.warn(problems)
-    return updated(rows.work.give(result), names=table.names, _library=table.library)
+    return named_as(rows.work.give(result), table)

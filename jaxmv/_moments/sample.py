@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
-from .._arrays.control import cut, kernel, on_any_sharding, slices
+from .._arrays.control import cut, on_any_sharding, slices
 from .._arrays.derivatives import gram, stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.placement import placement
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.

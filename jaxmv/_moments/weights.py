@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, constant, is_array, is_traced, namespace, to_numpy
-from .._arrays.control import kernel
+from .._arrays.kernels import kernel
 from .._input.frames import as_frame
 from .._input.tables import Table, as_array, check_paired, read_table
 
@@ -53,8 +53,8 @@ def read_weights(given: Any, argument: str, tables: dict[str, Table]) -> Array |
 @kernel
 def totals_of(weights: Array, counts: Array) -> Totals:
     xp = namespace(weights)
-    sound = xp.all((weights >= 0) & (counts >= 0), axis=-1, keepdims=True)
-    combined = xp.where(sound, weights * counts, xp.nan)
+    is_valid = xp.all((weights >= 0) & (counts >= 0), axis=-1, keepdims=True)
+    combined = xp.where(is_valid, weights * counts, xp.nan)
     weight = xp.sum(combined, axis=-1)
     unit = weight / xp.sum(xp.where(weights > 0, counts, 0.0), axis=-1)  # Squares of raw weights could overflow.
     relative = combined / unit[..., None]

@@ -5,7 +5,7 @@ import math
 import textwrap
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -155,6 +155,9 @@ class Summarized:
         """Called on a single result whose leaves are NumPy arrays."""
         raise NotImplementedError
 
+    def _without_names(self) -> Self:
+        return self
+
     def _shapes(self) -> dict[str, Any]:
         return vars(self)
 
@@ -186,3 +189,16 @@ class Summarized:
 
     def _repr_html_(self) -> str:
         return as_html(self._describe())
+
+
+S = TypeVar("S", bound=Summarized)
+
+
+def without_names(result: S) -> S:
+    """Without its names and other labels, so that one compiled kernel serves every set of them."""
+    return result._without_names()
+
+
+def is_single(result: Summarized) -> bool:
+    """Whether a result is concrete, and has no batch axes."""
+    return not is_traced(result) and result._is_single()

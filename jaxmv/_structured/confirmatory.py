@@ -13,15 +13,15 @@ from .._arrays.members import over_members
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._exploratory.objectives import Likelihood
-from .._model.algebra import implied_deviations
-from .._model.estimator import Estimator, Limits, Sample, Solution, Stopping, Warm
+from .._model.algebra import implied_deviations, low_rank
+from .._model.estimator import Estimator, Limits, Pattern, Sample, Solution, Stopping, Warm
 from .._model.model import FactorModel, bare_model
 from .._model.woodbury import Pairs
 from .._rotation.arrangement import signs
 from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped, newton, pseudo_inverse, restricted
 from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
-from .parameters import Local, Pattern, columns_of, directions, entries, pack, unpack
+from .parameters import Derivatives, columns_of, directions, entries, pack, unpack
 
 _N_STARTS = 5
 _SCORING_ABOVE = 0.1  # While the gradient is this large, the expected Hessian is the safer guide.
@@ -74,7 +74,7 @@ def _start_table(pattern: Pattern) -> np.ndarray:
     return table
 
 
-class _Given(NamedTuple):
+class _Inputs(NamedTuple):
     correlation: Array
     guess: Array
     lower: Array
@@ -82,17 +82,17 @@ class _Given(NamedTuple):
 
 
 class _Slope(NamedTuple):
-    likelihood: Local
+    likelihood: Derivatives
     gradient: Array
     unit: Array  # The change in each parameter that changes Σ by about one.
     free: Array
 
 
-def _search(pattern: Pattern, n_starts: int, given: _Given, stopping: Stopping) -> Minimum:
-    xp, which, p = namespace(given.guess), directions(pattern), pattern.shape[0]
+def _search(pattern: Pattern, n_starts: int, inputs: _Inputs, stopping: Stopping) -> Minimum:
+    xp, which, p = namespace(inputs.guess), directions(pattern), pattern.shape[0]
 
-    def evaluate(given: _Given, theta: Array, bounds: Bounds, memory: None) -> Point:
-        local = Local.at(unpack(pattern, theta), given.correlation)
+    def evaluate(inputs: _Inputs, theta: Array, bounds: Bounds, memory: None) -> Point:
+        local = Derivatives.at(unpack(pattern, theta), inputs.correlation)
         gradient, sizes = local.gradient(which), diagonal(local.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
         first, second = (take(sizes, index, -1) for index in (which.a, which.b))
@@ -102,13 +102,13 @@ def _search(pattern: Pattern, n_starts: int, given: _Given, stopping: Stopping) 
         def relax(held: Array) -> Array:
             lower = bounds.lower
             steep = held & Likelihood.steep(gradient * lower, lower / unit, lower)
-            return xp.where(steep, xp.minimum(xp.maximum(lower / 10, given.least), lower), lower)
+            return xp.where(steep, xp.minimum(xp.maximum(lower / 10, inputs.least), lower), lower)
 
         verdict = judge(theta, gradient, stopping.tol / 4 / unit, 2 * noise[..., None] / unit, bounds, relax)
         slope = _Slope(local, gradient, unit, verdict.free)
         return Point(local.deviance, noise, verdict.stationary, verdict.bounds, slope)
 
-    def direction(given: _Given, theta: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
+    def direction(inputs: _Inputs, theta: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
         local, gradient, unit, free = point.local
         near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
         curvature = local.hessian(which, as_float(near, theta)[..., None, None]) * outer(unit, unit)
@@ -118,20 +118,20 @@ def _search(pattern: Pattern, n_starts: int, given: _Given, stopping: Stopping) 
         return ~found.converged | xp.any(found.state.reached, axis=-1)
 
     problem = Problem(evaluate, direction, lambda theta, step, bounds: bounds.move(theta, step))
-    starts = given.guess[..., None, :] * constant(_start_table(pattern)[:n_starts], given.guess)
-    return minimize_from_starts(problem, given, starts, Bounds.at(given.lower), stopping.max_iter, suspect)
+    starts = inputs.guess[..., None, :] * constant(_start_table(pattern)[:n_starts], inputs.guess)
+    return minimize_from_starts(problem, inputs, starts, Bounds.at(inputs.lower), stopping.max_iter, suspect)
 
 
 def _newton_step(pattern: Pattern, start: Array, frozen: tuple[Array, Array]) -> Step:
     xp, which, (correlation, free) = namespace(start), directions(pattern), frozen
-    curvature = restricted(Local.at(unpack(pattern, start), correlation).hessian(which), free)
+    curvature = restricted(Derivatives.at(unpack(pattern, start), correlation).hessian(which), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
     def step(theta: Array, live: tuple[Array, Array]) -> Array:
         model = unpack(pattern, xp.where(free, theta, start))
         columns = columns_of(model)
-        weighted = inverse(model._low_rank().dense()) @ columns
+        weighted = inverse(low_rank(model).dense()) @ columns
         misfit = weighted.mT @ (columns - live[0] @ weighted)
         gradient = xp.where(free, 2 * constant(which.c, start) * entries(misfit, which.a, which.b), 0.0)
         return xp.where(free, theta - (gradient[..., None, :] @ solver)[..., 0, :], start)
@@ -153,6 +153,10 @@ class Confirmatory(Estimator):
         return self.pattern.shape[1]
 
     @property
+    def oblique(self) -> bool:
+        return self.pattern.oblique
+
+    @property
     def pairs(self) -> Pairs:
         return self.pattern.pairs
 
@@ -168,7 +172,7 @@ class Confirmatory(Estimator):
         return updated(self, limits=work.take(self.limits))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        _, operator, deviations, sound = sample
+        _, operator, deviations, is_valid = sample
         correlation, pattern = operator.matrix, self.pattern  # type: ignore[union-attr]
         frozen, limits = stop_gradient((correlation, self.limits))
         xp, first, p = namespace(frozen), pattern.first_uniqueness, pattern.shape[0]
@@ -187,7 +191,7 @@ class Confirmatory(Estimator):
         search = partial(_search, pattern, _N_STARTS if warm is None else 1)
         size = 16 * guess.shape[-1] ** 2
         found = over_members(
-            search, ones.shape[:-1], _Given(frozen, guess, lower, least), limits.stopping(frozen), size
+            search, ones.shape[:-1], _Inputs(frozen, guess, lower, least), limits.stopping(frozen), size
         )
 
         model = unpack(pattern, implicit(found.x, (correlation, ~found.state.reached), partial(_newton_step, pattern)))
@@ -196,5 +200,5 @@ class Confirmatory(Estimator):
         scale = deviations * implied if self.standardize else xp.ones_like(deviations)
         heywood = found.state.reached[..., first : first + p]
         return Solution(
-            updated(model, mean=sample.mean, scale=scale), heywood, found.converged & sound, found.n_iter, sound
+            updated(model, mean=sample.mean, scale=scale), heywood, found.converged & is_valid, found.n_iter, is_valid
         )

@@ -5,13 +5,18 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, constant, namespace, outer, to_numpy
-from .._arrays.control import kernel, slices
+from .._arrays.control import slices
+from .._arrays.kernels import kernel
 from .._arrays.linalg import solve
-from .._arrays.records import record, static
+from .._arrays.records import record, static, updated
+from .._arrays.workspace import compute
 from .._input.checks import Names
 from .._input.frames import make_frame
-from .._report.summary import Grid, Report, Summarized, row_labels
-from .parameters import Directions, Local, Pattern, directions, directions_of, entries
+from .._model.estimator import Pattern
+from .._model.model import FactorModel, factor_labels_of
+from .._moments.moments import Moments
+from .._report.summary import Grid, Report, Summarized, row_labels, without_names
+from .parameters import Derivatives, Directions, directions, directions_of, entries
 
 _REDUNDANT = 1e-6  # The share of its information that a parameter must keep, after the free ones, to be identified.
 
@@ -81,9 +86,9 @@ class ModificationIndices(Summarized):
 
 
 @kernel
-def modification_indices(fit: Any, *, pattern: Pattern, valid: bool) -> ModificationIndices:
-    xp, free = namespace(fit.loadings), directions(pattern)
-    local = Local.at(fit, fit._moments.covariance / outer(fit.scale, fit.scale))
+def _indices(model: FactorModel, moments: Moments, *, pattern: Pattern, valid: bool) -> ModificationIndices:
+    xp, free = namespace(model.loadings), directions(pattern)
+    local = Derivatives.at(model, moments.covariance / outer(model.scale, model.scale))
     every = directions_of(*pattern.shape, *_candidates(pattern))
     w, information = local.precision, local.information(free, free)
     own = 2 * (entries(w, every.a, every.a) * entries(w, every.b, every.b) + entries(w, every.a, every.b) ** 2)
@@ -96,5 +101,13 @@ def modification_indices(fit: Any, *, pattern: Pattern, valid: bool) -> Modifica
     floor = max(_REDUNDANT, 1e3 * float(xp.finfo(w.dtype).eps))
     gradient, usable = local.gradient(every), (left > floor * own) & valid
     change = -gradient / xp.where(usable, left, 1.0)
-    index = -fit.n_obs[..., None] * gradient * change / 2
+    index = -moments.n_obs[..., None] * gradient * change / 2
     return ModificationIndices(xp.where(usable, index, xp.nan), xp.where(usable, change, xp.nan), pattern)
+
+
+def modification_indices(
+    model: FactorModel, moments: Moments, pattern: Pattern, library: str | None
+) -> ModificationIndices:
+    """Of the confirmatory ``model`` that was fitted to these ``moments``. Its table is a frame of that ``library``."""
+    result = compute(_indices, without_names(model), moments, pattern=pattern, valid=moments.kind == "sample")
+    return updated(result, names=model.names, factor_names=factor_labels_of(model), _library=library)

@@ -12,8 +12,9 @@ import numpy as np
 
 from .._arrays.arrays import Array, constant, diagonal, eye, namespace, outer, take, total
 from .._arrays.linalg import inverse_factor
+from .._model.algebra import low_rank
+from .._model.estimator import Pattern
 from .._model.model import FactorModel, bare_model
-from .._model.woodbury import Pairs
 
 
 class Directions(NamedTuple):
@@ -22,22 +23,6 @@ class Directions(NamedTuple):
     a: np.ndarray
     b: np.ndarray
     c: np.ndarray
-
-
-class Pattern(NamedTuple):
-    """Which parameters are free. In order: loadings by rows, factor correlations, uniquenesses, residual pairs."""
-
-    loadings: tuple[tuple[bool, ...], ...]
-    oblique: bool
-    pairs: Pairs
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.loadings), len(self.loadings[0])
-
-    @property
-    def first_uniqueness(self) -> int:
-        return len(directions(self).a) - len(self.pairs) - self.shape[0]
 
 
 def directions_of(p: int, m: int, loadings: np.ndarray, correlations: np.ndarray, residuals: np.ndarray) -> Directions:
@@ -107,7 +92,7 @@ def traces(u: Array, v: Array, rows: Directions, columns: Directions) -> Array:
     return result * outer(constant(rows.c, u), constant(columns.c, u))
 
 
-class Local(NamedTuple):
+class Derivatives(NamedTuple):
     """The likelihood around one model: W = Σ⁻¹ and the misfit W − W R W, both in the extended basis."""
 
     deviance: Array
@@ -116,8 +101,8 @@ class Local(NamedTuple):
     correlation: Array
 
     @classmethod
-    def at(cls, model: FactorModel, sample: Array) -> "Local":
-        xp, factor = namespace(sample), inverse_factor(model._low_rank().dense())
+    def at(cls, model: FactorModel, sample: Array) -> "Derivatives":
+        xp, factor = namespace(sample), inverse_factor(low_rank(model).dense())
         precision, columns = factor.mT @ factor, columns_of(model)
         deviance = total(precision * sample) - 2 * xp.sum(xp.log(diagonal(factor)), axis=-1)
         weighted = precision @ columns

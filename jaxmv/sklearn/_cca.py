@@ -54,8 +54,8 @@ class Side(NamedTuple):
 
 def _deviations(fit: CanonicalFit, x: Table, y: Table) -> list[np.ndarray]:
     """The standard deviations behind the fit's loadings. A wide fit holds none, and used only complete rows."""
-    if fit._moments is not None:
-        both = np.sqrt(fit._moments.covariance.diagonal())
+    if fit.internals.moments is not None:
+        both = np.sqrt(fit.internals.moments.covariance.diagonal())
         return [both[: x.shape[1]], both[x.shape[1] :]]
     complete = ~np.isnan(x.values.sum(axis=1) + y.values.sum(axis=1))
     blocks = (block.values if complete.all() else block.values[complete] for block in (x, y))

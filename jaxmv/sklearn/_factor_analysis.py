@@ -5,11 +5,11 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from .._arrays.records import record, updated
-from .._arrays.workspace import Workspace
+from .._arrays.records import record
 from .._exploratory.exploratory import Exploratory, most_factors
 from .._fits.efa import efa, read_limits
 from .._fits.fit import FactorFit, run_fit
+from .._fits.fitted import statistics_of
 from .._input import checks
 from .._input.tables import Table
 from .._model.model import FactorModel, bare_model
@@ -21,10 +21,10 @@ _CONSTANT_VARIANCE = 1e-12  # scikit-learn's noise variance for a constant colum
 
 @record
 class Unidentified(Exploratory):
-    """Maximum likelihood with more factors than ``efa`` allows. It borrows the limit of principal components."""
+    """Maximum likelihood with more factors than the variables identify, which scikit-learn allows."""
 
-    def prepared(self, p: int, work: Workspace) -> Any:
-        return updated(Exploratory.prepared(updated(self, method="principal_component"), p, work), method="ml")
+    def factor_limit(self, p: int) -> int:
+        return p
 
 
 class FactorAnalysis(Transformer):
@@ -102,7 +102,7 @@ class FactorAnalysis(Transformer):
         else:
             shrink = 1 - 1 / float(fit.n_obs)
             loadings, correlation = fit.loadings * shrink**0.5, fit.factor_correlation
-            mean, noise, total = fit.mean, fit.uniquenesses * shrink, fit.n_obs * fit._log_likelihood
+            mean, noise, total = fit.mean, fit.uniquenesses * shrink, fit.n_obs * statistics_of(fit).log_likelihood
         self.components_, self.factor_correlation_ = np.zeros((m, X.shape[1]), X.dtype), np.eye(m, dtype=X.dtype)
         self.components_[:fitted, columns.varies], self.factor_correlation_[:fitted, :fitted] = loadings.T, correlation
         self.noise_variance_ = columns.spread(noise, _CONSTANT_VARIANCE)

@@ -6,8 +6,9 @@ from hypothesis import given
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
+from jaxmv._model.estimator import Pattern
 from jaxmv._solvers.distributions import noncentrality
-from jaxmv._structured.parameters import Local, Pattern, directions, unpack
+from jaxmv._structured.parameters import Derivatives, directions, unpack
 from tests.support import (
     THREE,
     assert_close,
@@ -96,7 +97,7 @@ def test_the_closed_form_derivatives_equal_autodiff_of_the_discrepancy(x64):
     pattern = Pattern(tuple((j < 4, j > 1) for j in range(6)), True, ((0, 5),))
     which, moments = directions(pattern), mv.moments(rows("holzinger")[:, :6])
     theta = np.random.default_rng(0).uniform(0.2, 0.5, len(which.a))
-    local = Local.at(unpack(pattern, theta), moments.covariance)
+    local = Derivatives.at(unpack(pattern, theta), moments.covariance)
 
     def discrepancy(theta):
         return mv.discrepancy(unpack(pattern, theta), moments)

@@ -18,27 +18,30 @@ from .._arrays.arrays import (
     outer,
     to_numpy,
 )
-from .._arrays.control import kernel, select
+from .._arrays.control import select
 from .._arrays.derivatives import stop_gradient
-from .._arrays.records import record, static, updated
+from .._arrays.kernels import kernel
+from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
-from .._canonical.cca import PER_PAIR, fit_pairs
+from .._canonical.cca import fit_pairs
+from .._canonical.fitted import PER_PAIR, CanonicalPairs
 from .._canonical.pairs import Shape, from_moments
 from .._canonical.result import CanonicalFit, pair_labels
 from .._exploratory.extraction import METHODS
 from .._fits.fit import FactorFit
+from .._fits.fitted import Fitted
 from .._fits.orientation import aligned
-from .._fits.pipeline import Fields, fit_estimated, fit_moments, restrict
+from .._fits.pipeline import fit_estimated, fit_moments, restrict
 from .._fits.repetition import treatment_of_empty_cells
 from .._fits.routes import fit_rows
 from .._model.algebra import communalities, implied_deviations, residual_correlations
 from .._model.estimator import Estimator, Limits, Warm
-from .._model.model import FactorModel, bare_model
+from .._model.model import FactorModel, factor_labels_of
 from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .._moments.sample import standardized
-from .._report.summary import row_labels
-from .._structured.confirmatory import Confirmatory, rescaled
+from .._report.summary import row_labels, without_names
+from .._structured.confirmatory import rescaled
 from .directions import Statistics
 from .estimates import Layout
 from .sufficient import likelihood_scores, products_and_variances
@@ -46,10 +49,9 @@ from .sufficient import likelihood_scores, products_and_variances
 _DISPLACEMENT = 0.05  # Of a start, on the standardised scale: plain to see on a ridge, yet within one basin.
 _LIFT = 0.05  # Of a uniqueness off its floor, as a share of the variance: ten times the default floor.
 _SAME_FIT = 1e-3  # In an implied correlation.
-_MODEL_FIELDS = ("loadings", "uniquenesses", "factor_correlation", "mean", "scale")
 _PROBES = 8  # Random combinations of the variables, through which two wide fits are compared.
 
-Trace = tuple[np.ndarray, np.ndarray]
+Fingerprint = tuple[np.ndarray, np.ndarray]
 """Standardised numbers as some rows give them, and as the fit has them."""
 
 
@@ -59,7 +61,7 @@ class Replicate(NamedTuple):
     own_variates: Array | None = None  # For a CCA with moments, the correlations under the fit's own weights.
 
 
-def _margins(mean: Array, scale: Array, own_mean: Array, own_scale: Array) -> list[Trace]:
+def _margins(mean: Array, scale: Array, own_mean: Array, own_scale: Array) -> list[Fingerprint]:
     mean, scale, own_mean, own_scale = map(to_numpy, (mean, scale, own_mean, own_scale))
     rounding = np.finfo(np.float32).eps * np.abs(own_mean)
     return [((mean - own_mean) / (own_scale + 1e3 * rounding), 0 * mean), (scale / own_scale, 1 + 0 * scale)]
@@ -94,7 +96,7 @@ def _aligned_estimates(model: FactorModel, own: Array, target: Array, *, confirm
 
 
 @record
-class FactorSubject:
+class FactorRefitter:
     fit: FactorFit
     estimator: Estimator
     fit_eps: float = static()  # The rounding unit of the fit, as the caller holds it.
@@ -103,7 +105,7 @@ class FactorSubject:
 
     @property
     def moments(self) -> Moments | None:
-        return self.fit._moments
+        return self.fit.internals.moments
 
     @property
     def centre(self) -> Array:
@@ -115,22 +117,20 @@ class FactorSubject:
         return _factor_estimates(self.fit)
 
     def _warm(self) -> Warm:
-        return Warm(self.fit.model, self.fit.heywood)
+        return Warm(self.fit.model, self.fit.heywood, trusted=True)
 
-    def _replicate(self, fields: Fields) -> Replicate:
-        rest = {name: fields[name] for name in ("factor_correlation", "residual_covariances")}
-        model = bare_model(fields["loadings"], fields["uniquenesses"], **rest, residual_pairs=self.fit.residual_pairs)
-        confirmatory = isinstance(self.estimator, Confirmatory)
-        estimates = _aligned_estimates(model, self.fit.loadings, self.fit._target, confirmatory=confirmatory)
-        return Replicate(estimates, fields["converged"])
+    def _replicate(self, refit: Fitted) -> Replicate:
+        model, target = updated(refit.model, mean=None, scale=None), self.fit.internals.alignment.target
+        estimates = _aligned_estimates(model, self.fit.loadings, target, confirmatory=not self.estimator.rotates)
+        return Replicate(estimates, refit.converged)
 
-    def _fit_covariance(self, covariance: Array, estimator: Estimator, warm: Warm) -> Fields:
+    def _fit_covariance(self, covariance: Array, estimator: Estimator, warm: Warm) -> Fitted:
         xp, shape = namespace(covariance), stop_gradient(covariance).shape
         mean, n_obs = xp.broadcast_to(self.fit.mean, shape[:-1]), xp.broadcast_to(self.fit.n_obs, shape[:-2])
         return fit_moments(mean, covariance, n_obs, estimator, warm)
 
-    def _fit_rows(self, rows: Observations) -> Fields:
-        if self.moments is not None and self.moments.kind == "em" and not self.fit._full_information:
+    def _fit_rows(self, rows: Observations) -> Fitted:
+        if self.moments is not None and self.moments.kind == "em" and not self.fit.internals.full_information:
             return fit_estimated(rows.estimate(self.missing)[0], self.estimator, self._warm())
         return fit_rows(rows, self.estimator, self.missing, self._warm())
 
@@ -151,7 +151,7 @@ class FactorSubject:
         def noise(*shape: int) -> Array:
             return constant(_DISPLACEMENT * random.standard_normal((count, *shape)), covariances)
 
-        start = jax.tree.map(lambda a: xp.broadcast_to(a, (count, *a.shape)), Warm(own, self.fit.heywood))
+        start = jax.tree.map(lambda a: xp.broadcast_to(a, (count, *a.shape)), self._warm())
         turn = eye(m, covariances) + noise(m, m) / m**0.5
         model = updated(
             start.model,
@@ -160,7 +160,7 @@ class FactorSubject:
             factor_correlation=standardized(turn @ own.factor_correlation @ turn.mT)[0],
         )
         exact = updated(self.estimator, limits=Limits(self.estimator.limits.floor))
-        found = self._replicate(self._fit_covariance(covariances, exact, start._replace(model=model)))
+        found = self._replicate(self._fit_covariance(covariances, exact, updated(start, model=model)))
         loadings, correlation = found.estimates["loadings"], found.estimates["factor_correlation"]
         gap = loadings @ correlation @ loadings.mT - own.loadings @ own.factor_correlation @ own.loadings.mT
         off_diagonal = gap / outer(deviations, deviations) * (1 - eye(p, gap))
@@ -176,12 +176,14 @@ class FactorSubject:
             )
         return units
 
-    def traces_in(self, rows: Observations) -> list[Trace]:
+    def fingerprints_in(self, rows: Observations) -> list[Fingerprint]:
         """The margins and the common covariance of a refit, which no rotation changes."""
-        fields, own = self._fit_rows(rows), jax.tree.map(to_numpy, self.fit.model)
-        seen = updated(own, **{name: to_numpy(fields[name]) for name in _MODEL_FIELDS})
-        if not (self.fit._extracted and fields["_extracted"]):  # A solver that was cut short goes on from there.
-            return [] if self.fit._full_information else _margins(seen.mean, seen.scale, own.mean, own.scale)
+        refit = self._fit_rows(rows)
+        seen, own = jax.tree.map(to_numpy, (refit.model, self.fit.model))
+        if not (
+            self.fit.internals.extracted and refit.internals.extracted
+        ):  # A solver that was cut short goes on from there.
+            return [] if self.fit.internals.full_information else _margins(seen.mean, seen.scale, own.mean, own.scale)
         p = len(own.mean)
         probes = np.random.default_rng(0).standard_normal((p, _PROBES)) / p**0.5
 
@@ -195,12 +197,12 @@ class FactorSubject:
 
     def em_model(self) -> tuple[Array, Array]:
         """The mean and covariance that EM ended on: the fit's own under full information."""
-        source: Any = self.fit if self.fit._full_information else self.moments
+        source: Any = self.fit if self.fit.internals.full_information else self.moments
         return source.mean, source.covariance
 
     def m_step(self, scatter: Array) -> Array:
         """The covariance that EM takes from a completed scatter."""
-        if not self.fit._full_information:
+        if not self.fit.internals.full_information:
             return scatter
         return restrict(scatter, self._warm(), (self.estimator, self.fit.n_obs))[0]
 
@@ -209,7 +211,7 @@ class FactorSubject:
         fit, method = self.fit, self.estimator.method
         if method == "principal_factor_once" or (method == "ml" and fit.heywood.any()):
             return None  # The first reads S⁻¹ too. On a floor, the fit of the centre need not be the fit itself.
-        if isinstance(self.estimator, Confirmatory):
+        if self.estimator.pattern is not None:
             return likelihood_scores(fit, self.estimator.pattern)
         units = fit.scale * fit.uniquenesses if method == "ml" else fit.scale
         return products_and_variances(self.centre, fit.loadings / units[:, None])
@@ -222,16 +224,16 @@ class FactorSubject:
         on_floor = self.fit.heywood & METHODS[self.estimator.method].bounded
         return {"uniquenesses": on_floor, "communalities": on_floor}
 
-    def off_the_floor(self) -> "FactorSubject":
+    def off_the_floor(self) -> "FactorRefitter":
         """The exact fit of a population like this fit, in which no uniqueness is on its floor."""
         fit = self.fit
         lift = _LIFT * as_float(fit.heywood, fit.uniquenesses) * implied_deviations(fit.model) ** 2
         fit = updated(fit, uniquenesses=fit.uniquenesses + lift, heywood=fit.heywood & ~fit.heywood)
-        return updated(self, fit=updated(fit, _moments=updated(fit._moments, covariance=fit.covariance)))
+        return updated(self, fit=with_internals(fit, moments=updated(fit.internals.moments, covariance=fit.covariance)))
 
 
 @record
-class CanonicalSubject:
+class CanonicalRefitter:
     fit: CanonicalFit
     eps: float = static()  # That of the rows, which decides the ranks.
     fit_eps: float = static()
@@ -240,7 +242,7 @@ class CanonicalSubject:
 
     @property
     def moments(self) -> Moments | None:
-        return self.fit._moments
+        return self.fit.internals.moments
 
     @property
     def centre(self) -> Array:
@@ -251,8 +253,8 @@ class CanonicalSubject:
     def _shrinkage(self) -> tuple[Array, Array]:
         return self.fit.shrinkage[0], self.fit.shrinkage[1]
 
-    def _with_shares(self, fields: Fields) -> dict[str, Array]:
-        estimates = {name: fields[name] for name in PER_PAIR}
+    def _with_shares(self, pairs: CanonicalPairs) -> dict[str, Array]:
+        estimates = {name: getattr(pairs, name) for name in PER_PAIR}
         for side in "xy":
             for name, source in (("variance_explained", "loadings"), ("redundancy", "cross_loadings")):
                 loadings = estimates[f"{side}_{source}"]
@@ -260,36 +262,36 @@ class CanonicalSubject:
         return estimates
 
     def estimates(self) -> dict[str, Array]:
-        return self._with_shares(vars(self.fit))
+        return self._with_shares(self.fit)
 
     def _own_variates(self, covariance: Array) -> Array:
         """The correlation of each of the fit's own pairs, under another covariance of x, y and the confounders."""
         xp, fit = namespace(covariance), self.fit
         a, b = fit.x_weights, fit.y_weights
         u, v = [a, 0 * b], [0 * a, b]
-        if fit._confound_mean is not None:
-            u, v = [*u, -fit._x_slopes @ a], [*v, -fit._y_slopes @ b]  # type: ignore[operator]
+        if fit.internals.confound_mean is not None:
+            u, v = [*u, -fit.internals.x_slopes @ a], [*v, -fit.internals.y_slopes @ b]  # type: ignore[operator]
         both = xp.concat([xp.concat(u), xp.concat(v)], axis=-1)
         k = a.shape[-1]
         return diagonal(standardized(both.mT @ covariance @ both)[0][..., :k, k:])
 
-    def _replicate(self, fields: Fields, covariance: Array | None) -> Replicate:
-        xp = namespace(fields["x_loadings"])
-        both = (xp.concat([f["x_loadings"], f["y_loadings"]], axis=-2) for f in (fields, vars(self.fit)))
-        flips = _matching_signs(*both)
-        estimates = self._with_shares({k: fields[k] if k == "correlations" else fields[k] * flips for k in PER_PAIR})
+    def _replicate(self, pairs: CanonicalPairs, covariance: Array | None) -> Replicate:
+        xp = namespace(pairs.x_loadings)
+        flips = _matching_signs(*(xp.concat([fit.x_loadings, fit.y_loadings], axis=-2) for fit in (pairs, self.fit)))
+        flipped = updated(pairs, **{name: getattr(pairs, name) * flips for name in PER_PAIR if name != "correlations"})
         own = None if covariance is None else self._own_variates(stop_gradient(covariance))
-        return Replicate(estimates, fields["converged"], own)
+        return Replicate(self._with_shares(flipped), pairs.converged, own)
 
     def of_covariance(self, covariance: Array) -> Replicate:
         fit, frozen = self.fit, stop_gradient(covariance)
         shape = Shape(fit.x_mean.shape[-1], fit.y_mean.shape[-1], fit.n_components, self.eps)
-        fields = from_moments(0 * frozen[..., 0], covariance, fit.n_obs, self._shrinkage, shape=shape)[0]
-        return self._replicate(fields, covariance)
+        solved, _ = from_moments(0 * frozen[..., 0], covariance, fit.n_obs, self._shrinkage, shape=shape)
+        return self._replicate(solved.pairs, covariance)
 
     def of_rows(self, rows: Observations) -> Replicate:
-        fields = fit_pairs(rows, self._shrinkage, self.fit.n_components, self.missing)[0]
-        return self._replicate(fields, None if fields["_moments"] is None else fields["_moments"].covariance)
+        pairs = fit_pairs(rows, self._shrinkage, self.fit.n_components, self.missing)[0].pairs
+        moments = pairs.internals.moments
+        return self._replicate(pairs, None if moments is None else moments.covariance)
 
     def from_displaced_starts(self, covariances: Array, random: np.random.Generator) -> Replicate:
         """A decomposition has no start."""
@@ -301,15 +303,15 @@ class CanonicalSubject:
         scales = {"x_weights": scale[:p], "y_weights": scale[p : p + q]}
         return {name: largest(getattr(self.fit, name) * sd, -2) / sd for name, sd in scales.items()}
 
-    def traces_in(self, rows: Observations) -> list[Trace]:
+    def fingerprints_in(self, rows: Observations) -> list[Fingerprint]:
         """The correlations of every column with the fit's own variates."""
         used = rows.resolve(self.missing)[0]
         fit, shares = jax.tree.map(to_numpy, self.fit), to_numpy(used.weights_and_size()[0]).astype(float)
         x, y, *nuisance = (to_numpy(used.work.array(block)) for block in used.blocks)
         x, y, shares = x - fit.x_mean, y - fit.y_mean, shares / shares.sum() / (1 - 1 / fit.n_obs)
         if nuisance:
-            confounds = nuisance[0] - fit._confound_mean
-            x, y = x - confounds @ fit._x_slopes, y - confounds @ fit._y_slopes
+            confounds = nuisance[0] - fit.internals.confound_mean
+            x, y = x - confounds @ fit.internals.x_slopes, y - confounds @ fit.internals.y_slopes
         variates = shares[:, None] * np.hstack([x @ fit.x_weights, y @ fit.y_weights])
         known = [np.hstack([fit.x_loadings, fit.x_cross_loadings]), np.hstack([fit.y_cross_loadings, fit.y_loadings])]
         with np.errstate(all="ignore"):
@@ -333,13 +335,13 @@ class CanonicalSubject:
 
     def inflation(self) -> Array:
         """Of variances, for the degrees of freedom that the confounders take."""
-        return self.fit.n_obs / (self.fit.n_obs - self.fit._confound_rank)
+        return self.fit.n_obs / (self.fit.n_obs - self.fit.internals.confound_rank)
 
     def invalid(self) -> dict[str, Array]:
         return {}
 
 
-Subject = FactorSubject | CanonicalSubject
+Refitter = FactorRefitter | CanonicalRefitter
 
 
 def check_fit(fit: Any) -> None:
@@ -348,18 +350,18 @@ def check_fit(fit: Any) -> None:
 
 
 def needs_jax(fit: FactorFit | CanonicalFit) -> bool:
-    return isinstance(fit, FactorFit) and fit._recipe.estimator.needs_jax
+    return isinstance(fit, FactorFit) and fit.internals.recipe.estimator.needs_jax
 
 
-def subject_of(fit: FactorFit | CanonicalFit, work: Workspace) -> Subject:
+def refitter_of(fit: FactorFit | CanonicalFit, work: Workspace) -> Refitter:
     if isinstance(fit, CanonicalFit):
-        missing = treatment_of_empty_cells(fit._moments, fit._missing)
-        return CanonicalSubject(work.take(fit._bare()), work.epsilon, epsilon(fit.correlations), missing)
-    recipe = fit._recipe
+        missing = treatment_of_empty_cells(fit.internals.moments, fit.internals.missing)
+        return CanonicalRefitter(work.take(without_names(fit)), work.epsilon, epsilon(fit.correlations), missing)
+    recipe = fit.internals.recipe
     estimator = recipe.estimator.prepared(fit.loadings.shape[-2], work)
-    missing = treatment_of_empty_cells(fit._moments, recipe.missing)
-    from_more_columns = recipe.columns is not None and not fit._full_information
-    return FactorSubject(work.take(fit._bare()), estimator, epsilon(fit.loadings), missing, from_more_columns)
+    missing = treatment_of_empty_cells(fit.internals.moments, recipe.missing)
+    from_more_columns = recipe.columns is not None and not fit.internals.full_information
+    return FactorRefitter(work.take(without_names(fit)), estimator, epsilon(fit.loadings), missing, from_more_columns)
 
 
 def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
@@ -372,11 +374,10 @@ def layout_of(fit: FactorFit | CanonicalFit) -> Layout:
         return Layout((("correlations", pairs, ("",)), ("x_loadings", x, pairs), ("y_loadings", y, pairs)))
     variables, factors, estimator = (
         tuple(row_labels(fit.names, fit.loadings.shape[-2])),
-        fit._factor_labels(),
-        fit._recipe.estimator,
+        factor_labels_of(fit),
+        fit.internals.recipe.estimator,
     )
-    options = estimator.pattern if isinstance(estimator, Confirmatory) else getattr(estimator, "settings", None)
-    correlated = (("factor_correlation", factors, factors),) if options is not None and options.oblique else ()
+    correlated = (("factor_correlation", factors, factors),) if estimator.oblique else ()
     pairs = tuple(f"{variables[i]}, {variables[j]}" for i, j in fit.residual_pairs)
     return Layout(
         (("loadings", variables, factors), *correlated, *[("residual_covariances", pairs, ("",))] * bool(pairs))

@@ -1,0 +1,146 @@
+"""What the kernel of a fit returns, and the statistics that follow from it when they are asked for."""
+
+import math
+from typing import NamedTuple, Self, TypeVar
+
+from .._arrays.arrays import Array, at_least, diagonal, epsilon, eye, full, is_torch, namespace, nan_unless
+from .._arrays.control import perhaps, when
+from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
+from .._arrays.linalg import cholesky
+from .._arrays.records import assemble, record, static, with_internals
+from .._arrays.workspace import compute
+from .._model.algebra import low_rank
+from .._model.estimator import Recipe, Sample
+from .._model.model import FactorModel
+from .._model.woodbury import positive_part
+from .._moments.coding import Coding
+from .._moments.moments import Moments
+from .._moments.operators import Dense
+from .._report.summary import without_names
+
+
+class FitStatistics(NamedTuple):
+    discrepancy: Array
+    baseline: Array  # The discrepancy of uncorrelated variables.
+    log_likelihood: Array  # For each observation.
+
+
+class Targets(NamedTuple):
+    """What a refit is aligned to. Each is zero without such an alignment, so that all fits have one pytree."""
+
+    target: Array  # Of a Procrustes rotation.
+    arranged: Array  # The loadings as an alignment ordered and reflected them.
+
+
+@record
+class FitInternals:
+    """What the package keeps about how a fit was made. It is not part of the public interface."""
+
+    extracted: Array  # Whether the estimates converged, whatever the rotation did.
+    rotation_converged: Array
+    collapsed: Array  # Whether the rotation merged two factors.
+    alignment: Targets
+    total_variance: Array
+    deviance: Array | None  # The solver's own, where it came free.
+    statistics: FitStatistics  # Kept where the fit could not give them later. Read them with ``statistics_of``.
+    has_statistics: Array
+    moments: Moments | None = None  # None for a wide fit.
+    recipe: Recipe = static(default=None)
+    full_information: bool = static(default=False)
+    scoring: str = static(default="sample")  # Which covariance gives score weights: see ``Estimator.scoring``.
+
+    @property
+    def kind(self) -> str:
+        """Of the moments."""
+        return "sample" if self.moments is None else self.moments.kind
+
+    @property
+    def coding(self) -> Coding | None:
+        return None if self.moments is None else self.moments.internals.coding
+
+    @property
+    def shared(self) -> Array:
+        """In a fit by full information, the effective number of rows behind each pair of columns."""
+        assert self.moments is not None
+        return self.moments.internals.shared
+
+
+@record
+class Fitted(FactorModel):
+    """The fields of a ``FactorFit``, which describes them."""
+
+    converged: Array = None
+    heywood: Array = None
+    n_iter: Array = None
+    n_obs: Array = None
+    criterion_value: Array = None
+    n_best: Array = None
+    internals: FitInternals = None  # type: ignore[assignment]
+
+    @property
+    def model(self) -> FactorModel:
+        """The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole."""
+        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
+
+    @property
+    def discrepancy(self) -> Array:
+        return statistics_of(self).discrepancy
+
+    def _without_names(self) -> Self:
+        return with_internals(super()._without_names(), recipe=None)
+
+
+F = TypeVar("F", bound=Fitted)
+
+
+def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
+    """NaN for a matrix that is singular within rounding, with a derivative that stays finite."""
+    xp, p = namespace(correlation), correlation.shape[-1]
+    first = correlation if is_torch(correlation) else stop_gradient(correlation)
+    pivots = diagonal(cholesky(first))
+    regular = (xp.min(pivots, axis=-1) ** 2 > 16 * epsilon(pivots) * p**0.5) & ~(n_obs <= p)
+    if first is not correlation or (is_torch(first) and perhaps(~regular)):
+        pivots = diagonal(cholesky(xp.where(regular[..., None, None], correlation, eye(p, pivots))))
+    return xp.where(regular, 2 * xp.sum(xp.log(pivots), axis=-1), xp.nan)
+
+
+def deviance_of(model: FactorModel, correlation: Dense, deviations: Array) -> Array:
+    """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
+    structure, positive = positive_part(low_rank(model).scaled(model.scale / deviations), 64 * epsilon(deviations))
+    return nan_unless(positive, structure.deviance(correlation))
+
+
+def log_likelihood_from(deviance: Array, deviations: Array, n_obs: Array) -> Array:
+    """For each observation, from the deviance on the scale of correlations."""
+    xp, p = namespace(deviations), deviations.shape[-1]
+    to_divisor_n = xp.log1p(-1 / xp.where(n_obs > 1, n_obs, 2.0))
+    return -(deviance + 2 * xp.sum(xp.log(deviations), axis=-1) + p * (to_divisor_n + math.log(2 * math.pi))) / 2
+
+
+def _from_moments(fit: Fitted, moments: Moments) -> FitStatistics:
+    sample, deviance = Sample.of(moments.mean, Dense(moments.covariance)), fit.internals.deviance
+    assert isinstance(sample.correlation, Dense)
+    if deviance is None:
+        deviance = deviance_of(fit, sample.correlation, sample.deviations)
+    deviance = nan_unless(sample.is_valid, deviance)
+    baseline = -log_det_or_nan(sample.correlation.matrix, fit.n_obs)
+    discrepancy = at_least(deviance + baseline - sample.deviations.shape[-1], 0.0)
+    return FitStatistics(discrepancy, baseline, log_likelihood_from(deviance, sample.deviations, fit.n_obs))
+
+
+@kernel
+def fit_statistics(fit: Fitted) -> FitStatistics:
+    """``statistics_of`` a fit that is in the working library."""
+    internals, moments = fit.internals, fit.internals.moments
+    if moments is None or internals.full_information:
+        return internals.statistics
+    return when(~internals.has_statistics, lambda: _from_moments(fit, moments), internals.statistics)
+
+
+def statistics_of(fit: Fitted) -> FitStatistics:
+    return compute(fit_statistics, without_names(fit))
+
+
+def with_statistics(fit: Fitted, statistics: FitStatistics) -> Fitted:
+    return with_internals(fit, statistics=statistics, has_statistics=full(fit.n_obs.shape, True, fit.n_obs))
