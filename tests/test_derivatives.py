@@ -183,6 +183,15 @@ def test_derivatives_are_right_at_ties_exact_fits_and_bounds(x64):
     assert not np.any(jacobian(heywood_covariance())[0][0])
 
 
+def test_a_perfect_simple_structure_has_its_derivative_from_every_orientation(x64):
+    simple, direction = np.kron(np.eye(2), [[0.8], [0.7], [0.6]]) * [1, 0.9], direction_of(0, np.zeros((6, 2)))
+    jacobian = jax.jit(jax.jacrev(lambda loadings: mv.rotate(loadings, "quartimin").loadings))
+    expected = finite_differences(lambda t: mv.rotate(simple + t * direction, "quartimin").loadings)[0]
+    for angle in np.linspace(0, 3, 50):
+        turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+        assert_allclose(np.tensordot(jacobian(simple @ turn), direction @ turn), expected, atol=1e-5)
+
+
 def test_spearmans_loading_has_its_textbook_derivatives_to_third_order(x64):
     def loading(r12):
         correlation = jnp.array([[1, r12, 0.64], [r12, 1, 0.67], [0.64, 0.67, 1]])
@@ -227,22 +236,6 @@ def test_the_loss_ignores_dead_units_in_float32():
     value, gradient = jax.value_and_grad(lambda x: mv.cca_loss(x[:, :3], x[:, 3:]))(float32(x))
     assert_allclose(value, mv.cca_loss(X[:, :1], X[:, 3:]), atol=1e-5)
     assert np.isfinite(gradient).all() and not gradient[:, 1:3].any()
-
-
-@pytest.mark.parametrize("name", ["ml", "minres"])
-def test_the_optimisers_closed_form_gradient_equals_autodiff(name, x64):
-    """On JAX the optimiser differentiates the objective, and elsewhere it uses the closed form. Equal gradients give
-    equal iterates, so a fit that is cut short is the same on both."""
-
-    @settings(max_examples=10)
-    @given(seeds)
-    def check(seed):
-        x = X + 0.5 * direction_of(seed)
-        with quietly():
-            found, expected = (mv.efa(a, 2, method=name, rotation=None, max_iter=2) for a in (jnp.asarray(x), x))
-        assert_allclose(found.uniquenesses, expected.uniquenesses, atol=1e-9)
-
-    check()
 
 
 @pytest.mark.parametrize("name", ["minres", "cca_loss"])

@@ -33,15 +33,16 @@ def on_any_sharding(function: Any, *args: Any) -> Any:
         return jax.sharding.auto_axes(function, out_sharding=jax.P())(*args)
 
 
-def by_numpy(function: Callable[..., T], *args: Any) -> T:
+def by_numpy(function: Callable[..., T], *args: Any, like: Array | None = None) -> T:
     """``function`` of PyTorch or CuPy arrays, on a CPU on their own memory. Functions in its result go the same way."""
-    like = first_array(args)
+    like = first_array(args) if like is None else like
+    xp, device = namespace(like), like.device
 
     def back(leaf: Any) -> Any:
         if not isinstance(leaf, np.ndarray | np.generic):
-            return partial(by_numpy, leaf) if callable(leaf) else leaf
+            return partial(by_numpy, leaf, like=xp.zeros(0, device=device)) if callable(leaf) else leaf
         shareable = isinstance(leaf, np.ndarray) and leaf.flags.writeable and min(leaf.strides, default=0) >= 0
-        return namespace(like).asarray(leaf if shareable else np.array(leaf), device=like.device)
+        return xp.asarray(leaf if shareable else np.array(leaf), device=device)
 
     with np.errstate(all="ignore"):
         return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, args)))

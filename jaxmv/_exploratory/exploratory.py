@@ -20,8 +20,8 @@ from .._rotation.options import arrays_in, describe, prepared
 from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
+from .by_autodiff import Frame, Loss, minimum_by_autodiff
 from .extraction import METHODS, extract
-from .penalized import Frame, penalized
 
 
 def degrees_of_freedom(p: int, m: int) -> int:
@@ -48,12 +48,16 @@ class Exploratory(Estimator):
     defers: bool = static(default=True)  # Whether the rotation gives way to a penalty that fixes the orientation.
 
     @property
+    def by_autodiff(self) -> bool:
+        return self.penalty is not None or not METHODS[self.method].has_closed_forms
+
+    @property
     def needs_jax(self) -> bool:
-        return self.penalty is not None or isinstance(self.criterion, Custom)
+        return self.by_autodiff or isinstance(self.criterion, Custom)
 
     @property
     def is_likelihood(self) -> bool:
-        return self.method == "ml" and self.penalty is None
+        return self.method == "ml" and not self.by_autodiff
 
     @property
     def scoring(self) -> str:
@@ -111,19 +115,25 @@ class Exploratory(Estimator):
         variances = stop_gradient(operator.diagonal)
         start = None if warm is None else warm.start(variances)
         value = pinned = None
-        if self.penalty is None:
+        if not self.by_autodiff:
             found = extract(operator, self.method, self.m, self.limits, start)
         else:
             floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))
             earlier = None
             if start is None or start.heywood is None:
                 earlier = None if start is None else start.loadings
-                plain = extract(stop_gradient(operator), "ml", self.m, self.limits, start)
+                plain = extract(stop_gradient(operator), self.method, self.m, self.limits, start)
                 start = Start(plain.loadings, plain.uniquenesses, plain.heywood)
                 floor, start = start.floors(floor, least), start._replace(heywood=None)
             frame = Frame(unit, sample.mean, scale)
-            found, value, pinned = penalized(
-                operator, frame, self.penalty, self.limits, start, start.floors(floor, least), earlier
+            found, value, pinned = minimum_by_autodiff(
+                operator,
+                frame,
+                Loss(self.penalty, METHODS[self.method]),
+                self.limits,
+                start,
+                start.floors(floor, least),
+                earlier,
             )
         model = bare_model(
             found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale

@@ -1,12 +1,13 @@
 """Unrotated loadings by each method, differentiable in the analysed matrix."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, namespace
-from .._arrays.derivatives import change, implicit, stop_gradient
+from .._arrays.derivatives import Step, implicit, stop_gradient
 from .._arrays.linalg import cholesky, inverse, log_det
 from .._arrays.members import over_members
+from .._model.discrepancies import Discrepancy, least_squares, maximum_likelihood
 from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
@@ -21,17 +22,22 @@ _PRECISE_UP_TO = 60  # Variables. With more, each further digit costs products w
 
 class Method(NamedTuple):
     title: str
-    objective: Objective
+    discrepancy: Discrepancy
+    objective: Objective  # Closed forms: of that discrepancy, or else of one whose minimum is a start for it.
     iterated: bool
     bounded: bool
 
+    @property
+    def has_closed_forms(self) -> bool:
+        return self.discrepancy is self.objective.discrepancy
+
 
 METHODS = {
-    "ml": Method("maximum likelihood", Likelihood, True, True),
-    "minres": Method("minimum residuals", LeastSquares, True, True),
-    "principal_factor": Method("iterated principal factors", LeastSquares, True, False),
-    "principal_factor_once": Method("principal factors, one step", LeastSquares, False, False),
-    "principal_component": Method("principal components", LeastSquares, False, False),
+    "ml": Method("maximum likelihood", maximum_likelihood, Likelihood, True, True),
+    "minres": Method("minimum residuals", least_squares, LeastSquares, True, True),
+    "principal_factor": Method("iterated principal factors", least_squares, LeastSquares, True, False),
+    "principal_factor_once": Method("principal factors, one step", least_squares, LeastSquares, False, False),
+    "principal_component": Method("principal components", least_squares, LeastSquares, False, False),
 }
 
 
@@ -54,6 +60,18 @@ def unexplained_variances(operator: Operator) -> Array:
     ridge = 16 * p * epsilon(frozen)
     singular = ~(xp.min(diagonal(cholesky(frozen)), axis=-1) ** 2 > ridge)
     return 1 / diagonal(inverse(correlation + ridge * as_float(singular, frozen)[..., None, None] * eye(p, frozen)))
+
+
+def _deviance_step(*_: Any) -> Step:
+    """At the optimum, log det Σ + tr(Σ⁻¹ R) is a function of the estimates alone."""
+
+    def deviance(_: Array, estimates: tuple[Array, Array]) -> Array:
+        rows, uniquenesses = estimates
+        xp, gram = namespace(rows), rows / uniquenesses[..., None, :] @ rows.mT
+        own = xp.sum(xp.log(uniquenesses) + 1 / uniquenesses, axis=-1)
+        return own + log_det(gram + eye(gram.shape[-1], gram)) - xp.sum(diagonal(gram), axis=-1)
+
+    return deviance
 
 
 def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
@@ -83,25 +101,20 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
     given = Given(frozen, guess, loadings, floor, least)
     found = over_members(partial(search, plan), variances.shape[:-1], given, stopping, size)
-    x, at_bound = objective.variables(found.uniquenesses), found.on_floor
-    k = found.loadings * objective.scale_and_shift(x)[0][..., None, :]
 
     if not method.iterated:
-        conditions = Conditions(operator, at_bound, fixed)
-    else:
-        conditions = Conditions(
-            operator, ~at_bound, x if objective is Likelihood else x / variances * operator.diagonal
-        )
-    k, x = implicit((k, x), conditions, partial(newton_step, plan))
-    loadings = (k / objective.scale_and_shift(x)[0][..., None, :]).mT
+        conditions = Conditions(operator, found.on_floor, fixed)
+    else:  # A floor is a share of the variance, which for least squares can change.
+        held = found.uniquenesses if objective is Likelihood else found.uniquenesses / variances * operator.diagonal
+        conditions = Conditions(operator, ~found.on_floor, held)
+    rows, uniquenesses = implicit((found.loadings, found.uniquenesses), conditions, partial(newton_step, plan))
+
+    heywood, deviance = found.on_floor, None
     if not method.bounded:
-        uniquenesses = operator.diagonal - xp.sum(k * k, axis=-2)
-        rounding = 16 * epsilon(variances) * at_least(xp.sum(stop_gradient(k)[..., :1, :] ** 2, axis=-1), 1.0)
+        uniquenesses = operator.diagonal - xp.sum(rows * rows, axis=-2)
+        rounding = 16 * epsilon(variances) * at_least(xp.sum(found.loadings[..., :1, :] ** 2, axis=-1), 1.0)
         heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
-        return Extracted(loadings, uniquenesses, heywood, found.converged, found.n_iter, None)
-    deviance = None
-    if objective is Likelihood and stop_gradient(x).dtype == x.dtype:
-        gram = k @ k.mT
-        deviance = xp.sum(x + xp.exp(-x), axis=-1) + log_det(gram + eye(m, gram)) - xp.sum(diagonal(gram), axis=-1)
-        deviance = found.value + p + change(deviance)  # The search's own value has less cancellation in float32.
-    return Extracted(loadings, objective.uniquenesses(x), at_bound, found.converged, found.n_iter, deviance)
+    elif objective is Likelihood and rows.dtype == variances.dtype:  # Complex steps need no likelihood.
+        # The search's own value has less cancellation in float32 than the formula that gives its derivative.
+        deviance = implicit(found.value + p, (rows, uniquenesses), _deviance_step)
+    return Extracted(rows.mT, uniquenesses, heywood, found.converged, found.n_iter, deviance)

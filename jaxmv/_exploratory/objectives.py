@@ -1,4 +1,4 @@
-"""Maximum likelihood and least squares, with the loadings profiled out, as functions of one spectrum.
+"""Closed forms of maximum likelihood and least squares, with the loadings profiled out, from one spectrum.
 
 Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) − diag(s). The leading eigenpairs
 (λ, ω) of B with λ > 0 are "kept", and K = ω √λ holds the loadings, each row times its d. In both, the gradient
@@ -8,6 +8,7 @@ is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, at_least, namespace
+from .._model.discrepancies import least_squares, maximum_likelihood
 from .._moments.operators import Wide
 
 
@@ -37,6 +38,7 @@ class Spectrum(NamedTuple):
 class Likelihood:
     """x = log ψ and B = Ψ^(−1/2) R Ψ^(−1/2) − I. The value is the fit function F plus log det R."""
 
+    discrepancy = staticmethod(maximum_likelihood)
     slope = 1.0  # Of ``weight``.
     longest_step = 2.0
 
@@ -104,6 +106,7 @@ class Likelihood:
 class LeastSquares:
     """x = ψ and B = R − Ψ. The value is half the sum of squared residuals, up to a constant."""
 
+    discrepancy = staticmethod(least_squares)
     slope = 0.0
     longest_step = 0.5
 

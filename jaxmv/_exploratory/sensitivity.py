@@ -22,7 +22,7 @@ from .profiled import Plan
 class Conditions(NamedTuple):
     operator: Operator
     free: Array
-    anchor: Array  # The value of each x that is not free.
+    held: Array  # The value of each uniqueness that is not free.
 
 
 def _inverses(plan: Plan, given: Conditions, x: Array, values: Array, kept: Array) -> tuple[Array, Array, Array | None]:
@@ -86,9 +86,14 @@ def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, a
 
 
 def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) -> Step:
-    """For ``implicit``. A solution is K, with factors as rows, and x."""
-    start, x = solution
-    xp, objective = namespace(x), plan.objective
+    """For ``implicit``. A solution is the loadings, with factors as rows, and the uniquenesses."""
+    xp, objective = namespace(solution[0]), plan.objective
+
+    def scale_of(x: Array) -> Array:
+        return objective.scale_and_shift(x)[0][..., None, :]
+
+    x = objective.variables(solution[1])
+    start = solution[0] * scale_of(x)
     values = xp.sum(start * start, axis=-1)
     kept = values > 0
     sizes, active = root(values, kept)[..., None], as_float(kept, x)[..., None]
@@ -106,12 +111,12 @@ def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) ->
         return active * (k + (residual @ axes.mT / (sizes * sums) - turn) @ axes + resolvent(residual))
 
     def step(solution: tuple[Array, Array], given: Conditions) -> tuple[Array, Array]:
-        x = xp.where(given.free, solution[1], given.anchor)
-        k = corrected(solution[0], x, given.operator)
-        if not plan.iterated:
-            return k, x
-        gradient = xp.sum(k * k, axis=-2) - objective.diagonal(x, given.operator.diagonal)
-        x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
-        return corrected(k, x, given.operator), x
+        x = objective.variables(xp.where(given.free, solution[1], given.held))
+        k = corrected(solution[0] * scale_of(x), x, given.operator)
+        if plan.iterated:
+            gradient = xp.sum(k * k, axis=-2) - objective.diagonal(x, given.operator.diagonal)
+            x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
+            k = corrected(k, x, given.operator)
+        return k / scale_of(x), objective.uniquenesses(x)
 
     return step

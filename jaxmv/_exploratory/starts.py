@@ -71,7 +71,8 @@ def n_starts(p: int) -> int:
 
 
 class _Starts(NamedTuple):
-    choices: np.ndarray  # (starts, m, p): combinations of the eigenvectors at the first guess.
+    choices: np.ndarray  # (starts, m, p): which eigenvectors at the first guess a start takes,
+    bases: np.ndarray  # or else its basis, which then does not depend on the signs that a library gives those.
     trusted: np.ndarray  # (starts, 1, 1): the leverage from which a variable starts at its guess, and not at a half.
     multipliers: np.ndarray  # (starts, 1, p): of those uniquenesses.
 
@@ -84,7 +85,8 @@ def _starts(p: int, m: int) -> _Starts:
     The rest are random, and most put up to m variables next to the floor, taking all of them in turn.
     """
     random, count = np.random.default_rng(p), n_starts(p) - 1
-    choices = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
+    bases = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
+    choices = np.zeros_like(bases)
     trusted = np.where(np.arange(count) % 2, 0.0, 2.0)
     multipliers = random.uniform(0.1, 1.5, (count, 1, p))
     turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
@@ -93,9 +95,9 @@ def _starts(p: int, m: int) -> _Starts:
             multipliers[number, 0, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
     for number, left_out in enumerate([(), (), (0,), (1,), (0, 1), (m - 1,)]):
         ranks = sorted(range(p), key=left_out.__contains__)[:m]
-        choices[number], multipliers[number] = np.eye(p)[::-1][ranks], 1
+        choices[number], bases[number], multipliers[number] = np.eye(p)[::-1][ranks], 0, 1
         trusted[number] = 0.2 if left_out else 2.0 * number
-    return _Starts(choices, trusted[:, None, None], multipliers)
+    return _Starts(choices, bases, trusted[:, None, None], multipliers)
 
 
 def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array, least: Array) -> Position:
@@ -108,7 +110,7 @@ def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array,
     # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
     floor = xp.maximum(xp.minimum(guess, floor), least)
     x = objective.variables(guess)
-    vectors = table.choices @ eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT[..., None, :, :]
+    vectors = table.bases + table.choices @ eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT[..., None, :, :]
 
     guess, neutral = guess[..., None, None, :], xp.maximum(guess, variances / 2)[..., None, None, :]
     uniquenesses = xp.where(column_products(vectors, vectors) >= table.trusted, guess, neutral) * table.multipliers

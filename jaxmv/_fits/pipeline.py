@@ -8,6 +8,7 @@ from .._arrays.control import kernel, on_any_sharding, perhaps, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import cholesky
 from .._arrays.records import updated
+from .._model.discrepancies import maximum_likelihood
 from .._model.estimator import Estimator, Sample, Solution, Warm
 from .._model.model import FactorModel
 from .._model.woodbury import positive_part
@@ -76,7 +77,7 @@ def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
 def deviance_of(model: FactorModel, correlation: Any, deviations: Array) -> Array:
     """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
     structure, sound = positive_part(model._low_rank().scaled(model.scale / deviations), 64 * epsilon(deviations))
-    return nan_unless(sound, structure.deviance(correlation))
+    return nan_unless(sound, maximum_likelihood(structure, correlation))
 
 
 def _fit(sample: Sample, n_obs: Array, estimator: Estimator, warm: Warm | None) -> Fields:

@@ -70,11 +70,11 @@ class LowRank(NamedTuple):
         xp = namespace(self.core)
         return xp.sum(xp.log(self.diagonal), axis=-1) + general_log_det(self._parts()[1])
 
-    def deviance(self, sample: Operator) -> Array:
-        """log det Σ + tr(Σ⁻¹ S)."""
+    def trace_of_solve(self, sample: Operator) -> Array:
+        """tr(Σ⁻¹ S)."""
         xp, (weighted, small) = namespace(self.core), self._parts()
         explained = total(self.core * solve(small, sample.times(weighted.mT) @ weighted))
-        return self.log_det() + xp.sum(sample.diagonal / self.diagonal, axis=-1) - explained
+        return xp.sum(sample.diagonal / self.diagonal, axis=-1) - explained
 
     def _posterior(self, unbiased: int = 0) -> Callable[[Array, Array | None], tuple[Array, Array, Array]]:
         """From rows to a = U'Σ⁻¹z, the expected factors M a, and I + G M, each over the row's own variables.

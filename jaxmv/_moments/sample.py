@@ -111,7 +111,7 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
     if not is_jax(blocks[0]):
         first, xp = blocks[0], namespace(blocks[0])
         if weights is None and first.ndim > 2 and all(block.shape[:-1] == first.shape[:-1] for block in blocks):
-            pieces = slices(first.shape[0], 16 * math.prod(first.shape[1:]), like=first)  # Members go in pieces too.
+            pieces = slices(first.shape[0], 8 * math.prod(first.shape[1:]), like=first)  # Members go in pieces too.
             if len(pieces) > 1:
                 members = zip(*(cut(block, pieces, 0) for block in blocks), strict=True)
                 parts = [mean_and_scatter(list(some), None, dtype) for some in members]

@@ -61,7 +61,13 @@ def _gradient_near(oblique: bool, start: Array) -> Step:
 def _hessian_solver(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Linear:
     tangent, gradient = partial(_tangent, oblique, start), _gradient_near(oblique, start)
     hessian = linearize(lambda axes: gradient(_retract(oblique, axes), inputs), start)
-    return lambda b: conjugate_gradients(hessian, tangent(b), (-2, -1), tangent)
+
+    def definite(direction: Array) -> Array:
+        """The Hessian is zero across the allowed moves, where conjugate gradients would blow rounding up."""
+        allowed = tangent(direction)
+        return hessian(allowed) + (direction - allowed)
+
+    return lambda b: tangent(conjugate_gradients(definite, tangent(b), (-2, -1)))
 
 
 def newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:

@@ -80,14 +80,13 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         return tol * WIDENING**state.count
 
     def finished(state: _State) -> Array:
-        moving = (largest(state.plain, (-3, -2, -1)) > tolerance(state)) | (state.count == 0)
-        return ~moving | (state.count >= max_iter)
+        return ~(largest(state.plain, (-3, -2, -1)) > tolerance(state)) | (state.count >= max_iter)
 
     factors = factors[..., None, :, :]
     scale = total(xp.sum(factors * factors, axis=-2, keepdims=True) ** 2)[..., 0] / 4 + epsilon(factors) ** 4
     ridge = epsilon(factors) ** 1.5 * scale[..., None, None, None]  # For pairs of empty factors.
-    zeros = xp.zeros_like(starts)
-    first = _State(full(batch, 0.0, factors), starts, zeros, zeros, zeros, zeros)
+    ones = xp.ones_like(starts)
+    first = _State(full(batch, 0.0, factors), starts, ones, ones, ones, ones)
     if starts.shape[-3] > 1 and not is_jax(starts):  # JAX would compile the step twice, to save next to nothing.
         first = repeat(_PLAIN_STEPS, lambda state: step(state, (factors, ridge), False), first)
     last = iterate(step, finished, first, (factors, ridge), cheap=True)

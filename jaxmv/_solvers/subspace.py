@@ -18,6 +18,7 @@ GUARDS = 4
 """Extra vectors. They set the gap that governs convergence when the last wanted eigenvalue has close neighbours."""
 
 _MAX_DEGREE = 16
+_SHORT = 128
 
 
 class Refined(NamedTuple):
@@ -34,7 +35,9 @@ def _noise_tables(count: int, side: int) -> np.ndarray:
 
 
 def generic_basis(count: int, size: int, like: Array) -> Array:
-    """Fixed pseudo-random rows of about unit length, built from two short tables to keep compiled constants small."""
+    """Fixed pseudo-random rows of about unit length. Long ones come from two short tables, to keep programs small."""
+    if size <= _SHORT:
+        return constant(_noise_tables(count, size)[0] / math.sqrt(size), like)
     xp, side = namespace(like), math.isqrt(size - 1) + 1
     tables = constant(_noise_tables(count, max(side, count)), like)
     rows = xp.reshape(tables[0, :, : -(-size // tables.shape[-1]), None] * tables[1, :, None, :], (count, -1))

@@ -1,4 +1,4 @@
-"""Maximum likelihood plus a user's smooth JAX function of the model, by Newton–CG on autodiff products.
+"""Any discrepancy, plus a user's smooth JAX function of the model, by Newton–CG on autodiff's products.
 
 The variables are the loadings and the log uniquenesses on the correlation scale, side by side as (p, m + 1).
 """
@@ -13,6 +13,7 @@ from .._arrays.arrays import Array, constant, epsilon, skew, total
 from .._arrays.derivatives import Step, implicit, linear_map, stop_gradient
 from .._arrays.functions import UserFunction
 from .._arrays.members import over_batch, over_members
+from .._arrays.records import record, static
 from .._model.estimator import Limits, Start
 from .._model.model import FactorModel, bare_model
 from .._model.woodbury import LowRank
@@ -24,7 +25,7 @@ from .._solvers.bounds import Bounds, judge
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.directions import capped
 from .._solvers.minimize import Point, Problem, minimize
-from .extraction import Extracted
+from .extraction import Extracted, Method
 
 _CANDIDATES = 64
 
@@ -52,16 +53,38 @@ def _split(theta: Array) -> tuple[Array, Array]:
     return theta[..., :-1], jnp.exp(theta[..., -1])
 
 
-def _objective(theta: Array, given: _Given, penalty: UserFunction) -> Array:
-    loadings, uniquenesses = _split(theta)
-    deviance = LowRank(uniquenesses, loadings, jnp.eye(loadings.shape[-1], dtype=theta.dtype)).deviance(given.operator)
-    return deviance + penalty(given.frame.model(loadings, uniquenesses)) + total(skew(given.gauge.T @ loadings) ** 2)
+def _implied(loadings: Array, uniquenesses: Array) -> LowRank:
+    return LowRank(uniquenesses, loadings, jnp.eye(loadings.shape[-1], dtype=loadings.dtype))
 
 
-def _solve_hessian(theta: Array, given: _Given, penalty: UserFunction, free: Array, tolerance: Any, b: Array) -> Array:
+@record
+class Loss:
+    """All that is minimised. The gradient, the test of convergence and the derivative of the fit follow from it."""
+
+    penalty: UserFunction | None
+    method: Method = static()
+
+    def __call__(self, loadings: Array, uniquenesses: Array, sample: Operator, frame: Frame) -> Array:
+        value = self.method.discrepancy(_implied(loadings, uniquenesses), sample)
+        return value if self.penalty is None else value + self.penalty(frame.model(loadings, uniquenesses))
+
+    def added(self, loadings: Array, uniquenesses: Array, sample: Operator, frame: Frame) -> Array:
+        """Its excess over the discrepancy that has closed forms, and that no rotation changes."""
+        if self.method.has_closed_forms and self.penalty is not None:
+            return self.penalty(frame.model(loadings, uniquenesses))
+        plain = self.method.objective.discrepancy(_implied(loadings, uniquenesses), sample)
+        return self(loadings, uniquenesses, sample, frame) - plain
+
+
+def _objective(theta: Array, given: _Given, loss: Loss) -> Array:
     loadings, uniquenesses = _split(theta)
-    product = jax.linearize(lambda theta: jax.grad(_objective)(theta, given, penalty), theta)[1]
-    structure = LowRank(uniquenesses, loadings, jnp.eye(loadings.shape[-1], dtype=theta.dtype))
+    return loss(loadings, uniquenesses, given.operator, given.frame) + total(skew(given.gauge.T @ loadings) ** 2)
+
+
+def _solve_hessian(theta: Array, given: _Given, loss: Loss, free: Array, tolerance: Any, b: Array) -> Array:
+    loadings, uniquenesses = _split(theta)
+    product = jax.linearize(lambda theta: jax.grad(_objective)(theta, given, loss), theta)[1]
+    structure = _implied(loadings, uniquenesses)
     expected = (1 - jnp.sum(structure.solve_columns() * loadings, axis=-1)) ** 2 + 1e-3
 
     def precondition(r: Array) -> Array:
@@ -71,15 +94,16 @@ def _solve_hessian(theta: Array, given: _Given, penalty: UserFunction, free: Arr
 
 
 def _search(data: Any, shared: Any) -> tuple[Array, ...]:
-    (operator, frame, start, floor, earlier), (penalty, limits) = data, shared
+    (operator, frame, start, floor, earlier), (loss, limits) = data, shared
     p, m = start.loadings.shape
-    # The likelihood is flat along rotations, so begin at the one of many that the penalty likes best.
+    # The likelihood is flat along rotations, so begin at the one of many that the loss likes best.
     simple = start.loadings @ find_rotation(start.loadings, Varimax(), Settings(False, True, 1)).transform
     turned = start.loadings @ constant(generic_rotations(_CANDIDATES, m), simple)
     first = start.loadings if start.heywood is not None else simple if earlier is None else earlier
     candidates = jnp.concat([first[None], turned])
-    values = jax.vmap(lambda loadings: penalty(frame.model(loadings, start.uniquenesses)))(candidates)
-    noise = 256 * epsilon(values) * jnp.max(jnp.abs(values[1:]))
+    values = jax.vmap(lambda loadings: loss.added(loadings, start.uniquenesses, operator, frame))(candidates)
+    cancelled = 0 if loss.method.has_closed_forms else jnp.sum(operator.diagonal / start.uniquenesses)
+    noise = 256 * epsilon(values) * (jnp.max(jnp.abs(values[1:])) + cancelled)
     pinned = jnp.ptp(values[1:]) > noise
     if start.heywood is None:
         first = candidates[jnp.argmax(values <= jnp.nanmin(values) + noise)]
@@ -89,7 +113,7 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
 
     def evaluate(_: None, x: Array, bounds: Bounds, memory: None) -> Point:
         theta = x.reshape(p, m + 1)
-        value, gradient = jax.value_and_grad(_objective)(theta, given, penalty)
+        value, gradient = jax.value_and_grad(_objective)(theta, given, loss)
         sizes = operator.rounding * (2 + jnp.exp(-theta[:, -1:]))
         noise = 16 * (jnp.sum(sizes) + operator.rounding * jnp.abs(value))
         rounding = jnp.broadcast_to(128 * sizes, theta.shape).ravel()
@@ -99,7 +123,7 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
     def direction(_: None, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
         gradient, free = point.local
         tolerance = jnp.clip(jnp.max(jnp.abs(free * gradient)), 1e-4, 0.03)
-        step = _solve_hessian(x.reshape(p, m + 1), given, penalty, free, tolerance, -gradient)
+        step = _solve_hessian(x.reshape(p, m + 1), given, loss, free, tolerance, -gradient)
         return capped(step.ravel(), jnp.tile(jnp.array([0.3] * m + [1.5], x.dtype), p)), None
 
     theta = jnp.concat([loadings, jnp.log(start.uniquenesses)[:, None]], axis=-1).ravel()
@@ -111,7 +135,7 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
         loadings, uniquenesses = _split(theta)
 
         def harmless(options: Array) -> Array:
-            values = jax.vmap(lambda option: penalty(frame.model(loadings @ option, uniquenesses)))(options)
+            values = jax.vmap(lambda option: loss.added(loadings @ option, uniquenesses, operator, frame))(options)
             return values <= values[-1] + noise
 
         order = harmless_arrangement(loadings * frame.unit[:, None], harmless)
@@ -124,31 +148,31 @@ def _search_each(data: Any, shared: Any) -> tuple[Array, ...]:
     return over_batch(_search, data[3].ndim - 1)(data, shared)
 
 
-def _newton_step(start: Array, frozen: tuple[_Given, Array, UserFunction]) -> Step:
-    def one(member: Any, penalties: tuple[UserFunction, UserFunction]) -> Array:
+def _newton_step(start: Array, frozen: tuple[_Given, Array, Loss]) -> Step:
+    def one(member: Any, losses: tuple[Loss, Loss]) -> Array:
         theta, given, start, frozen, free = member
         theta = jnp.where(free, theta, start)
-        solve = partial(_solve_hessian, start, frozen, penalties[1], free, None)
-        return theta - linear_map(solve, jax.grad(_objective)(theta, given, penalties[0]))
+        solve = partial(_solve_hessian, start, frozen, losses[1], free, None)
+        return theta - linear_map(solve, jax.grad(_objective)(theta, given, losses[0]))
 
     batched = over_batch(one, start.ndim - 2)
     return lambda theta, live: batched((theta, live[0], start, *frozen[:2]), (live[2], frozen[2]))
 
 
-def penalized(
+def minimum_by_autodiff(
     operator: Operator,
     frame: Frame,
-    penalty: UserFunction,
+    loss: Loss,
     limits: Limits,
     start: Start,
     floor: Array,
     earlier: Array | None,
 ) -> tuple[Extracted, Array, Array]:
-    """The minimum from an unpenalised ``start``; the penalty there; and whether it depends on the orientation."""
-    data, shared = stop_gradient(((operator, frame, start, floor, earlier), (penalty, limits.stopping(floor, 1e-9))))
+    """The minimum from ``start``; what the loss has ``added`` there; and whether that depends on the orientation."""
+    data, shared = stop_gradient(((operator, frame, start, floor, earlier), (loss, limits.stopping(floor, 1e-9))))
     theta, held, converged, n_iter, pinned, gauge = over_members(_search_each, floor.shape[:-1], data, shared, 0)
-    loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, penalty), _newton_step))
-    value = over_batch(lambda member, f: f(member[0].model(*member[1:])), floor.ndim - 1)(
-        (frame, loadings, uniquenesses), penalty
+    loadings, uniquenesses = _split(implicit(theta, (_Given(operator, frame, gauge), ~held, loss), _newton_step))
+    value = over_batch(lambda member, loss: loss.added(*member), floor.ndim - 1)(
+        (loadings, uniquenesses, operator, frame), loss
     )
     return Extracted(loadings, uniquenesses, held[..., -1], converged, n_iter, None), value, pinned
