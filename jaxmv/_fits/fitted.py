@@ -11,6 +11,7 @@ from .._arrays.linalg import cholesky
 from .._arrays.records import assemble, record, static, with_internals
 from .._arrays.workspace import compute
 from .._model.algebra import low_rank
+from .._model.discrepancies import maximum_likelihood
 from .._model.estimator import Recipe, Sample
 from .._model.model import FactorModel
 from .._model.woodbury import positive_part
@@ -108,7 +109,7 @@ def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
 def deviance_of(model: FactorModel, correlation: Dense, deviations: Array) -> Array:
     """log det Σ + tr(Σ⁻¹ R) with both on the sample's correlation scale; NaN unless Ψ is positive."""
     structure, positive = positive_part(low_rank(model).scaled(model.scale / deviations), 64 * epsilon(deviations))
-    return nan_unless(positive, structure.deviance(correlation))
+    return nan_unless(positive, maximum_likelihood(structure, correlation))
 
 
 def log_likelihood_from(deviance: Array, deviations: Array, n_obs: Array) -> Array:
