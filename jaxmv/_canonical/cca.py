@@ -18,7 +18,7 @@ from .._report.summary import without_names
 from .arguments import check_two_rows, n_pairs, read_blocks, read_shrinkage
 from .fitted import PER_PAIR
 from .independence import likelihood_ratio
-from .pairs import Shape, Solved, from_moments, from_rows, from_rows_where
+from .pairs import Shape, Solved, from_either, from_moments, from_rows
 from .result import CanonicalFit
 from .significance import CanonicalTests
 
@@ -61,9 +61,12 @@ def fit_pairs(
     joint, rows, how = rows.estimate(missing, every_pair=every_pair)
     if rows.visible:
         rows.check_variances(variances(joint), joint.n_obs, constant=True)
-    solved, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
-    if how == "complete" and (is_traced(rough) or to_numpy(rough).any()):
-        solved = from_rows_where(rough, solved, *row_arguments(rows), shape=shape)
+    # Concrete moments show whether the rows are needed, which spares compiling their route.
+    if how != "complete" or not is_traced(joint, shrinkage):
+        solved, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, shrinkage, shape=shape)
+        if how != "complete" or not (is_traced(rough) or to_numpy(rough).any()):
+            return _with_moments(solved, joint), rows
+    solved = from_either(joint, *row_arguments(rows), shape=shape)
     return _with_moments(solved, joint), rows
 
 

@@ -7,10 +7,11 @@ vectors of the cross-correlation after whitening both metrics.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, as_float, diagonal, epsilon, namespace, nan_unless, outer
+from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, namespace, nan_unless, outer
 from .._arrays.control import on_any_sharding, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
+from .._moments.moments import Moments
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import reciprocal_root, root
 from .._solvers.whitening import Whitener, leading_singular_vectors, rank_cutoff, whiten
@@ -49,18 +50,70 @@ class _Sample(NamedTuple):
         return cls(mean, n_obs + zero, both, confound_rank + zero)
 
 
+class _ByMatrices(NamedTuple):
+    """Coordinates for a block's weights, known through matrices of the order of the variables."""
+
+    axes: Array  # From coordinates to the weights of the standardised variables.
+    gram: Array  # The covariance of the coordinates' variates.
+    with_x: Array  # Their covariance with the standardised x.
+    with_y: Array
+
+    def weights(self, a: Array) -> Array:
+        return self.axes @ a
+
+    def variance(self, a: Array) -> Array:
+        return namespace(a).sum(a * (self.gram @ a), axis=-2)
+
+    def loadings(self, a: Array) -> tuple[Array, Array]:
+        return self.with_x @ a, self.with_y @ a
+
+
+class _ByRows(NamedTuple):
+    """The same, known through the rows."""
+
+    basis: Basis
+    weights: Callable[[Array], Array]
+    x: Array  # Standardised.
+    y: Array
+
+    def variance(self, a: Array) -> Array:
+        return namespace(a).sum((self.basis.scores @ a) ** 2, axis=-2)
+
+    def loadings(self, a: Array) -> tuple[Array, Array]:
+        variates = self.basis.scores @ a
+        return self.x.mT @ variates, self.y.mT @ variates
+
+    def as_matrices(self) -> _ByMatrices:
+        scores = self.basis.scores
+        axes = self.weights(eye(scores.shape[-1], scores))
+        return _ByMatrices(axes, scores.mT @ scores, self.x.mT @ scores, self.y.mT @ scores)
+
+
 class _Block(NamedTuple):
     whitener: Whitener
     scale: Array
     varies: Array  # Whether each column has any variance left after the confounders.
     slopes: Array | None
-    weights: Callable[[Array], Array]  # From the block's coordinates to its standardised variables.
-    variance: Callable[[Array], Array]  # Of the variates with these coordinates.
-    basis: Basis | None = None  # Where there are rows.
+    coordinates: _ByMatrices | _ByRows
+
+    @property
+    def basis(self) -> Basis | None:
+        return self.coordinates.basis if isinstance(self.coordinates, _ByRows) else None
 
     @property
     def n_confounds(self) -> int:
         return 0 if self.slopes is None else self.slopes.shape[-2]
+
+    def without_rows(self) -> "_Block":
+        assert isinstance(self.coordinates, _ByRows)
+        return self._replace(coordinates=self.coordinates.as_matrices())
+
+
+class _Problem(NamedTuple):
+    x: _Block
+    y: _Block
+    cross: Array  # The covariance between the variates of their coordinates.
+    sample: _Sample
 
 
 def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
@@ -68,9 +121,8 @@ def _inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array,
     return reciprocal_root(variances, varies), varies
 
 
-def _pairs(
-    x: _Block, y: _Block, cross: Array, loadings: Callable[[Array, Array], Any], shape: Shape, sample: _Sample
-) -> Solved:
+def _solve(problem: _Problem, shape: Shape) -> Solved:
+    x, y, cross, sample = problem
     xp, shrinkage = namespace(cross), sample.shrinkage
     whitened = x.whitener.matrix.mT @ cross @ y.whitener.matrix
     spread = whitened
@@ -84,11 +136,12 @@ def _pairs(
 
     def unit_weights(block: _Block, own: Array) -> tuple[Array, Array]:
         """Coordinates and weights for variates of unit variance."""
-        own = own * _inverse_scale(block.variance(own), 64 * shape.eps**2)[0][..., None, :]
-        return own, block.weights(own) / block.scale[..., None]
+        own = own * _inverse_scale(block.coordinates.variance(own), 64 * shape.eps**2)[0][..., None, :]
+        return own, block.coordinates.weights(own) / block.scale[..., None]
 
     (a, x_weights), (b, y_weights) = unit_weights(x, a), unit_weights(y, b)
-    x_loadings, y_loadings, x_cross, y_cross = loadings(a, b)
+    x_loadings, y_cross = x.coordinates.loadings(a)
+    x_cross, y_loadings = y.coordinates.loadings(b)
     flips, correlations = signs(x_loadings)[..., None, :], xp.sum(a * (cross @ b), axis=-2)
     correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
     correlations = xp.where(stop_gradient(correlations) < 0, 0.0, correlations)
@@ -130,10 +183,9 @@ def _pairs(
     return Solved(pairs, crowded, varies)
 
 
-@kernel
-def from_moments(
-    mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
-) -> tuple[Solved, Array]:
+def _of_moments(
+    shape: Shape, mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any]
+) -> tuple[_Problem, Array]:
     """The variables are x, y and any confounders. Also returns whether the rows would give more digits."""
     xp, (p, q, _, eps) = namespace(covariance), shape
     finite = xp.isfinite(xp.sum(stop_gradient(covariance), axis=(-2, -1)))
@@ -155,35 +207,26 @@ def from_moments(
         own = correlation[..., where, where]
         whitener = whiten(shrunken(own, sample.shrinkage[..., side]), rank_cutoff(own.shape[-1], eps), eps)
         own_slopes = None if slopes is None else slopes[..., where]
-        return _Block(
-            whitener,
-            scale[..., where],
-            varies[..., where],
-            own_slopes,
-            lambda a: a,
-            lambda a: xp.sum(a * (own @ a), axis=-2),
-        )
-
-    def loadings(a: Array, b: Array) -> tuple[Array, ...]:
-        with_u, with_v = correlation[..., :p] @ a, correlation[..., p:] @ b
-        return with_u[..., :p, :], with_v[..., p:, :], with_v[..., :p, :], with_u[..., p:, :]
+        identity = xp.broadcast_to(eye(own.shape[-1], own), own.shape)
+        coordinates = _ByMatrices(identity, own, correlation[..., :p, where], correlation[..., p:, where])
+        return _Block(whitener, scale[..., where], varies[..., where], own_slopes, coordinates)
 
     x, y = block(slice(0, p), 0), block(slice(p, size), 1)
-    solved = _pairs(x, y, correlation[..., :p, p:], loadings, shape, sample)
     filled = x.whitener.rank + y.whitener.rank + rank >= stop_gradient(n_obs)
     rough = rough | filled & may_crowd(sample.shrinkage)
-    return solved, (rough | x.whitener.rough | y.whitener.rough) & finite
+    return _Problem(x, y, correlation[..., :p, p:], sample), (rough | x.whitener.rough | y.whitener.rough) & finite
 
 
-def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> Solved:
+def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> _Problem:
     xp, eps = namespace(weights), shape.eps
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
     # A weight of zero has no root to differentiate, so it is given one far below rounding.
     roots = xp.sqrt((share + epsilon(share) ** 1.5 / share.shape[-1]) * (n_obs / (n_obs - 1))[..., None, None]).mT
     means, rows = [], []
     for block in blocks:
-        block = xp.where(xp.all(xp.isfinite(block), axis=(-2, -1), keepdims=True), block, 0.0)
-        shift = stop_gradient(share @ block)
+        shift = stop_gradient(share) @ stop_gradient(block)
+        finite = xp.isfinite(shift)  # A column that is not finite counts as constant.
+        block, shift = xp.where(finite, block, 0.0), xp.where(finite, shift, 0.0)
         offset = share @ (block - shift)
         means.append((shift + offset)[..., 0, :])
         rows.append(((block - shift) - offset) * roots)
@@ -203,37 +246,52 @@ def _from_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, 
         xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank
     )
 
-    def block_of(side: int) -> tuple[_Block, Array, Array]:
-        z, least, slopes = rows[side], rounding[side], None
-        if nuisance is not None:
-            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
-            z, slopes = (
-                z - nuisance @ explained,
-                to_slopes(confounds.whitener.matrix @ explained) * inverse_sd[..., None],
-            )
-        z, own_inverse, varies = standardized(z, least)
+    def residuals(z: Array, least: Array) -> tuple[Array, Array, Array, Array | None]:
+        """Standardised, with their inverse deviations, the columns that vary, and the slopes on the confounders."""
+        if nuisance is None:
+            return *standardized(z, least), None
+        explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
+        slopes = to_slopes(confounds.whitener.matrix @ explained) * inverse_sd[..., None]
+        return *standardized(z - nuisance @ explained, least), slopes
+
+    parts = [residuals(rows[side], rounding[side]) for side in (0, 1)]
+    columns, bases, sides = [z for z, *_ in parts], [], []
+    for side, (z, own_inverse, varies, slopes) in enumerate(parts):
         basis, to_weights = basis_of(z, sample.shrinkage[..., side], eps)
         varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
         scale = 1 / xp.where(varies, own_inverse, 1.0)
-        block = _Block(
-            basis.whitener, scale, varies, slopes, to_weights, lambda a: xp.sum((basis.scores @ a) ** 2, axis=-2), basis
-        )
-        return block, z, basis.scores
+        bases.append(basis)
+        sides.append(_Block(basis.whitener, scale, varies, slopes, _ByRows(basis, to_weights, *columns)))
+    return _Problem(sides[0], sides[1], bases[0].scores.mT @ bases[1].scores, sample)
 
-    (x, zx, x_scores), (y, zy, y_scores) = block_of(0), block_of(1)
 
-    def loadings(a: Array, b: Array) -> tuple[Array, ...]:
-        u, v = x_scores @ a, y_scores @ b
-        return zx.mT @ u, zy.mT @ v, zx.mT @ v, zy.mT @ u
-
-    return _pairs(x, y, x_scores.mT @ y_scores, loadings, shape, sample)
+@kernel
+def from_moments(
+    mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
+) -> tuple[Solved, Array]:
+    """Also returns whether the rows would give more digits."""
+    problem, rough = _of_moments(shape, mean, covariance, n_obs, shrinkage)
+    return _solve(problem, shape), rough
 
 
 @kernel
 def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape) -> Solved:
-    return on_any_sharding(lambda *args: _from_rows(shape, *args), blocks, weights, n_obs, shrinkage)
+    return on_any_sharding(lambda *args: _solve(_of_rows(shape, *args), shape), blocks, weights, n_obs, shrinkage)
 
 
 @kernel
-def from_rows_where(needed: Array, solved: Solved, *args: Any, shape: Shape) -> Solved:
-    return when(needed, lambda: from_rows(*args, shape=shape), solved)
+def from_either(
+    joint: Moments, weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], *, shape: Shape
+) -> Solved:
+    """From the moments, or from their rows for the members of a batch to which those give more digits."""
+    xp = namespace(weights)
+    problem, rough = _of_moments(shape, joint.mean, joint.covariance, joint.n_obs, shrinkage)
+    blocks = [xp.broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
+    if joint.mean.shape[-1] >= weights.shape[-1]:  # Blocks that fill the space of the rows need them to the end.
+        return when(rough, lambda: from_rows(weights, blocks, n_obs, shrinkage, shape=shape), _solve(problem, shape))
+
+    def reduced(*args: Any) -> _Problem:
+        x, y, cross, sample = _of_rows(shape, *args)
+        return _Problem(x.without_rows(), y.without_rows(), cross, sample)
+
+    return _solve(when(rough, lambda: on_any_sharding(reduced, blocks, weights, n_obs, shrinkage), problem), shape)
