@@ -12,8 +12,17 @@ from .arrays import Array, first_array, is_jax, is_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_PROGRAMS_KEPT = 48
+_PROGRAMS_KEPT = 32
 """Of each kernel. XLA takes up to a thousand memory maps for a fit on a CPU, and Linux allows a process 65,530."""
+
+
+_n_batchings = 0
+
+
+def count_batching() -> None:
+    """A caller's ``vmap`` compiles a kernel for each batch size without tracing it again. Only its rules can tell."""
+    global _n_batchings
+    _n_batchings += 1
 
 
 def full_precision() -> Any:
@@ -32,7 +41,7 @@ def without_autocast(x: Array) -> AbstractContextManager[Any]:
 
 def kernel(function: F) -> F:
     """Compile ``function`` for JAX arrays, and run it as it is for others. Keyword arguments are static."""
-    n_programs = 0
+    n_programs = 0  # Less the batchings that came before its cache was last cleared.
 
     def traced(options: tuple[tuple[str, Any], ...], *args: Any) -> Any:
         nonlocal n_programs
@@ -49,8 +58,8 @@ def kernel(function: F) -> F:
         if not is_jax(like := first_array(args[0])):
             with np.errstate(all="ignore"), without_autocast(like):  # Kernels report through flags, as on JAX.
                 return function(*args, **options)
-        if n_programs >= _PROGRAMS_KEPT:
-            n_programs = 0
+        if n_programs + _n_batchings >= _PROGRAMS_KEPT:
+            n_programs = -_n_batchings
             compiled.clear_cache()
         return compiled(tuple(options.items()), *args)
 

@@ -15,7 +15,7 @@ from jax.custom_batching import custom_vmap
 
 from .arrays import Array, arange, first_array, namespace
 from .control import by_numpy, repeat, select, slices, varying_as, when, while_any
-from .kernels import full_precision
+from .kernels import count_batching, full_precision
 from .placement import PLACEMENTS, Placement, by_platform, placement
 
 T = TypeVar("T")
@@ -152,6 +152,7 @@ def _joining_vmap(solver: Callable[[Any, Any], T], is_batch: bool) -> Callable[[
         def spread(tree: Any, has_axis: Any) -> Any:
             return jax.tree.map(lambda a, b: a if b else jnp.broadcast_to(a, (size, *a.shape)), tree, has_axis)
 
+        count_batching()
         data = spread(data, batched[0])
         if any(jax.tree.leaves(batched[1])):
             result = jax.lax.map(lambda both: run(*both), (data, spread(shared, batched[1])))

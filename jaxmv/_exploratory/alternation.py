@@ -26,7 +26,7 @@ from .._arrays.members import iterate
 from .._solvers.subspace import generic_basis
 from .objectives import Objective, Spectrum
 
-_POWER_STEPS = 3
+_POWER_STEPS = 5  # With three, a tenth of easy fits had not yet found their weakest factor, and were surveyed.
 _EXPLORING_STEPS = 44
 _STILL = 4  # Steps before the uniquenesses move, in which a basis finds the factors that its start favours.
 _MOMENTUM = 0.6

@@ -69,7 +69,7 @@ def efa(
         init: An earlier fit or model to start from.
         penalty: A smooth JAX function of the orthogonal ``FactorModel``, added to the ML fit function F. If it
             depends on the orientation, the default rotation is skipped, since that would undo the penalty's work.
-        max_iter: The most evaluations of the objective from one start.
+        max_iter: The most iterations. Four steps of the cheap iteration that comes first count as one.
         tol: Stop when no uniqueness would change by more than this share. By default it follows the dtype.
     """
     method = checks.choice("method", method, METHODS)

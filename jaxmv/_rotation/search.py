@@ -103,6 +103,6 @@ def search(factors: Array, starts: Array, generic: Array, criterion: Criterion, 
     """The best axes reached from ``starts``, differentiable in the factors and the criterion."""
     frozen, fixed = stop_gradient((factors, criterion))
     size = 8 * starts.shape[-3] * frozen.shape[-2] * frozen.shape[-1]
-    solver = partial(_search, oblique, max(tol, 8 * epsilon(frozen)))
+    solver = partial(_search, oblique, max(tol, (32 if isinstance(criterion, Orthomax) else 8) * epsilon(frozen)))
     found = over_members(solver, frozen.shape[:-2], _Given(frozen, starts, generic), fixed, size)
     return found._replace(axes=implicit(found.axes, (factors, criterion), partial(newton_step, oblique)))
