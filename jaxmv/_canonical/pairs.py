@@ -217,6 +217,20 @@ def _of_moments(
     return _Problem(x, y, correlation[..., :p, p:], sample), (rough | x.whitener.rough | y.whitener.rough) & finite
 
 
+class _Columns(NamedTuple):
+    """A block's centred rows, in columns of unit length."""
+
+    z: Array
+    inverse_sd: Array
+    varies: Array
+    slopes: Array | None = None  # On the confounders that were removed.
+
+    @classmethod
+    def of(cls, rows: Array, least: Array) -> "_Columns":
+        inverse_sd, varies = _inverse_scale(namespace(rows).sum(rows * rows, axis=-2), least)
+        return cls(rows * inverse_sd[..., None, :], inverse_sd, varies)
+
+
 def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]) -> _Problem:
     xp, eps = namespace(weights), shape.eps
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
@@ -231,38 +245,35 @@ def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, sh
         means.append((shift + offset)[..., 0, :])
         rows.append(((block - shift) - offset) * roots)
 
-    def standardized(z: Array, least: Array) -> tuple[Array, Array, Array]:
-        inverse_sd, varies = _inverse_scale(xp.sum(z * z, axis=-2), least)
-        return z * inverse_sd[..., None, :], inverse_sd, varies
-
     rounding = [(epsilon(share) * stop_gradient(mean)) ** 2 / 16 for mean in means]
     nuisance, rank = None, 0.0
     if len(rows) > 2:
-        z, inverse_sd, _ = standardized(rows[2], rounding[2])
-        confounds, to_slopes = basis_of(z, xp.zeros_like(share[..., 0, 0]), eps)
+        confounders = _Columns.of(rows[2], rounding[2])
+        confounds, to_slopes = basis_of(confounders.z, xp.zeros_like(share[..., 0, 0]), eps)
         nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
     sample = _Sample.of(
         xp.concat([xp.broadcast_to(a, (*batch, a.shape[-1])) for a in means], axis=-1), n_obs, shrinkage, rank
     )
 
-    def residuals(z: Array, least: Array) -> tuple[Array, Array, Array, Array | None]:
-        """Standardised, with their inverse deviations, the columns that vary, and the slopes on the confounders."""
+    def adjusted(side: int) -> _Columns:
+        z, least = rows[side], rounding[side]
         if nuisance is None:
-            return *standardized(z, least), None
+            return _Columns.of(z, least)
         explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * xp.sum(stop_gradient(z) ** 2, axis=-2)
-        slopes = to_slopes(confounds.whitener.matrix @ explained) * inverse_sd[..., None]
-        return *standardized(z - nuisance @ explained, least), slopes
+        slopes = to_slopes(confounds.whitener.matrix @ explained) * confounders.inverse_sd[..., None]
+        return _Columns.of(z - nuisance @ explained, least)._replace(slopes=slopes)
 
-    parts = [residuals(rows[side], rounding[side]) for side in (0, 1)]
-    columns, bases, sides = [z for z, *_ in parts], [], []
-    for side, (z, own_inverse, varies, slopes) in enumerate(parts):
-        basis, to_weights = basis_of(z, sample.shrinkage[..., side], eps)
-        varies = xp.broadcast_to(varies, (*batch, varies.shape[-1]))
-        scale = 1 / xp.where(varies, own_inverse, 1.0)
-        bases.append(basis)
-        sides.append(_Block(basis.whitener, scale, varies, slopes, _ByRows(basis, to_weights, *columns)))
-    return _Problem(sides[0], sides[1], bases[0].scores.mT @ bases[1].scores, sample)
+    x, y = adjusted(0), adjusted(1)
+
+    def block_of(own: _Columns, side: int) -> tuple[_Block, Array]:
+        basis, to_weights = basis_of(own.z, sample.shrinkage[..., side], eps)
+        varies = xp.broadcast_to(own.varies, (*batch, own.varies.shape[-1]))
+        scale = 1 / xp.where(varies, own.inverse_sd, 1.0)
+        return _Block(basis.whitener, scale, varies, own.slopes, _ByRows(basis, to_weights, x.z, y.z)), basis.scores
+
+    (x_block, x_scores), (y_block, y_scores) = block_of(x, 0), block_of(y, 1)
+    return _Problem(x_block, y_block, x_scores.mT @ y_scores, sample)
 
 
 @kernel

@@ -44,8 +44,10 @@ class FactorFit(Fitted):
         heywood: A mask (..., p) of the variables whose uniqueness is on its floor, or not positive.
         n_iter: Evaluations of the objective, from the start that won.
         discrepancy: The ML fit function F at the estimates; NaN if the sample covariance or Ψ is singular.
+            It is computed when it is read.
         n_obs: The number of observations, or their effective number under weights.
         criterion_value, n_best: The rotation's criterion, and how many of its starts reached that value.
+        model: The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole.
     """
 
     @property
@@ -61,11 +63,8 @@ class FactorFit(Fitted):
     def determinacy(self, method: str = "regression") -> Array:
         """As ``FactorModel.determinacy``. For wide principal components, NaN where it needs the p×p matrix."""
         found = super().determinacy(method)
-        if (
-            self.internals.moments is None
-            and self.internals.scoring == "components"
-            and method in ("bartlett", "anderson_rubin")
-        ):
+        is_wide_components = self.internals.moments is None and self.internals.scoring == "components"
+        if is_wide_components and method in ("bartlett", "anderson_rubin"):
             checks.warn([f'A wide fit holds no p×p matrix, so its "{method}" scores have no known determinacy.'])
             return found * np.nan
         return found

@@ -81,7 +81,6 @@ class Fitted(FactorModel):
 
     @property
     def model(self) -> FactorModel:
-        """The bare model. Its leaves are all floating, so ``jax.grad`` and ``jax.jacrev`` take it whole."""
         return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
 
     @property

@@ -344,7 +344,7 @@ class CanonicalRefitter:
 Refitter = FactorRefitter | CanonicalRefitter
 
 
-def check_fit(fit: Any) -> None:
+def check_fit(fit: object) -> None:
     if not isinstance(fit, FactorFit | CanonicalFit):
         raise TypeError(f"`fit` must be the result of `efa`, `cfa` or `cca`, not {type(fit).__name__}.")
 

@@ -173,3 +173,14 @@ def test_cross_validation_equals_a_fit_for_each_fold_and_grid_point():
     assert_allclose(result.fit.shrinkage, np.take(grid, np.unravel_index(expected.argmax(), (2, 2))))
     with pytest.raises(ValueError, match="4 groups"):
         mv.cca_cv(x, y, groups=groups)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pytest.param(jax.jit, marks=pytest.mark.exhaustive)], ids=["host", "jit"])
+def test_a_nearly_collinear_member_of_a_batch_keeps_its_digits_beside_shared_blocks(run):
+    x, y, confounds = np.stack([X, X]), Y[:, :4], Y[:, 4:]
+    x[1, :, 1] = X[:, 0] + 1e-3 * X[:, 1]
+    x, y, confounds = (a.astype(np.float32) for a in (x, y, confounds))
+    found = run(lambda x, y, confounds: mv.cca(x, y, confounds=confounds))(x, y, confounds)
+    for member, correlations in zip(x, found.correlations, strict=True):
+        expected = by_qr(*(residuals(a.astype(float), confounds) for a in (member, y)))
+        assert_allclose(correlations, expected, atol=2e-4)

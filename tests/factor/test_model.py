@@ -184,3 +184,14 @@ def test_a_fit_is_frozen_and_survives_pickling():
 def test_an_impossible_model_is_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         mv.FactorModel(*arguments)
+
+
+def test_a_float32_fit_on_the_host_has_the_discrepancy_of_its_unrounded_moments():
+    random = np.random.default_rng(0)
+    x = random.standard_normal((300, 7)) + random.standard_normal((300, 1))
+    x[:, 1] = x[:, 0] + 1e-4 * x[:, 1]  # The rounding of its covariance matrix would swamp the determinant.
+    x = x.astype(np.float32)
+    with pytest.warns(mv.FitWarning, match="Heywood"):
+        fit = mv.efa(x, 1, min_uniqueness=0.05)
+    ratio = np.linalg.solve(fit.covariance.astype(float), np.cov(x.T.astype(float)))
+    assert_allclose(fit.discrepancy, np.trace(ratio) - np.linalg.slogdet(ratio)[1] - 7, rtol=1e-4)
