@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import NUMPY, Array, expand, first_array, is_array, is_jax, is_torch, namespace, to_numpy
-from .kernels import kernel  # noqa: F401
 from .placement import PLACEMENTS, placement
 
 T = TypeVar("T")
@@ -54,7 +53,7 @@ def on_host(function: Callable[..., T], *frozen: Any) -> T:
     return by_numpy(function, *frozen) if is_torch(like) and placement(like).numpy_can_help else function(*frozen)
 
 
-def perhaps(mask: Array) -> bool:
+def any_true(mask: Array) -> bool:
     """Whether any entry may be true, which lets work be skipped. JAX cannot tell while it traces."""
     xp = namespace(mask)
     return xp is jnp or bool(xp.count_nonzero(mask) if mask.ndim else mask)
@@ -93,7 +92,7 @@ def _as_carry(step: Callable[[T], T], state: T) -> tuple[Callable[[T], T], T]:
 def when(needed: Array, function: Callable[[], T], otherwise: T) -> T:
     """``function()`` for the members that need it, not called at all if none does. Differentiable."""
     if namespace(needed) is not jnp:
-        if not perhaps(needed):
+        if not any_true(needed):
             return otherwise
         return select(needed, function(), otherwise) if needed.ndim else function()
     branch, otherwise = _as_carry(
@@ -106,7 +105,7 @@ def while_any(unfinished: Callable[[T], Array], step: Callable[[T], T], state: T
     """Step the whole state for as long as any entry of ``unfinished(state)`` is true."""
     if is_jax(first_array(state)):
         return jax.lax.while_loop(lambda state: jnp.any(unfinished(state)), *_as_carry(step, state))
-    while perhaps(unfinished(state)):
+    while any_true(unfinished(state)):
         state = step(state)
     return state
 

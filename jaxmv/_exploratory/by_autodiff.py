@@ -121,7 +121,7 @@ def _search(data: Any, shared: Any) -> tuple[Array, ...]:
         return Point(value, noise, verdict.stationary, verdict.bounds, (gradient, verdict.free.reshape(p, m + 1)))
 
     def direction(_: None, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
-        gradient, free = point.local
+        gradient, free = point.derivatives
         tolerance = jnp.clip(jnp.max(jnp.abs(free * gradient)), 1e-4, 0.03)
         step = _solve_hessian(x.reshape(p, m + 1), given, loss, free, tolerance, -gradient)
         return capped(step.ravel(), jnp.tile(jnp.array([0.3] * m + [1.5], x.dtype), p)), None

@@ -87,7 +87,7 @@ class Likelihood:
         return xp.sum(diagonal + x, axis=-1) + spectrum.kept_sum(logs - values)
 
     @staticmethod
-    def straightened(gradient: Array) -> Array:
+    def linearized(gradient: Array) -> Array:
         """The gradient on a scale where it is linear in x for a variable without a factor."""
         xp = namespace(gradient)
         return -xp.log1p(at_least(-gradient, -0.999))
@@ -115,7 +115,7 @@ class LeastSquares:
         return uniquenesses
 
     uniquenesses = variables
-    straightened = variables
+    linearized = variables
     unit = variables
 
     @staticmethod

@@ -57,7 +57,7 @@ class Plan(NamedTuple):
     trusted: bool  # Whether the start is only to be followed.
 
 
-class Given(NamedTuple):
+class Inputs(NamedTuple):
     operator: Operator
     uniquenesses: Array  # To start from.
     loadings: Array | None  # Rows that span them, to start from.
@@ -121,51 +121,51 @@ def _unexplained(kept: Array, vectors: Array) -> Array:
     return 1 - namespace(kept).sum(as_float(kept, vectors)[..., None] * vectors * vectors, axis=-2)
 
 
-def _lowered(plan: Plan, given: Given, leading: _Leading, gradient: Array, lower: Array, held: Array) -> Array:
+def _lowered(plan: Plan, inputs: Inputs, leading: _Leading, gradient: Array, lower: Array, held: Array) -> Array:
     """New bounds: a floor drops tenfold where the fit still improves steeply on it, as far as rounding allows."""
     xp, objective = namespace(lower), plan.objective
     unexplained = _unexplained(_kept(leading.values, plan.m, leading.noise), leading.vectors)
     steep = held & objective.steep(gradient, unexplained, lower, leading.values[..., -plan.m - 1, None])
     room = at_most(_NOISE_LIMIT[epsilon(lower) > 1e-10] / leading.noise[..., None], 10.0)
-    dropped = xp.maximum(objective.lowered(lower, room), objective.variables(given.least))
+    dropped = xp.maximum(objective.lowered(lower, room), objective.variables(inputs.least))
     return xp.where(steep & (room > 1.5), xp.minimum(dropped, lower), lower)
 
 
 def _point(
-    plan: Plan, tol: Any, given: Given, x: Array, spectrum: Spectrum, unexplained: Array, state: _State
+    plan: Plan, tol: Any, inputs: Inputs, x: Array, spectrum: Spectrum, unexplained: Array, state: _State
 ) -> Point:
     xp, objective, leading = namespace(x), plan.objective, state.leading
-    variances = given.operator.diagonal
+    variances = inputs.operator.diagonal
     diagonal = objective.diagonal(x, variances)
     value = objective.value(x, diagonal, spectrum)
     gradient = spectrum.gradient(diagonal) if plan.iterated else xp.zeros_like(x)
 
-    rounding = 64 * given.operator.rounding[..., None] * (objective.weight(diagonal) + 2)
+    rounding = 64 * inputs.operator.rounding[..., None] * (objective.weight(diagonal) + 2)
     rounding = rounding + leading.noise[..., None] / 256
     noise = 0.125 * xp.sum(rounding, axis=-1) + leading.noise * xp.sqrt(xp.abs(value) + 1)
     stiffness = at_least(unexplained**2, _SOFTEST)  # The diagonal of the expected Hessian.
     tolerance = tol / 4 * objective.unit(variances) * stiffness
-    relax = partial(_lowered, plan, given, leading, gradient, state.bounds.lower) if plan.bounded else None
+    relax = partial(_lowered, plan, inputs, leading, gradient, state.bounds.lower) if plan.bounded else None
     verdict: Verdict = judge(x, gradient, tolerance, rounding, state.bounds, relax)
     local = _Local(gradient, verdict.free, spectrum, unexplained)
     return Point(value, noise, verdict.stationary, _State(leading, verdict.bounds), local)
 
 
-def _evaluate_dense(plan: Plan, tol: Any, given: Given, x: Array, state: _State, memory: None) -> Point:
-    matrix = given.operator.matrix  # type: ignore[union-attr]
+def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _State, memory: None) -> Point:
+    matrix = inputs.operator.matrix  # type: ignore[union-attr]
     values, vectors = eigh(matrix_of(plan.objective, matrix, x, eye(x.shape[-1], x)))
     noise = 16 * epsilon(x) * at_least(values[..., -1], 1.0)
     spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, noise))
     state = state._replace(leading=state.leading._replace(values=values, vectors=spectrum.vectors, noise=noise))
-    return _point(plan, tol, given, x, spectrum, _unexplained(spectrum.kept, spectrum.vectors), state)
+    return _point(plan, tol, inputs, x, spectrum, _unexplained(spectrum.kept, spectrum.vectors), state)
 
 
-def _newton(plan: Plan, given: Given, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
-    objective, local = plan.objective, point.local
+def _newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
+    objective, local = plan.objective, point.derivatives
     if not plan.iterated:
         return local.gradient, None
     curvature = hessian(objective, local.spectrum, plan.m, point.state.leading.noise)
-    longest = objective.longest_step * objective.unit(given.operator.diagonal)
+    longest = objective.longest_step * objective.unit(inputs.operator.diagonal)
     return capped(newton(curvature, local.gradient, local.free), longest), None
 
 
@@ -182,8 +182,8 @@ def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: _Lea
     )
 
 
-def _evaluate_subspace(plan: Plan, tol: Any, given: Given, x: Array, state: _State, memory: _Memory) -> Point:
-    xp, objective, operator, warm = namespace(x), plan.objective, given.operator, state.leading
+def _evaluate_subspace(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _State, memory: _Memory) -> Point:
+    xp, objective, operator, warm = namespace(x), plan.objective, inputs.operator, state.leading
     scale, shift = objective.scale_and_shift(x)
     bottom = -xp.max(shift, axis=-1)
     refined = refine(
@@ -202,10 +202,10 @@ def _evaluate_subspace(plan: Plan, tol: Any, given: Given, x: Array, state: _Sta
     spectrum = Spectrum(values, vectors, values > noise[..., None])
     firm = values > _FAINT * xp.vecdot(vectors * vectors, objective.unit(operator.diagonal)[..., None, :])
     state = state._replace(leading=_Leading(refined.values, refined.vectors, scale, noise, stalled))
-    point = _point(plan, tol, given, x, spectrum, _unexplained(spectrum.kept & firm, vectors), state)
+    point = _point(plan, tol, inputs, x, spectrum, _unexplained(spectrum.kept & firm, vectors), state)
 
     rough = stalled
-    if given.loadings is None:  # Factors keep the directions that the first step favours, so it waits for their order.
+    if inputs.loadings is None:  # Factors keep the directions that the first step favours, so it waits for their order.
         gap = xp.min(values, axis=-1) - xp.max(refined.values[..., :first], axis=-1)
         unranked = largest(refined.gain) > 0.3 * xp.maximum(gap, _TIE * xp.abs(values[..., 0]))
         rough = stalled | unranked & xp.isinf(memory.secants.x[..., 0])
@@ -213,9 +213,9 @@ def _evaluate_subspace(plan: Plan, tol: Any, given: Given, x: Array, state: _Sta
     return point._replace(noise=point.noise + effect, stationary=point.stationary & (refined.error <= tol), rough=rough)
 
 
-def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, memory: _Memory, length: Array) -> Any:
-    xp, objective, local = namespace(x), plan.objective, point.local
-    gradient, unit = objective.straightened(local.gradient), objective.unit(given.operator.diagonal)
+def _quasi_newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: _Memory, length: Array) -> Any:
+    xp, objective, local = namespace(x), plan.objective, point.derivatives
+    gradient, unit = objective.linearized(local.gradient), objective.unit(inputs.operator.diagonal)
     # A uniqueness falls with caution if its variable has leverage. Without any, the plain step is exact.
     caution = at_most(4 * (1 - local.unexplained**2), 0.25) * objective.slope
     curvature = local.unexplained**2 + at_least(gradient, 0.0) * caution + epsilon(x) ** 0.5
@@ -227,14 +227,14 @@ def _quasi_newton(plan: Plan, given: Given, x: Array, point: Point, memory: _Mem
     return xp.where((xp.vecdot(step, local.gradient) < 0)[..., None], step, plain), _Memory(secants, slope)
 
 
-def _first_subspace(plan: Plan, given: Given, scale: Array) -> Array:
+def _first_subspace(plan: Plan, inputs: Inputs, scale: Array) -> Array:
     xp, (*batch, p) = namespace(scale), scale.shape
     count = min(plan.m + (GUARDS if p < _VERY_WIDE else GUARDS // 2), p)
     vectors = xp.broadcast_to(generic_basis(count, p, scale), (*batch, count, p))
-    if given.loadings is None:
+    if inputs.loadings is None:
         return vectors
     guards = count - plan.m
-    known = given.loadings * scale[..., None, :] + epsilon(scale) ** 0.6 * vectors[..., guards:, :]
+    known = inputs.loadings * scale[..., None, :] + epsilon(scale) ** 0.6 * vectors[..., guards:, :]
     return xp.concat([vectors[..., :guards, :], known], axis=-2)
 
 
@@ -254,31 +254,31 @@ def _is_resolved(plan: Plan, found: Minimum, loadings: Array, variances: Array, 
     return matched & (leading.noise <= 1e-2 * smallest) & (largest(uniquenesses / variances) < 0.99 * RUNAWAY)
 
 
-def solve_profiled(plan: Plan, given: Given, stopping: Stopping, n_earlier: Array) -> Found:
+def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Array) -> Found:
     """Minimise from the start that is given, after ``n_earlier`` iterations of other means."""
-    xp, objective, (*batch, p) = namespace(given.floor), plan.objective, given.floor.shape
-    x = objective.variables(xp.maximum(given.uniquenesses, given.floor))
+    xp, objective, (*batch, p) = namespace(inputs.floor), plan.objective, inputs.floor.shape
+    x = objective.variables(xp.maximum(inputs.uniquenesses, inputs.floor))
     scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
     if plan.dense:
         evaluate, direction, memory = _evaluate_dense, _newton, None
         leading = _Leading(x, full((*batch, p, p), 0.0, x), scale, one, None)
     else:
         evaluate, direction, memory = _evaluate_subspace, _quasi_newton, _Memory(Secants.empty(x), one)  # type: ignore[assignment]
-        vectors = _first_subspace(plan, given, scale)
+        vectors = _first_subspace(plan, inputs, scale)
         leading = _Leading(vectors[..., 0], vectors, scale, one, one < 0)
     problem = Problem(
         partial(evaluate, plan, stopping.tol),
         partial(direction, plan),
         lambda x, step, state: state.bounds.move(x, step),
     )
-    state = _State(leading, Bounds.at(objective.variables(given.floor)))
-    found = minimize(problem, given, x, state, memory, stopping.max_iter, n_earlier)
+    state = _State(leading, Bounds.at(objective.variables(inputs.floor)))
+    found = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
 
     leading, scale = found.state.leading, objective.scale_and_shift(found.x)[0]
     values, vectors = leading.values[..., -plan.m :], leading.vectors[..., -plan.m :, :]
     sizes = xp.sqrt(xp.where(values > leading.noise[..., None], values, 0.0))
     loadings = xp.flip(vectors * sizes[..., None] / scale[..., None, :], axis=-2)
-    converged = found.converged & _is_resolved(plan, found, loadings, given.operator.diagonal, stopping.tol)
+    converged = found.converged & _is_resolved(plan, found, loadings, inputs.operator.diagonal, stopping.tol)
     return Found(
         loadings, objective.uniquenesses(found.x), found.value, found.state.bounds.reached, converged, found.n_iter
     )

@@ -9,7 +9,7 @@ from .._arrays.members import for_members
 from .._model.estimator import Stopping
 from .._moments.operators import Dense
 from .alternation import Position, converge, ritz_pairs, ritz_value, rough_basis
-from .profiled import Found, Given, Plan, solve_profiled
+from .profiled import Found, Inputs, Plan, solve_profiled
 from .starts import best_single_predictor, has_near_duplicates, stands_clear, survey
 
 ALTERNATES_UP_TO = 1000
@@ -20,7 +20,7 @@ _NEAR = 0.1  # A last move under this leaves a better start than the one that wa
 
 
 class _Unfinished(NamedTuple):
-    given: Given
+    inputs: Inputs
     reached: Position
     near: Array
     clear: Array
@@ -28,30 +28,30 @@ class _Unfinished(NamedTuple):
 
 
 def _finish(plan: Plan, stopping: Stopping, part: _Unfinished) -> Found:
-    given, xp = part.given, namespace(part.near)
+    inputs, xp = part.inputs, namespace(part.near)
     start = part.reached
     if plan.trusted:
-        start = select(part.near, start, Position(given.uniquenesses[..., None, :], given.loadings))
+        start = select(part.near, start, Position(inputs.uniquenesses[..., None, :], inputs.loadings))
     else:
-        data = given.operator.matrix, start, given.floor, given.least  # type: ignore[union-attr]
+        data = inputs.operator.matrix, start, inputs.floor, inputs.least  # type: ignore[union-attr]
         start = for_members(~part.clear, lambda data: survey(plan.objective, *data), data, start)
-    given = given._replace(uniquenesses=start.uniquenesses[..., 0, :], loadings=start.basis)
-    return solve_profiled(plan, given, stopping, xp.astype(part.n_iter, xp.int32))
+    inputs = inputs._replace(uniquenesses=start.uniquenesses[..., 0, :], loadings=start.basis)
+    return solve_profiled(plan, inputs, stopping, xp.astype(part.n_iter, xp.int32))
 
 
-def search(plan: Plan, given: Given, stopping: Stopping) -> Found:
+def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
     """The best optimum that is found or, from a ``trusted`` start, the one that it leads to."""
-    operator, objective, xp = given.operator, plan.objective, namespace(given.floor)
-    p = given.floor.shape[-1]
+    operator, objective, xp = inputs.operator, plan.objective, namespace(inputs.floor)
+    p = inputs.floor.shape[-1]
     if not (plan.bounded and isinstance(operator, Dense) and p <= ALTERNATES_UP_TO):
-        return solve_profiled(plan, given, stopping, full(given.floor.shape[:-1], 0, given.floor))
+        return solve_profiled(plan, inputs, stopping, full(inputs.floor.shape[:-1], 0, inputs.floor))
 
-    matrix, basis = operator.matrix, given.loadings
-    guess = best_single_predictor(matrix) if basis is None else given.uniquenesses
-    guess = xp.maximum(guess, given.floor)[..., None, :]
+    matrix, basis = operator.matrix, inputs.loadings
+    guess = best_single_predictor(matrix) if basis is None else inputs.uniquenesses
+    guess = xp.maximum(guess, inputs.floor)[..., None, :]
     start = Position(guess, rough_basis(objective, matrix, guess, plan.m) if basis is None else basis)
     max_steps = _STEPS_PER_ITERATION * stopping.max_iter / 2
-    reached, last_move, n_steps = converge(objective, matrix, start, given.floor, stopping.tol / 2, max_steps)
+    reached, last_move, n_steps = converge(objective, matrix, start, inputs.floor, stopping.tol / 2, max_steps)
     n_iter = xp.ceil(n_steps / _STEPS_PER_ITERATION)
 
     values, axes = ritz_pairs(objective, matrix, reached)
@@ -72,5 +72,5 @@ def search(plan: Plan, given: Given, stopping: Stopping) -> Found:
     value = ritz_value(objective, operator.diagonal, uniquenesses, values, axes)
     on_floor = full(uniquenesses.shape, False, matrix)
     found = Found(xp.flip(loadings, axis=-2), uniquenesses, value, on_floor, solved, xp.astype(n_iter, xp.int32))
-    unfinished = _Unfinished(given, reached, largest(last_move, (-2, -1)) < _NEAR, clear, n_iter)
+    unfinished = _Unfinished(inputs, reached, largest(last_move, (-2, -1)) < _NEAR, clear, n_iter)
     return for_members(~solved, partial(_finish, plan, stopping), unfinished, found)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Self, TypeVar
 
 from .._arrays.arrays import Array, at_least, diagonal, epsilon, eye, full, is_torch, namespace, nan_unless
-from .._arrays.control import perhaps, when
+from .._arrays.control import any_true, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
@@ -100,7 +100,7 @@ def log_det_or_nan(correlation: Array, n_obs: Array) -> Array:
     first = correlation if is_torch(correlation) else stop_gradient(correlation)
     pivots = diagonal(cholesky(first))
     regular = (xp.min(pivots, axis=-1) ** 2 > 16 * epsilon(pivots) * p**0.5) & ~(n_obs <= p)
-    if first is not correlation or (is_torch(first) and perhaps(~regular)):
+    if first is not correlation or (is_torch(first) and any_true(~regular)):
         pivots = diagonal(cholesky(xp.where(regular[..., None, None], correlation, eye(p, pivots))))
     return xp.where(regular, 2 * xp.sum(xp.log(pivots), axis=-1), xp.nan)
 

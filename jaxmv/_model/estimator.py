@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 
 from .._arrays.arrays import Array, epsilon, eye, is_array, is_traced, namespace, to_numpy, total
-from .._arrays.control import perhaps
+from .._arrays.control import any_true
 from .._arrays.derivatives import stop_gradient
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
@@ -90,7 +90,7 @@ class Sample(NamedTuple):
         is_valid = xp.all((seen > 0) & (seen < xp.inf), axis=-1)
         if isinstance(covariance, Dense):
             is_valid = is_valid & xp.isfinite(total(stop_gradient(covariance.matrix)))
-            if perhaps(~is_valid):
+            if any_true(~is_valid):
                 covariance = Dense(xp.where(is_valid[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
         deviations = xp.sqrt(covariance.diagonal)
         return cls(mean, covariance.scaled(1 / deviations), deviations, is_valid)

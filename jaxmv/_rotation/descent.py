@@ -70,7 +70,7 @@ def _evaluate(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, stat
 
 
 def _direction(rows: Rows, axes: Array, point: Point, memory: _Memory, length: Array) -> tuple[Array, _Memory]:
-    xp, (gradient, slope) = namespace(axes), point.local
+    xp, (gradient, slope) = namespace(axes), point.derivatives
     turn, first = memory.gradient - gradient, memory.rate == 0
     bend = xp.abs(inner(turn, memory.gradient))
     ratio = xp.where(memory.rate > 0, bend / inner(turn, turn), inner(memory.gradient, memory.gradient) / bend)

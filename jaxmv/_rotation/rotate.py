@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, is_traced, namespace, to_numpy, total
-from .._arrays.control import kernel, select
+from .._arrays.control import select
 from .._arrays.derivatives import stop_gradient
+from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._input import checks

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, largest, namespace, total
-from .._arrays.control import perhaps, select
+from .._arrays.control import any_true, select
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import eigh, inverse, solve
 from .._solvers.matrix_functions import polar, root
@@ -81,7 +81,7 @@ def _told_apart(loadings: Array) -> Array:
     xp, frozen, p = namespace(loadings), stop_gradient(loadings), loadings.shape[-2]
     gram = frozen.mT @ frozen
     alike = total(gram * gram) > (1 - 2 * _empty_share(gram)) * xp.sum(diagonal(gram), axis=-1) ** 2
-    if not perhaps(alike):
+    if not any_true(alike):
         return loadings
     return loadings * (1 + as_float(alike, gram)[..., None, None] * constant(np.arange(p)[:, None] % 2.0, gram))
 
@@ -155,5 +155,5 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         identity = eye(m, order)
         correlation = order.mT @ correlation @ order * (1 - identity) + identity
     value = full(order.shape[:-2], float("nan"), order) if promax else criterion(rotated)
-    sound = xp.isfinite(total(stop_gradient(transform))) & ~result.collapsed
-    return Rotated(transform @ order, correlation, value, result.converged & sound, result.collapsed, result.n_best)
+    is_valid = xp.isfinite(total(stop_gradient(transform))) & ~result.collapsed
+    return Rotated(transform @ order, correlation, value, result.converged & is_valid, result.collapsed, result.n_best)

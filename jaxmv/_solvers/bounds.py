@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .._arrays.arrays import Array, epsilon, full, namespace
-from .._arrays.control import perhaps
+from .._arrays.control import any_true
 
 _BOUND_WIDTH = 1e-7  # Relative. A variable this near its bound is on it.
 _FIRST_PATIENCE, _MOST_PATIENCE = 1 / 64, 32.0
@@ -48,7 +48,7 @@ def judge(
     excess = xp.max(xp.where(held, 0.0, (xp.abs(gradient) - tolerance) / rounding), axis=-1)
     stationary = excess <= bounds.patience
     patience = xp.where(excess <= _MOST_PATIENCE, 2 * bounds.patience, _FIRST_PATIENCE)
-    if relax is not None and perhaps(blocked := held & stationary[..., None]):
+    if relax is not None and any_true(blocked := held & stationary[..., None]):
         lower = relax(blocked)
         stationary = stationary & xp.all(lower == bounds.lower, axis=-1)
     return Verdict(stationary, ~held, Bounds(lower, reached, patience))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, arange, epsilon, full, namespace
-from .._arrays.control import perhaps, select
+from .._arrays.control import any_true, select
 from .._arrays.members import iterate
 
 _SHORTEST = 4.0**-7  # A step this short is taken even if the value rises: what rose was its error.
@@ -17,7 +17,7 @@ class Point(NamedTuple):
     noise: Array  # By how much the value may exceed the last accepted one.
     stationary: Array
     state: Any  # Handed to the next evaluation, and to the caller.
-    local: Any  # Whatever the direction needs, such as the gradient and the curvature.
+    derivatives: Any  # Whatever the direction needs, such as the gradient and the curvature.
     rough: Array | None = None  # Whether the evaluation must be repeated at the same place, which improves it.
 
 
@@ -80,7 +80,7 @@ def minimize(
         converged = accepted & point.stationary & finite
         done = converged | stuck & ~finite | (count >= max_iter)
         latest = Minimum(x, point.value, converged, count, point.state)
-        if not batch and not perhaps(~done):
+        if not batch and not any_true(~done):
             return _Search(done, base, latest)
 
         step, memory = problem.direction(given, x, point, base.memory, base.length)

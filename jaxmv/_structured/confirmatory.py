@@ -109,7 +109,7 @@ def _search(pattern: Pattern, n_starts: int, inputs: _Inputs, stopping: Stopping
         return Point(local.deviance, noise, verdict.stationary, verdict.bounds, slope)
 
     def direction(inputs: _Inputs, theta: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
-        local, gradient, unit, free = point.local
+        local, gradient, unit, free = point.derivatives
         near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
         curvature = local.hessian(which, as_float(near, theta)[..., None, None]) * outer(unit, unit)
         return capped(newton(curvature, gradient * unit, free) * unit, 0.5), None

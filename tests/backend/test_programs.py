@@ -94,13 +94,13 @@ def n_equations(jaxpr):
 
 
 BUDGETS = {
-    "efa": (lambda x: mv.efa(x, 5), (500, 25), 0),
-    "its gradient": (jax.grad(lambda x: (mv.efa(x, 5).loadings ** 4).sum()), (500, 25), 0),
-    "efa of 100 variables": (lambda x: mv.efa(x, 10), (2000, 100), 0),
-    "cfa": (lambda x: mv.cfa(x, cluster_pattern(28, 4)), (500, 28), 0),
-    "cca": (lambda x: mv.cca(x[:, :10], x[:, 10:]), (500, 20), 0),
-    "geomin": (lambda x: mv.rotate(x, "geomin"), (25, 5), 0),
-    "gradient with empty cells": (jax.grad(lambda x: mv.efa(x, 3, missing="fiml").loadings.sum()), (300, 9), 0),
+    "efa": (lambda x: mv.efa(x, 5), (500, 25), 1300),
+    "its gradient": (jax.grad(lambda x: (mv.efa(x, 5).loadings ** 4).sum()), (500, 25), 3630),
+    "efa of 100 variables": (lambda x: mv.efa(x, 10), (2000, 100), 1330),
+    "cfa": (lambda x: mv.cfa(x, cluster_pattern(28, 4)), (500, 28), 660),
+    "cca": (lambda x: mv.cca(x[:, :10], x[:, 10:]), (500, 20), 720),
+    "geomin": (lambda x: mv.rotate(x, "geomin"), (25, 5), 650),
+    "gradient with empty cells": (jax.grad(lambda x: mv.efa(x, 3, missing="fiml").loadings.sum()), (300, 9), 24920),
 }
 
 
