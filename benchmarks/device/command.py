@@ -1,6 +1,8 @@
 """Check the answers of JAX, PyTorch and CuPy arrays on the accelerator, then time them beside the peers on the CPU."""
 
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import jaxmv as mv
@@ -14,6 +16,7 @@ from .cases import SPEEDUPS_ON_A_GPU, catalogue, many_small
 from .libraries import INTERFACES, device_of
 
 _BY_NAME = {interface.name: interface for interface in INTERFACES}
+_CHECKS_AT_ONCE = 8  # They mostly compile, on the host. Each holds about half a gigabyte of the device.
 
 
 def _error(interface: str, check: str) -> float:
@@ -32,16 +35,21 @@ def _round_trips(interface: str, quick: bool) -> int:
 
 
 def _answers(names: list[str]) -> tuple[list[str], bool]:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _CHECKS_AT_ONCE)) as pool:
+        running = {
+            check: [pool.submit(workers.in_worker, _error, name, check) for name in names] for check in answers.CHECKS
+        }
     rows, passed = [], []
-    for check in answers.CHECKS:
-        errors = [workers.in_worker(_error, name, check) for name in names]
+    for check, futures in running.items():
+        errors = [future.result() for future in futures]
         passed.append(all(error <= answers.LIMIT for error in errors))
         rows.append([check, *(f"{error:.0e}" for error in errors), f"{answers.LIMIT:.0e}: {verdict(passed[-1])}"])
     products = [workers.in_worker(_product_errors, name) for name in names]
     passed.append(all(found <= answers.TF32_LIMIT < control for found, control in products))
     cells = (f"{found:.0e} ({control:.0e})" for found, control in products)
     rows.append(["products (TF32's, which must fail)", *cells, f"{answers.TF32_LIMIT:.0e}: {verdict(passed[-1])}"])
-    return ["## Errors against NumPy in float64", table(["Check", *names, "Limit"], rows)], all(passed)
+    header = ["Check", *(name.removesuffix(", jitted") for name in names), "Limit"]
+    return ["## Errors against NumPy in float64", table(header, rows)], all(passed)
 
 
 def _with_targets(outcome: Outcome, accelerated: tuple[str, ...]) -> Outcome:
@@ -63,6 +71,7 @@ def main() -> None:
     if not right:
         command.publish("Device", [*sections, *checked], options)
         sys.exit("An answer is wrong, so nothing was timed.")
+    print(*checked, sep="\n\n", file=sys.stderr)  # The times take minutes more.
 
     counted = [name for name in devices if _BY_NAME[name].library != "cupy"]
     trips = [[name, str(workers.in_worker(_round_trips, name, options.quick))] for name in counted]

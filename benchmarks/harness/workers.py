@@ -30,7 +30,9 @@ def configure(threads: str, *, accelerator: bool = False, preload: Sequence[str]
         os.environ.update(dict.fromkeys(_THREAD_COUNTS, "1"))
         if hasattr(os, "sched_setaffinity"):  # XLA has no variable for this: it counts the CPUs that it may use.
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    if not accelerator:
+    if accelerator:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Or the first worker takes most of the device.
+    else:
         os.environ["JAX_PLATFORMS"] = "cpu"
     if _FORKS:
         _CONTEXT.set_forkserver_preload(["jaxmv", *preload])
