@@ -11,8 +11,10 @@ from .._moments.incomplete import arrange, maximize
 from .._moments.pairwise import observed_margins, repaired, shared_rows
 from .._moments.patterns import plan_for
 from .._moments.sample import standardized
+from .weight_groups import WeightGroups
 
 _AMPLE_ROWS = 500  # For each pair. With more, a correlation's distribution changes only in its scale.
+_AMPLE_CELL = 50  # Expected rows in the rarest cell of a 2×2 table, whose log odds ratio is then normal.
 _FEWEST_SHARED = 3  # Two rows always correlate ±1.
 _EM_TOLERANCE = 1e-4  # Far below the sampling error of that many rows.
 
@@ -26,14 +28,17 @@ def _smaller_product(z: np.ndarray) -> np.ndarray:
     return z @ z.mT if z.shape[-2] < z.shape[-1] else z.mT @ z
 
 
-def _unit_columns(x: np.ndarray) -> np.ndarray:
-    z = x - x.mean(axis=-2, keepdims=True)
+def _unit_columns(x: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    if weights is None:
+        z = x - x.mean(axis=-2, keepdims=True)
+    else:
+        z = (x - (weights / weights.sum() @ x)[..., None, :]) * np.sqrt(weights)[:, None]
     return z / np.sqrt(np.sum(z * z, axis=-2, keepdims=True))
 
 
-def smaller_gram(x: np.ndarray) -> np.ndarray:
+def smaller_gram(x: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """The correlation matrix of complete rows or, if they are fewer than the columns, one with its eigenvalues."""
-    return _smaller_product(_unit_columns(x))
+    return _smaller_product(_unit_columns(x, weights))
 
 
 def wishart_factors(random: np.random.Generator, count: int, n: float, p: int) -> np.ndarray:
@@ -52,6 +57,23 @@ def normal_null(n: float, p: int) -> Null:
         return standardized(factors @ factors.mT)[0]
 
     return Null(wishart, 4 * p * p)
+
+
+def weighted_normal_null(groups: WeightGroups, p: int) -> Null:
+    """The scatter within each group is a Wishart matrix, and that between them comes from their means."""
+    totals = groups.counts * groups.weights
+
+    def within(random: np.random.Generator, count: int, n: int) -> np.ndarray:
+        return wishart_factors(random, count, n, p).mT if n > p else random.standard_normal((count, n - 1, p))
+
+    def draw(random: np.random.Generator, count: int) -> np.ndarray:
+        means = random.standard_normal((count, len(totals), p)) / np.sqrt(groups.counts)[:, None]
+        between = (means - (totals / totals.sum() @ means)[:, None]) * np.sqrt(totals)[:, None]
+        parts = [np.sqrt(weight) * within(random, count, n) for n, weight in zip(*groups, strict=True)]
+        z = np.concatenate([between, *parts], axis=1)
+        return standardized(z.mT @ z)[0]
+
+    return Null(draw, 8 * p * p)
 
 
 def _cells_like(shares: np.ndarray, n: int) -> np.ndarray:
@@ -77,42 +99,48 @@ class _Design(NamedTuple):
     """Made-up rows that stand for those behind some moments, which hold none."""
 
     seen: np.ndarray  # (n, p).
+    weights: np.ndarray  # (n,).
     factors: np.ndarray  # (p, p). They give each correlation the variance that its own number of rows implies.
 
     @classmethod
-    def of(cls, shared: np.ndarray, n_obs: float, n_rows: float) -> "_Design":
-        seen = _cells_like(np.minimum(shared / n_obs, 1), round(n_rows))
+    def of(cls, shared: np.ndarray, n_obs: float, groups: WeightGroups, ample: float) -> "_Design":
+        """With no more rows than give each pair an ``ample`` number in a group."""
+        weights = groups.at_most(n_obs * ample / shared.min()).of_each_row()
+        seen = _cells_like(np.minimum(shared / n_obs, 1), len(weights))
         if (seen.T.astype(float) @ seen).min() < _FEWEST_SHARED:
             seen[:_FEWEST_SHARED] = True
-        factors = np.sqrt(seen.T.astype(float) @ seen / shared)
+        effective = ((seen.T * weights) @ seen) ** 2 / ((seen.T * weights**2) @ seen)
+        factors = np.sqrt(effective / shared)
         np.fill_diagonal(factors, 1)
-        return cls(seen, factors)
+        return cls(seen, weights, factors)
 
     def noise(self, random: np.random.Generator, count: int) -> np.ndarray:
         """(count, p, n), with NaN in the empty cells."""
         return np.where(self.seen.T, random.standard_normal((count, *self.seen.T.shape)), np.nan)
 
 
-def ordinal_null(n: float, coding: Coding, shared: np.ndarray | None) -> Null:
+def ordinal_null(n: float, groups: WeightGroups, coding: Coding, shared: np.ndarray | None) -> Null:
     """Independent normal variables cut at the data's thresholds, whose polychorics vary more than Pearson's."""
+    from scipy.special import ndtr
+
     from .._moments.ordinal import correlations_once_cut
 
     cuts = [to_numpy(own) for own in coding.thresholds(None)]
-    p = len(cuts)
-    design = _Design(np.ones((round(n), p), bool), np.ones((p, p))) if shared is None else _Design.of(shared, n, n)
-    return Null(
-        lambda random, count: (
-            correlations_once_cut(design.noise(random, count), cuts, coding.empty_cell) * design.factors
-        ),
-        2 * p * (p + round(n)),
-    )
+    p, rarest = len(cuts), min((float(ndtr(-np.abs(own).min())) for own in cuts if len(own)), default=0.5)
+    ample = max(_AMPLE_ROWS, 5 * p, _AMPLE_CELL / max(rarest**2, 1 / n))
+    design = _Design.of(np.full((p, p), n) if shared is None else shared, n, groups, ample)
+    weights = None if groups.are_even else design.weights
+
+    def polychoric(random: np.random.Generator, count: int) -> np.ndarray:
+        return correlations_once_cut(design.noise(random, count), cuts, coding.empty_cell, weights) * design.factors
+
+    return Null(polychoric, 2 * p * (p + len(design.seen)))
 
 
-def incomplete_null(n: float, shared: np.ndarray, kind: str) -> Null:
+def incomplete_null(n: float, groups: WeightGroups, shared: np.ndarray, kind: str) -> Null:
     """Independent normal variables whose pairs have ``shared`` rows, correlated by that ``kind`` of estimate."""
-    ample = max(_AMPLE_ROWS, 5 * len(shared))
-    design = _Design.of(shared, n, n * min(1, ample / shared.min()))
-    seen, weights = design.seen.astype(float), design.seen.any(axis=1).astype(float)
+    design = _Design.of(shared, n, groups, max(_AMPLE_ROWS, 5 * len(shared)))
+    seen, weights = design.seen.astype(float), design.seen.any(axis=1) * design.weights
 
     def pairwise(random: np.random.Generator, count: int) -> np.ndarray:
         z = np.nan_to_num(design.noise(random, count)).mT
@@ -129,12 +157,14 @@ def incomplete_null(n: float, shared: np.ndarray, kind: str) -> Null:
 
 def shuffled_null(x: np.ndarray, weights: np.ndarray | None = None) -> Null:
     """Each column's own values in a new order, with its empty cells and the rows' weights left where they are."""
-    if weights is None and not np.isnan(x).any():
+    if not np.isnan(x).any():
         unit = np.ascontiguousarray(_unit_columns(x).T)
-        return Null(
-            lambda random, count: _smaller_product(random.permuted(np.tile(unit, (count, 1, 1)), axis=-1).mT),
-            8 * x.size,
-        )
+
+        def complete(random: np.random.Generator, count: int) -> np.ndarray:
+            draws = random.permuted(np.tile(unit, (count, 1, 1)), axis=-1).mT
+            return _smaller_product(draws) if weights is None else smaller_gram(draws, weights)
+
+        return Null(complete, 8 * x.size)
     weights = np.ones(len(x)) if weights is None else weights
     seen, _, _, z = observed_margins(x, weights)
     columns = [(rows, z[rows, j]) for j, rows in enumerate(map(np.flatnonzero, seen.T))]

@@ -1,5 +1,6 @@
 """``parallel_analysis``: eigenvalues against those of data without factors (Horn, 1965)."""
 
+from functools import cache
 from typing import Any
 
 import jax
@@ -20,11 +21,15 @@ from .._moments.operators import is_wide
 from .._moments.pairwise import observed_margins, pairwise_moments
 from .._moments.reading import read_rows, usable_moments
 from .._moments.sample import standardized
+from .._moments.weights import unevenness_of
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized
-from .nulls import Null, incomplete_null, normal_null, ordinal_null, shuffled_null, smaller_gram
+from .nulls import Null, incomplete_null, normal_null, ordinal_null, shuffled_null, smaller_gram, weighted_normal_null
+from .weight_groups import WeightGroups
 
 _FEW_VALUES = 10  # A column with no more is discrete, and its margin shapes the null.
+_FEW_CELLS = 2**17  # A hundred shuffles of no more take a fraction of a second.
+_NEARLY_NORMAL = 0.05  # A correlation's excess kurtosis that moves its 99.9% point by 1% (Cornish and Fisher).
 _MOST_CELLS = 2**23  # Of rows that are repeated by their counts: a hundred shuffles of more take minutes.
 
 
@@ -88,6 +93,21 @@ def _is_discrete(x: np.ndarray) -> bool:
     return bool(((np.diff(head, axis=0) > 0).sum(axis=0) < min(_FEW_VALUES, len(head) // 2)).any())
 
 
+def _normal_null_serves(rows: Observations) -> bool:
+    """Whether shuffles would be slow, and the rows so many that a correlation is normal whatever the margins."""
+    x, totals = rows.values, rows.totals
+    n_rows = len(x) if rows.counts is None else rows.work.array(rows.counts).sum()
+    if n_rows * x.shape[1] <= _FEW_CELLS or totals.n_obs <= x.shape[1]:
+        return False
+    weights = rows.weights_and_size()[0]
+    with np.errstate(all="ignore"):
+        seen, _, _, z = observed_margins(x, weights)
+        kurtosis = weights @ np.square(z * z) / (weights @ seen)
+        sizes = totals.n_obs if seen.all() else rows.shared
+        of_weights = 1.0 if rows.weights is None else unevenness_of(totals)[1]
+        return bool((np.triu(np.outer(kurtosis, kurtosis) * of_weights / sizes, 1) < _NEARLY_NORMAL).all())
+
+
 def _one_row_each(rows: Observations) -> tuple[np.ndarray, np.ndarray | None] | None:
     """A row for each observation, and their weights if those differ. None if the counts cannot be written out."""
     x, relative = rows.values, rows.totals.relative
@@ -106,20 +126,24 @@ def _of_rows(rows: Observations, missing: str) -> tuple[Array, Null, int] | None
     how = "complete"
     if not np.isfinite(rows.values).all():
         rows, how = rows.resolve(missing if missing in ("listwise", "raise") else "pairwise")
+    if how == "complete" and rows.totals.relative is None and not _is_discrete(rows.values):
+        if not is_wide(len(rows.values), rows.values.shape[1], checks.MAX_VARIABLES):
+            return None
+    elif _normal_null_serves(rows):
+        return None
     if (written := _one_row_each(rows)) is None:
         return None
     x, weights = written
-    (n, p), discrete = x.shape, _is_discrete(x)
-    if how == "complete" and not discrete and (weights is not None or not is_wide(n, p, checks.MAX_VARIABLES)):
+    (n, p), is_plain = x.shape, how == "complete" and weights is None and not _is_discrete(x)
+    if is_plain and not is_wide(n, p, checks.MAX_VARIABLES):
         return None
-    checks.square_limit(min(n, p) if weights is None else p, "Use fewer rows or fewer columns.")
+    checks.square_limit(min(n, p), "Use fewer rows or fewer columns.")
     own, rank = np.ones(n) if weights is None else weights, min(n - 1, p)
     with np.errstate(all="ignore"):
         rows.check_variances(observed_margins(x, own)[2] ** 2, rows.totals.n_obs)
-    if how == "complete" and weights is None:
-        return smaller_gram(x), shuffled_null(x) if discrete else normal_null(n, p), rank
-    if how != "complete":
-        rows.check_pairs()
+    if how == "complete":
+        return smaller_gram(x, weights), normal_null(n, p) if is_plain else shuffled_null(x, weights), rank
+    rows.check_pairs()
     return standardized(pairwise_moments(x, own, own * own)[1])[0], shuffled_null(x, weights), rank
 
 
@@ -140,23 +164,36 @@ def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
     )  # A member without rows has NaN eigenvalues, whatever its null.
 
 
-def _thresholds_of(moments: Moments, sizes: np.ndarray, options: tuple[int, float, Any]) -> np.ndarray:
-    """For each member of a batch. Complete members of one size share a null."""
+def _null_of(moments: Moments, n: float, groups: WeightGroups, shared: np.ndarray | None) -> Null:
     p, coding = moments.mean.shape[-1], moments.internals.coding
-    kept = max(min(p, round(sizes.min()) - 1), 1)
+    if coding is not None:
+        return ordinal_null(n, groups, coding, shared)
+    if shared is not None:
+        return incomplete_null(n, groups, shared, moments.kind)
+    return normal_null(n, p) if groups.are_even else weighted_normal_null(groups, p)
+
+
+def _thresholds_of(moments: Moments, sizes: np.ndarray, options: tuple[int, float, Any]) -> np.ndarray:
+    """For each member of a batch. Complete members with the same size and weights share a null."""
+    kept = max(min(moments.mean.shape[-1], round(sizes.min()) - 1), 1)
+    unevenness = np.ones((*sizes.shape, 2))
+    if moments.internals.unevenness is not None:
+        unevenness = np.nan_to_num(to_numpy(moments.internals.unevenness).astype(float), nan=1.0)
     shared, own = None, np.zeros(sizes.shape, bool)
     if moments.internals.shared is not None:
         shared = to_numpy(moments.internals.shared).astype(float)
         own = (to_numpy(moments.n_missing) > 0) & np.isfinite(to_numpy(moments.covariance)).all(axis=(-2, -1))
-    thresholds = np.empty((*sizes.shape, kept))
-    for n in np.unique(sizes[~own]):
-        null = normal_null(n, p) if coding is None else ordinal_null(n, coding, None)
-        thresholds[(sizes == n) & ~own] = _thresholds(null, *options)[:kept]
-    for member in map(tuple, np.argwhere(own)):
-        assert shared is not None
-        n, pairs = sizes[member], shared[member]
-        null = incomplete_null(n, pairs, moments.kind) if coding is None else ordinal_null(n, coding, pairs)
-        thresholds[member] = _thresholds(null, *options)[:kept]
+
+    def simulated(n: float, uneven: tuple[float, ...], pairs: np.ndarray | None = None) -> np.ndarray:
+        return _thresholds(_null_of(moments, n, WeightGroups.of(n, np.array(uneven)), pairs), *options)[:kept]
+
+    thresholds, of_complete = np.empty((*sizes.shape, kept)), cache(simulated)
+    for member in np.ndindex(sizes.shape):
+        n, uneven = float(sizes[member]), tuple(unevenness[member])
+        if shared is not None and own[member]:
+            thresholds[member] = simulated(n, uneven, shared[member])
+        else:
+            thresholds[member] = of_complete(n, uneven)
     return thresholds
 
 
@@ -173,9 +210,10 @@ def parallel_analysis(
     """Count the leading eigenvalues of the correlation matrix that exceed those of uncorrelated data.
 
     The null suits the data. It is normal for continuous rows and for plain moments. For rows with discrete columns
-    it shuffles each column. Rows with empty cells are correlated pairwise, and the null leaves those cells empty.
+    or unequal weights it shuffles each column. Rows with empty cells are correlated pairwise, and the null leaves
+    those cells empty. Rows so many that their margins no longer matter get the null of their moments.
     For other moments, it estimates them in the same way from normal variables, of which each pair shares as many
-    rows as in the data: pairwise, by EM, or cut at the thresholds of ``polychoric``.
+    rows as in the data, with weights as uneven: pairwise, by EM, or cut at the thresholds of ``polychoric``.
     """
     missing = checks.choice("missing", missing, MISSING)
     options = checks.count("n_resamples", n_resamples), checks.number("quantile", quantile, 0, 1), seed

@@ -26,6 +26,7 @@ from .._report.summary import Grid, Report, Summarized, figure, p_value
 from .._solvers.distributions import chi_square_tail
 from .folds import held_out_counts
 from .parallel import leading_run, parallel_analysis
+from .weight_groups import WeightGroups
 
 _FOLDS, _LEVEL, _AT_LEAST = 5, 0.05, 8
 _COLUMNS = ("eigenvalues", "parallel_thresholds", "kaiser_thresholds", "map", "p_value", "bic", "cross_validation")
@@ -38,7 +39,8 @@ class Suggestions(Summarized):
     Attributes:
         eigenvalues: The m-th of the correlation matrix.
         parallel_thresholds, kaiser_thresholds: What it must exceed under parallel analysis, and under the empirical
-            Kaiser criterion (Braeken and van Assen, 2017).
+            Kaiser criterion (Braeken and van Assen, 2017). With empty cells, unequal weights or polychorics, the
+            criterion starts no lower than the first threshold of parallel analysis.
         map: Velicer's mean squared partial correlation, after m components.
         p_value: Of the likelihood-ratio test of m factors.
         bic: Of the ML fit.
@@ -88,6 +90,18 @@ def _velicer(correlation: np.ndarray, most: int) -> np.ndarray:
             result[m] = ((standardized(partial)[0] ** 2).sum() - p) / (p * (p - 1))
         partial = partial - values[-m - 1] * np.outer(vectors[:, -m - 1], vectors[:, -m - 1])
     return result
+
+
+def _largest_of_noise(moments: Moments, simulated: float) -> float:
+    """The first reference value of the empirical Kaiser criterion: the upper edge of the Marchenko–Pastur law.
+
+    That law is of Pearson correlations of complete rows with equal weights. Other correlations are noisier, and no one
+    sample size describes them, so their reference is at least what parallel analysis has ``simulated``.
+    """
+    n = float(moments.n_obs)
+    edge = (1 + math.sqrt(len(moments.mean) / n)) ** 2
+    follows_the_law = moments.kind == "sample" and WeightGroups.of(n, moments.internals.unevenness).are_even
+    return edge if follows_the_law else max(edge, simulated)
 
 
 def _fit_of_rows(rows: Observations, estimator: Exploratory, missing: str, counts: Any) -> FactorFit:
@@ -168,13 +182,13 @@ def suggest_n_factors(
     parallel = work.take(
         parallel_analysis(data, seed=seed, **options) if rows else parallel_analysis(moments, seed=seed)
     )
-    n, p, found = float(moments.n_obs), len(moments.mean), len(parallel.eigenvalues)
+    p, found = len(moments.mean), len(parallel.eigenvalues)
     most = (
         max(_AT_LEAST, int(parallel.n_factors) + 3) if max_factors is None else checks.count("max_factors", max_factors)
     )
     most = min(most, found - 1)
     left = p - np.concatenate([[0], np.cumsum(parallel.eigenvalues)[:-1]])
-    kaiser = np.maximum(left / (p - np.arange(found)) * (1 + math.sqrt(p / n)) ** 2, 1)
+    kaiser = np.maximum(left / (p - np.arange(found)) * _largest_of_noise(moments, float(parallel.thresholds[0])), 1)
 
     if rows is not None and missing == "listwise":
         rows = rows.resolve(missing)[0]

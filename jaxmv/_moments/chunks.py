@@ -14,7 +14,7 @@ from .._input import checks
 from .._input.frames import as_frame, levels
 from .._input.tables import Table, read_quietly, table_problems
 from .._report.progress import progress
-from .moments import Moments, merged, named_as
+from .moments import Moments, merged, named_as, with_unevenness
 from .observations import Observations, variances
 
 _FAN_IN = 8
@@ -54,7 +54,7 @@ def _of_chunk(table: Table, weights: Any, counts: Any, missing: str) -> Moments 
                 'load the data, or drop those rows with `missing="listwise"`.',
             )
         moments = rows.complete_moments()
-    return named_as(moments, table)
+    return named_as(moments if weights is None else with_unevenness(moments, rows.totals), table)
 
 
 def _merged(*parts: Moments | None) -> Moments | None:

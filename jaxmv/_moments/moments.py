@@ -7,6 +7,7 @@ import numpy as np
 
 from .._arrays.arrays import Array, constant, diagonal, is_traced, namespace, outer, symmetric, to_numpy
 from .._arrays.control import select
+from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
 from .._arrays.records import record, static, updated, with_internals
@@ -20,6 +21,7 @@ from .._report.summary import Grid, Report, Summarized, row_labels, whole, witho
 from .coding import Coding, Thresholds
 from .overlap import too_few
 from .sample import standardized, unbiased
+from .weights import Totals, unevenness_of
 
 _ASYMMETRY = 1e-4  # Between two copies of one correlation; more than this is no rounding.
 
@@ -40,6 +42,7 @@ class MomentsInternals:
     log_likelihood: Array | None = None  # EM's maximum, for each observation.
     coding: Coding | None = None  # Of ordinal columns.
     shared: Array | None = None  # With empty cells, (..., p, p): the effective number of rows behind each pair.
+    unevenness: Array | None = None  # Of `weights`, (..., 2), as `unevenness_of` gives it.
     library: str | None = static(default=None)  # Of the data frame that the rows came in.
     listwise: bool = static(default=False)  # Whether incomplete rows were to be dropped, as they are in a refit.
 
@@ -143,6 +146,12 @@ class Moments(Summarized):
 def named_as(moments: Moments, table: Table) -> Moments:
     """With the names of the ``table`` that they summarise, and its library."""
     return with_internals(updated(moments, names=table.names), library=table.library)
+
+
+def with_unevenness(moments: Moments, totals: Totals) -> Moments:
+    """With what the null of parallel analysis needs to know of the weights behind these ``totals``."""
+    found = unevenness_of(totals)
+    return with_internals(moments, unevenness=namespace(found).broadcast_to(found, (*moments.n_obs.shape, 2)))
 
 
 def variables_at(moments: Moments, numbers: Sequence[int]) -> Moments:
@@ -258,6 +267,15 @@ def _merge(a: Moments, b: Moments) -> Moments:
     unweighted = ((a_weight == a.n_obs) | (first == 0)) & ((b_weight == b.n_obs) | (second == 0))
     n_obs = xp.where(unweighted, weight, 1 / (first**2 / a.n_obs + second**2 / b.n_obs))
     both = plain_moments(a.mean + second[..., None] * gap, unbiased(scatter, n_obs), n_obs, weight)
+
+    def unevenness_from(part: Moments, share: Array) -> Array:
+        own = 1.0 if part.internals.unevenness is None else part.internals.unevenness
+        mean_weight = share * n_obs / part.n_obs
+        terms = xp.stack([share * mean_weight**power for power in (2, 3)], axis=-1) * own
+        return stop_gradient(xp.where(share[..., None] > 0, terms, 0.0))
+
+    if a.internals.unevenness is not None or b.internals.unevenness is not None:
+        both = with_internals(both, unevenness=unevenness_from(a, first) + unevenness_from(b, second))
     return updated(both, n_missing=a.n_missing + b.n_missing)
 
 

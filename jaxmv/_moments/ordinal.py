@@ -86,22 +86,24 @@ def latent_correlations(
     return Latent(correlation, tuple(categories), tuple(thresholds), mean, sd)
 
 
-def correlations_once_cut(latent: Floats, cuts: Sequence[Floats], empty_cell: float = 0.0) -> Floats:
+def correlations_once_cut(
+    latent: Floats, cuts: Sequence[Floats], empty_cell: float = 0.0, weights: Floats | None = None
+) -> Floats:
     """The two-step correlations of many tables (count, p, n), after each column is cut at its ``cuts``.
 
-    A column without cuts stays continuous. Empty cells are NaN.
+    A column without cuts stays continuous. Empty cells are NaN. The ``weights`` are positive, with a mean of one.
     """
     tables = [_Columns([], []) for _ in latent]
     for j, own in enumerate(cuts):
         for columns, column in zip(tables, latent[:, j], strict=True):
             if len(own):
-                columns.margins.append(_cut(column, own))
+                columns.margins.append(_cut(column, own, weights))
             else:
-                columns.continuous.append(_standardise(column, None)[0])
-    return _correlations(tables, np.array([len(own) > 0 for own in cuts]), None, Correction(empty_cell))
+                columns.continuous.append(_standardise(column, weights)[0])
+    return _correlations(tables, np.array([len(own) > 0 for own in cuts]), weights, Correction(empty_cell))
 
 
-def _cut(column: Floats, cuts: Floats) -> Margin:
+def _cut(column: Floats, cuts: Floats, weights: Floats | None) -> Margin:
     """Without the categories that no row falls in. One row stands apart where all would fall in one."""
     empty = np.isnan(column)
     codes, below, size = np.zeros(len(column), np.uint8), [0], len(column) - int(np.count_nonzero(empty))
@@ -113,6 +115,8 @@ def _cut(column: Floats, cuts: Floats) -> Margin:
     if len(below) == 1:
         codes[empty.argmin()], below = 1, [0, size - 1]
     codes[empty] = len(below)
+    if weights is not None:
+        return Margin(codes, _separated(_thresholds(np.bincount(codes, weights)[: len(below)])))
     return Margin(codes, ndtri(np.array(below[1:]) / size))
 
 

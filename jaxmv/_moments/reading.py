@@ -12,7 +12,7 @@ from .._input.checks import columns, label
 from .._input.tables import Table, check_finite, check_not_a_matrix, find_columns, read_table
 from .chunks import TOO_WIDE, chunked_moments, is_chunked
 from .coding import Coding
-from .moments import Moments, data_problems, named_as, plain_moments
+from .moments import Moments, data_problems, named_as, plain_moments, with_unevenness
 from .observations import MISSING, Observations, variances
 from .pairwise import repaired_sparingly
 
@@ -46,6 +46,8 @@ def moments(x: Any, *, weights: Any = None, counts: Any = None, missing: str = "
     if rows.visible:
         rows.check_variances(variances(result), result.n_obs, constant=True)
         checks.warn(data_problems(result))
+    if weights is not None:
+        result = with_unevenness(result, rows.totals)
     return with_internals(named_as(rows.work.give(result), table), listwise=missing == "listwise")
 
 
@@ -144,6 +146,8 @@ def polychoric_moments(
     )
     coding = Coding.of(latent.categories, latent.thresholds, empty_cell)
     result = with_internals(result, coding=coding, shared=counted.shared if incomplete else None)
+    if rows.weights is not None:
+        result = with_unevenness(result, counted.totals)
     problems = data_problems(result)
     if len(perfect := np.argwhere(np.triu(np.abs(latent.correlation) >= diagonal(latent.correlation), 1))):
         pairs = checks.listing(f"({labels[i]}, {labels[j]})" for i, j in perfect)

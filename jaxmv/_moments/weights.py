@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, constant, is_array, is_traced, namespace, to_numpy
+from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._input.frames import as_frame
 from .._input.tables import Table, as_array, check_paired, read_table
@@ -61,3 +62,16 @@ def totals_of(weights: Array, counts: Array) -> Totals:
     squares = relative * weights / unit[..., None]
     size = xp.sum(relative, axis=-1)
     return Totals(relative, squares, weight, size * (size / xp.sum(squares, axis=-1)))
+
+
+@kernel
+def unevenness_of(totals: Totals) -> Array:
+    """(..., 2): the weighted means of the squares and cubes of the weights, scaled to a weighted mean of one.
+
+    Both are one for equal weights. The effective size gives a correlation's variance, and these give its tails.
+    """
+    relative, squares = stop_gradient((totals.relative, totals.squares))
+    xp = namespace(relative)
+    share, square_share = (a / xp.sum(a, axis=-1, keepdims=True) for a in (relative, squares))
+    scaled = square_share / xp.where(share > 0, share, 1.0)
+    return xp.stack([xp.sum(square_share * scaled**power, axis=-1) for power in (1, 2)], axis=-1)

@@ -81,7 +81,8 @@ def test_every_rule_finds_a_clear_number_of_factors(share):
     result = mv.suggest_n_factors(x, max_factors=3)
     assert set(result.n_factors.values()) == {2}
     assert_allclose(result.bic[2], mv.efa(x, 2).goodness_of_fit().bic)
-    assert_allclose(result.kaiser_thresholds[1], (1 + np.sqrt(14 / 600)) ** 2)
+    edge = (1 + np.sqrt(14 / 600)) ** 2
+    assert_allclose(result.kaiser_thresholds[1], max(edge, result.parallel_thresholds[1]) if share else edge)
     variances, counts = np.nanvar(x, axis=0), (~np.isnan(x)).sum(axis=0)
     assert_allclose(result.bic[0], counts @ (np.log(2 * np.pi * variances) + 1) + (28 if share else 14) * np.log(600))
     assert len(result.table()) == 4
