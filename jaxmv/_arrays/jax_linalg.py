@@ -128,18 +128,47 @@ def _svd(matrix: Array) -> tuple[Array, ...]:
     return tuple(jnp.linalg.svd(matrix, full_matrices=False))
 
 
+def _completed(vectors: Array, first: Array) -> Array:
+    """With each column from ``first`` on made orthonormal to those before it, or replaced if it lies in their span."""
+    size, count = vectors.shape[-2:]
+    spare = jnp.asarray(np.random.default_rng(0).standard_normal((size, count)), vectors.dtype)
+
+    def complete(j: Array, vectors: Array) -> Array:
+        earlier = jnp.where(jnp.arange(count) < j, vectors, 0)
+
+        def beyond(column: Array) -> Array:
+            return column - earlier @ (earlier.mT @ column)
+
+        own = beyond(vectors[..., j, None])
+        is_new = jnp.linalg.norm(own, axis=-2, keepdims=True) > 0.1
+        column = beyond(jnp.where(is_new, own, beyond(spare[:, j, None])))[..., 0]
+        return vectors.at[..., j].set(column / jnp.linalg.norm(column, axis=-1, keepdims=True))
+
+    return jax.lax.fori_loop(first, count, complete, vectors)
+
+
 def svd_by_eigh(matrix: Array) -> tuple[Array, ...]:
     """From [[0, M], [M', 0]], whose eigenvectors hold both singular vectors. A GPU takes a batch of those at once."""
     *batch, p, q = matrix.shape
-    if max(p, q) <= BATCHED_ORDER:
+    if not BATCHED_ORDER < max(p, q) <= 4 * max(min(p, q), BATCHED_ORDER):  # A long matrix would be mostly border.
         return _svd(matrix)
     bordered = jnp.zeros((*batch, p + q, p + q), matrix.dtype).at[..., p:, :p].set(matrix.mT)
     values, vectors = (a[..., : -min(p, q) - 1 : -1] for a in jnp.linalg.eigh(bordered, symmetrize_input=False))
     left, right = (
         a / jnp.maximum(jnp.linalg.norm(a, axis=-2, keepdims=True), 1e-20) for a in jnp.split(vectors, [p], axis=-2)
     )
-    return left, jnp.maximum(values, 0), right.mT
+    # Near a singular value of zero the eigenvectors mix, and their halves are no longer orthogonal.
+    mixed = values <= jnp.finfo(values.dtype).eps ** 0.4 * values[..., :1]
+    first = min(p, q) - jnp.max(jnp.sum(mixed, axis=-1))
+    return _completed(left, first), jnp.maximum(values, 0), _completed(right, first).mT
 
 
-svd = _in_pieces(_svd, 64)
-svd_within_rank = _in_pieces(_svd, 64, svd_by_eigh)
+svd = _in_pieces(_svd, 64, svd_by_eigh)
+
+
+def eigenvalues(matrix: Array) -> Array:
+    """With JAX's own derivatives."""
+    if math.prod(matrix.shape[:-2]) <= _GPU_BATCH:
+        return jnp.linalg.eigvalsh(matrix)
+    flat = matrix.reshape(-1, *matrix.shape[-2:])
+    return jax.lax.map(jnp.linalg.eigvalsh, flat, batch_size=_GPU_BATCH).reshape(matrix.shape[:-1])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -170,13 +170,13 @@ def _loops_over_members(matrix: Array) -> bool:
     return count > 1 and jax_linalg.BATCHED_ORDER < order <= _HOST_ORDER and not placement(matrix).numpy_can_help
 
 
-def _eigh_in_pieces(matrix: Array) -> tuple[Array, ...]:
+def _in_pieces(function: Callable[[Array], tuple[Array, ...]], matrix: Array) -> tuple[Array, ...]:
     xp, batch = namespace(matrix), tuple(matrix.shape[:-2])
     if xp is NUMPY or math.prod(batch) <= _EIGH_BATCH:
-        return tuple(xp.linalg.eigh(matrix))
+        return function(matrix)
     flat = xp.reshape(matrix, (-1, *matrix.shape[-2:]))
     starts = range(0, flat.shape[0], _EIGH_BATCH)
-    parts = [xp.linalg.eigh(flat[start : min(start + _EIGH_BATCH, flat.shape[0]), ...]) for start in starts]
+    parts = [function(flat[start : min(start + _EIGH_BATCH, flat.shape[0]), ...]) for start in starts]
     return tuple(xp.reshape(xp.concat(a), (*batch, *a[0].shape[1:])) for a in zip(*parts, strict=True))
 
 
@@ -186,24 +186,21 @@ def eigh(matrix: Array) -> tuple[Array, ...]:
         return jax_linalg.eigh(matrix)
     if is_torch(matrix) and _loops_over_members(matrix):
         return by_numpy(eigh, matrix)
-    return _on_finite(_eigh_in_pieces, matrix)
+    return _on_finite(partial(_in_pieces, namespace(matrix).linalg.eigh), matrix)
 
 
 def eigenvalues(matrix: Array) -> Array:
     """Rising eigenvalues."""
     if namespace(matrix) is jnp:
-        return jnp.linalg.eigvalsh(matrix)
-    return _on_finite(lambda a: (namespace(a).linalg.eigvalsh(a),), matrix)[0]
+        return jax_linalg.eigenvalues(matrix)
+    return _on_finite(partial(_in_pieces, lambda a: (namespace(a).linalg.eigvalsh(a),)), matrix)[0]
 
 
-def svd(matrix: Array, *, null_vectors: bool = True) -> tuple[Array, ...]:
-    """The thin decomposition ``u diag(s) vt``. Not differentiable.
-
-    Without ``null_vectors``, those of a singular value of zero may be anything, which a GPU is quicker to give.
-    """
+def svd(matrix: Array) -> tuple[Array, ...]:
+    """The thin decomposition ``u diag(s) vt``. Not differentiable."""
     xp = namespace(matrix)
     if xp is jnp:
-        return (jax_linalg.svd if null_vectors else jax_linalg.svd_within_rank)(matrix)
+        return jax_linalg.svd(matrix)
     if (is_torch(matrix) or is_cupy(matrix)) and _loops_over_members(matrix):
         return by_numpy(svd, matrix)
     return _on_finite(lambda a: xp.linalg.svd(a, full_matrices=False), matrix)

@@ -135,8 +135,9 @@ def _solve(problem: _Problem, shape: Shape) -> Solved:
         a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
 
     def unit_weights(block: _Block, own: Array) -> tuple[Array, Array]:
-        """Coordinates and weights for variates of unit variance."""
-        own = own * _inverse_scale(block.coordinates.variance(own), 64 * shape.eps**2)[0][..., None, :]
+        """Coordinates and weights for variates of unit variance, or zeros where shrinkage has kept one without any."""
+        rounding = shape.eps * (xp.sum(stop_gradient(own) ** 2, axis=-2) + 64 * shape.eps)
+        own = own * _inverse_scale(block.coordinates.variance(own), rounding)[0][..., None, :]
         return own, block.coordinates.weights(own) / block.scale[..., None]
 
     (a, x_weights), (b, y_weights) = unit_weights(x, a), unit_weights(y, b)

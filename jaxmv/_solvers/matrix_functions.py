@@ -95,7 +95,7 @@ def _leading_triplets(matrix: Array, count: int) -> tuple[Array, Array, Array]:
     """Singular values (..., 1, count) between their vectors, in any order."""
     xp, wide = namespace(matrix), widened(matrix)
     if wide.dtype == matrix.dtype:
-        left, values, right = svd(matrix, null_vectors=False)
+        left, values, right = svd(matrix)
         return left[..., :count], values[..., None, :count], right[..., :count, :].mT
     if matrix.shape[-2] < matrix.shape[-1]:
         return _leading_triplets(matrix.mT, count)[::-1]

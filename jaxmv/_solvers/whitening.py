@@ -71,6 +71,6 @@ def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, A
         squares = xp.sum(left * left, axis=-2, keepdims=True)
         left = left / root(squares, squares > 0)
     else:
-        left, values, right = svd(frozen, null_vectors=False)
+        left, values, right = svd(frozen)
         left, right, converged = left[..., :count], right[..., :count, :].mT, xp.isfinite(values[..., 0])
     return *as_singular_vectors(left, right, matrix), converged

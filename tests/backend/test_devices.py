@@ -14,7 +14,8 @@ from benchmarks import data
 from benchmarks.device import answers
 from benchmarks.device.counting import jax_waits, torch_work
 from jaxmv._arrays.jax_linalg import svd_by_eigh
-from jaxmv._arrays.linalg import eigh
+from jaxmv._arrays.linalg import eigenvalues, eigh
+from jaxmv._arrays.members import for_members
 from jaxmv._arrays.placement import PLACEMENTS
 from jaxmv._solvers.assignment import cheapest_assignment
 from tests.support import THREE, assert_close, float32, quietly, rows, run_python, simulate, with_holes
@@ -121,6 +122,21 @@ def test_one_weak_member_adds_little_to_the_arithmetic_of_a_batch(torch, as_on_a
     assert multiplications(weak) < 1.3 * multiplications(easy)
 
 
+@pytest.mark.parametrize("n_needed", [0, 1, 100])
+def test_jax_does_further_work_for_little_more_than_the_members_that_need_it(n_needed):
+    widths = []
+
+    def work(members):
+        jax.debug.callback(lambda members: widths.append(len(members)), members)
+        return members + 1
+
+    needed = np.random.default_rng(0).permutation(1000) < n_needed
+    found = jax.jit(lambda needed, x: for_members(needed, work, x, x))(needed, np.arange(1000))
+    jax.effects_barrier()
+    assert_allclose(found, np.arange(1000) + needed)
+    assert n_needed <= sum(widths) <= 3 * n_needed
+
+
 @pytest.mark.exhaustive
 def test_the_count_of_round_trips_sees_xlas_loops():
     def doubled(x):
@@ -164,18 +180,20 @@ def test_tensors_on_a_device_without_float64_are_solved_on_the_cpu(torch, as_on_
 
 
 def test_a_gpus_singular_vectors_from_the_bordered_matrix_are_lapacks():
-    matrix = np.random.default_rng(0).normal(size=(3, 40, 33)) / 12
+    matrix = np.random.default_rng(0).normal(size=(4, 40, 33)) / 12
+    matrix[1, :, :3], matrix[2, :10], matrix[3] = matrix[1, :, 3:6], 0, 0
     left, values, right = jax.jit(svd_by_eigh)(float32(matrix))
     assert_allclose(values, np.linalg.svd(matrix, compute_uv=False), atol=1e-5)
     assert_allclose(left * values[:, None] @ right, matrix, atol=1e-5)
-    assert_allclose(left.mT @ left, [np.eye(33)] * 3, atol=1e-4)
+    assert_allclose([left.mT @ left, right @ right.mT], np.broadcast_to(np.eye(33), (2, 4, 33, 33)), atol=1e-4)
 
 
-def test_a_batch_too_large_for_cusolver_is_decomposed_in_pieces(torch, as_on_an_accelerator):
+@pytest.mark.parametrize("decompose", [lambda a: eigh(a)[0], eigenvalues])
+def test_a_batch_too_large_for_cusolver_is_decomposed_in_pieces(decompose, torch, as_on_an_accelerator):
     matrices = torch.tensor(np.random.default_rng(0).normal(size=(2, 4500, 2, 2))).tril()
-    assert_allclose(eigh(matrices)[0], np.linalg.eigvalsh(matrices.numpy()))
-    assert torch_work(lambda: eigh(matrices)).waits == 3
-    program = jax.jit(eigh).trace(jax.ShapeDtypeStruct((40_000, 3, 3), np.float32))
+    assert_allclose(decompose(matrices), np.linalg.eigvalsh(matrices.numpy()))
+    assert torch_work(lambda: decompose(matrices)).waits == 3
+    program = jax.jit(decompose).trace(jax.ShapeDtypeStruct((40_000, 3, 3), np.float32))
     calls = re.findall("cusolver_syevd.*", program.lower(lowering_platforms=("cuda",)).as_text())
     assert calls and not any("40000" in call for call in calls)
 

@@ -184,3 +184,12 @@ def test_a_nearly_collinear_member_of_a_batch_keeps_its_digits_beside_shared_blo
     for member, correlations in zip(x, found.correlations, strict=True):
         expected = by_qr(*(residuals(a.astype(float), confounds) for a in (member, y)))
         assert_allclose(correlations, expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-8), (np.float32, 1e-3)])
+def test_shrinkage_does_not_scale_the_difference_of_two_equal_columns_up_to_a_variate(dtype, tolerance):
+    for x, y in np.random.default_rng(0).normal(size=(10, 2, 400, 40)).astype(dtype):
+        x[:, 3] = x[:, 4]
+        weights = mv.cca(x, y, shrinkage=0.1).x_weights
+        assert_allclose(np.var(x @ weights, axis=0, ddof=1), np.arange(40) < 39, atol=tolerance)
+        assert not weights[:, -1].any()
