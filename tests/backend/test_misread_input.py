@@ -41,8 +41,16 @@ def test_a_code_for_no_answer_is_named(code, library):
         (coded(ITEMS - 3, -9, "N3"), '-9 in column "N3"'),
         (coded(ITEMS, 9, "N3").assign(age=np.arange(300) % 60 + 18, height=X[:300, 0]), '9 in column "N3"'),
         (coded(ITEMS, 9, "N3").mask(np.eye(300, 10, dtype=bool)), '9 in column "N3"'),
+        (coded(ITEMS - 3 - (ITEMS < 4), -9, "N3"), 'has -9 in column "N3"'),
+        (coded(coded((ITEMS > 3) + 1, -1, "N1"), -2, "N3"), '-2 and -1 in columns "N1" and "N3"'),
+        (coded(ITEMS.mask(np.eye(300, 10, dtype=bool), ITEMS.mean(), axis=1), -99, "N3"), '-99 in column "N3"'),
+        (coded(ITEMS.mask(np.eye(300, 10, dtype=bool), -0.6), -99, "N3"), '-99 in column "N3"'),
+        (coded(ITEMS.mask(np.tri(300, 10) < 1, np.linspace(2, 5, 3000).reshape(300, 10)), 9, "O5"), '9 in column "O5"'),
     ],
-    ids=["every item", "two codes", "binary", "bipolar", "beside others", "empty cells"],
+    ids=[
+        *("every item", "two codes", "binary", "bipolar", "beside others", "empty cells", "forced choice"),
+        *("rare mirror image", "imputed means", "a mean that the code pulled down", "imputed predictions"),
+    ],
 )
 def test_a_code_is_found_on_any_scale(frame, message):
     with pytest.warns(mv.FitWarning, match=message):
@@ -92,6 +100,11 @@ ORDINARY = {
     "skewed nine points": lambda r: np.minimum(r.geometric(0.45, (200, 12)), 9),
     "indicators": lambda r: np.c_[r.integers(0, 2, (200, 6)), r.choice([-1, 1], (200, 3)), r.poisson(1, (200, 2))],
     "mixed scales": lambda r: np.c_[r.integers(1, 6, (200, 6)), r.integers(0, 11, (200, 2))],
+    "forced choice": lambda r: r.choice([-3, -2, -1, 1, 2, 3], (200, 12)),
+    "skewed forced choice": lambda r: r.choice([-2, -1, 1, 2], (200, 12), p=[0.005, 0.1, 0.4, 0.495]),
+    "amounts": lambda r: np.c_[
+        r.integers(1, 6, (200, 6)), r.exponential(4, (200, 6)).round(1) * (r.random((200, 6)) < 0.3)
+    ],
     "spaced points": lambda r: np.c_[r.choice([1, 3, 9], (200, 4)), r.choice([1, 3, 5, 7, 9], (200, 4))],
 }
 
