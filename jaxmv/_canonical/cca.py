@@ -9,7 +9,7 @@ from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import Names, columns
-from .._input.tables import read_labels, read_table
+from .._input.tables import Table, read_labels, read_table
 from .._moments.chunks import is_dask
 from .._moments.moments import Moments, data_problems
 from .._moments.observations import MISSING, Observations, variances
@@ -17,7 +17,7 @@ from .._moments.reading import check_moments, moments
 from .._report.summary import without_names
 from .arguments import check_two_rows, n_pairs, read_blocks, read_shrinkage
 from .fitted import PER_PAIR
-from .independence import likelihood_ratio
+from .independence import likelihood_ratio, unseen_slopes
 from .pairs import Shape, Solved, from_either, from_moments, from_rows
 from .result import CanonicalFit
 from .significance import CanonicalTests
@@ -137,20 +137,27 @@ def cca(
         return _cca_of_dask(
             [x, y] + ([] if confounds is None else [confounds]), n_components, shrinkage, weights, counts, missing
         )
-    tables = read_blocks(x, y, confounds)
-    rows = Observations.read(tables, weights, counts, also=shrinkage)
-    (n, p), q = tables["x"].shape[-2:], tables["y"].shape[-1]
-    check_two_rows(tables["x"])
+    return _cca_of_tables(read_blocks(x, y, confounds), n_components, shrinkage, weights, counts, missing)
+
+
+def _cca_of_tables(
+    tables: dict[str, Table], n_components: Any, shrinkage: tuple[Any, Any], weights: Any, counts: Any, missing: str
+) -> CanonicalFit:
+    """The two blocks and any confounders, each under the name of its argument."""
+    rows, (x, y, *confounds) = Observations.read(tables, weights, counts, also=shrinkage), tables.values()
+    (n, p), q = x.shape[-2:], y.shape[-1]
+    check_two_rows(x)
     solved, rows = fit_pairs(rows, shrinkage, n_pairs(n_components, min(p, q, n - 1)), missing, every_pair=True)
     if (joint := solved.pairs.internals.moments) is not None and joint.kind != "sample":
         if joint.kind == "em":
-            ratio = likelihood_ratio(rows, joint, p, q)
-            solved = solved._replace(pairs=with_internals(solved.pairs, likelihood_ratio=ratio))
+            ratio, n_unseen = likelihood_ratio(rows, joint, p, q), unseen_slopes(rows, joint, p, q)
+            if rows.visible and n_unseen is not None and n_unseen >= solved.pairs.x_rank * solved.pairs.y_rank:
+                rows.check_pairs(cure="No row shows how the blocks are related.")
+            solved = solved._replace(pairs=with_internals(solved.pairs, likelihood_ratio=ratio, n_unseen=n_unseen))
         if rows.visible:
             checks.warn(data_problems(joint))
-    fit = _finished(solved, rows.work, tables["x"].names, tables["y"].names, trim=n_components is None)
-    confound_names = None if confounds is None else tables["confounds"].names
-    library = tables["x"].library or tables["y"].library
+    fit = _finished(solved, rows.work, x.names, y.names, trim=n_components is None)
+    confound_names, library = confounds[0].names if confounds else None, x.library or y.library
     return with_internals(fit, confound_names=confound_names, missing=missing, library=library)
 
 
@@ -204,5 +211,7 @@ def manova(x: Any, groups: Any, *, weights: Any = None, counts: Any = None, miss
         raise ValueError(
             f"`groups` has {size} different labels, and {n} rows of {p} variables allow from 2 to {n - p}."
         )
-    indicators = labels[:, None] == np.arange(1, size)
-    return cca(table, indicators, weights=weights, counts=counts, missing=missing).tests()
+    missing = checks.choice("missing", missing, MISSING)
+    blocks = read_blocks(table, labels[:, None] == np.arange(1, size), None)
+    tables = {"x": blocks["x"], "groups": blocks["y"]}
+    return _cca_of_tables(tables, None, read_shrinkage(0.0), weights, counts, missing).tests()

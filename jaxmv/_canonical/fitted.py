@@ -17,6 +17,7 @@ class CanonicalInternals:
     rest: Array | None  # The whitened cross-correlation less the pairs that were kept, if others remain.
     moments: Moments | None = None  # Of x, y and the confounders; None for wide blocks.
     likelihood_ratio: Array | None = None  # Of no association, from incomplete rows.
+    n_unseen: Array | None = None  # Slopes between x and y that no row shows, and that it does not test.
     confound_names: Names = static(default=None)
     missing: str = static(default="auto")
     library: str | None = static(default=None)

@@ -40,6 +40,43 @@ def _ratio_on_basis(rows: Observations, p: int, q: int) -> Array:
     return _ratio(rows, values, kept, _log_likelihood(rows, values, kept), p, q)
 
 
+def _rank(columns: np.ndarray) -> int:
+    """With an intercept."""
+    columns = np.column_stack([np.ones(len(columns)), columns])
+    return int(np.linalg.matrix_rank(columns.T @ columns, hermitian=True))
+
+
+def _unseen_in_one(rows: Observations, singular: bool, p: int, q: int) -> int:
+    used = to_numpy(rows.totals.relative) > 0
+    values = to_numpy(with_determined_cells(rows.values, rows.basis.relations) if singular else rows.values)[used]
+    seen, flat = ~np.isnan(values), to_numpy(rows.overlap.constant)
+    kept = rows.basis.kept if singular else np.arange(values.shape[1])
+    x, y, nuisance = np.split(kept, np.searchsorted(kept, [p, p + q]))
+    # Dummies are taken together, since the group that they leave out has no column to be constant.
+    top, bottom = values.max(axis=0, initial=-np.inf), values.min(axis=0, initial=np.inf)
+    is_dummy = ((values == top) | (values == bottom) | (values == 0)).all(axis=0) & seen.all(axis=0)
+    codes = (values == top) + 0.5 * ((bottom < values) & (values < top))
+    given = codes[:, nuisance[is_dummy[nuisance]]]
+    flat = flat & ~is_dummy[:, None]
+    unseen = int((flat | flat.T)[np.ix_(x, y)].sum())
+    for own, other in ((x, y), (y, x)):
+        if is_dummy[other].any():
+            both = np.hstack([given, codes[:, other[is_dummy[other]]]])
+            n_slopes = _rank(both) - _rank(given)
+            unseen += sum(n_slopes - _rank(both[at]) + _rank(given[at]) for at in seen.T[own] if not at.all())
+    return unseen
+
+
+def unseen_slopes(rows: Observations, joint: Moments, p: int, q: int) -> Array | None:
+    """How many degrees of freedom the test lacks, as when no row of a group shows some outcome. None if it has all."""
+    if rows.empty is None or is_traced(rows.totals):
+        return None
+    singular, found = np.isinf(to_numpy(joint.internals.log_likelihood)), np.zeros(rows.batch)
+    for index in np.ndindex(rows.batch):
+        found[index] = _unseen_in_one(rows.member(index) if index else rows, singular[index], p, q)
+    return rows.work.array(found) if found.any() else None
+
+
 def likelihood_ratio(rows: Observations, joint: Moments, p: int, q: int) -> Array:
     """Given any confounders c: twice ℓ(x, y, c) + ℓ(c) − ℓ(x, c) − ℓ(y, c), with Bartlett's small-sample factor."""
     singular = rows.work.xp.isinf(joint.internals.log_likelihood)

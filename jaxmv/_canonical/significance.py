@@ -130,6 +130,9 @@ def canonical_tests(cc: CanonicalPairs, classical: Array) -> CanonicalTests:
         chi_square = xp.where(
             (valid & ~classical)[..., None] & (step == 0), cc.internals.likelihood_ratio[..., None], chi_square
         )
+    if cc.internals.n_unseen is not None:
+        df = xp.where(step == 0, df - cc.internals.n_unseen[..., None], df)
+        chi_square = xp.where(df > 0, chi_square, xp.nan)
     chi_square_p = chi_square_tail(chi_square, at_least(df, 1.0))
 
     s, most, valid = xp.minimum(p, q), xp.maximum(p, q), valid & classical

@@ -5,6 +5,7 @@ the moments of the rest follow linearly.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from .sample import standardized
 
 # EM stops short of a singular limit, so its matrix only suggests relations, which the rows then confirm.
 _SUSPECT_SHARE = 1e-3  # Of a column's variance that earlier columns leave unexplained.
+_ROUNDING = 1e-13  # A smaller share is rounding error, and to divide by it would spoil the later columns.
 _SUSPECT_SLOPE = 1e-4  # Standardised.
 _SPARE_ROWS = 10  # Beyond its coefficients, on which a relation must hold. With few, discrete columns agree by chance.
 _PAIRWISE_NOISE = 3.0  # In units of 1/√n: how far the pairs' differing rows can lift an eigenvalue of zero.
@@ -81,10 +83,12 @@ def _confirmed(x: np.ndarray, weights: np.ndarray, column: int, others: np.ndarr
     mean, scale = table[rows].mean(axis=0), np.nanstd(table, axis=0)
     z = (table[rows] - mean) / scale
     found, _, rank, _ = np.linalg.lstsq(z[:, :-1], z[:, -1], rcond=exact**0.5)
-    if rank < len(others) or not np.sum((z[:, -1] - z[:, :-1] @ found) ** 2) < exact * np.sum(z[:, -1] ** 2):
+    if not np.sum((z[:, -1] - z[:, :-1] @ found) ** 2) < exact * np.sum(z[:, -1] ** 2):
         return None
     if not (needed := np.abs(found) > exact).all():  # More rows show fewer columns, and it must hold in those too.
         return _confirmed(x, weights, column, others[needed], exact)
+    if rank < len(others):
+        return None
     slopes = np.zeros(x.shape[1])
     slopes[others] = found * scale[-1] / scale[:-1]
     return Relation(column, slopes, float(mean[-1] - mean[:-1] @ slopes[others]))
@@ -103,7 +107,7 @@ def _relations_in(
             if (relation := _confirmed(x, weights, column, others, exact)) is not None:
                 relations.append(relation)
                 continue
-        if pivot > 0:
+        if pivot > _ROUNDING:
             row = swept[j] / pivot
             swept -= np.outer(slopes, row)
             swept[j], independent[j] = row, True
@@ -115,23 +119,54 @@ def _relations_by_em(x: np.ndarray, weights: np.ndarray, columns: np.ndarray, ex
     return [] if found.converged else _relations_in(found.scatter, columns, x, weights, exact)
 
 
-def _likely_sets(x: np.ndarray, weights: np.ndarray) -> Iterator[np.ndarray]:
-    """Sets of columns that enough rows show whole: all, or those most involved in a low pairwise eigenvalue."""
+def _leading(seen: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """The first columns in this ``order``, as many as leave more whole rows than columns.
+
+    So few rows only suggest a relation. More show the columns that it involves, and must confirm it.
+    """
+    whole = np.logical_and.accumulate(seen[:, order], axis=1).sum(axis=0)
+    return np.sort(order[whole > np.arange(len(order)) + 1])
+
+
+def _seen_with_one(seen: np.ndarray, correlation: np.ndarray) -> Iterator[np.ndarray]:
+    """For each column, those that all its rows show. A total is usually empty wherever one of its items is."""
+    together, complete = seen.T.astype(float) @ seen, np.asarray(seen.all(axis=0))
+    sizes = together.diagonal()
+    tried = sizes < _SPARE_ROWS
+    for column in np.argsort(sizes):
+        beside = np.flatnonzero(together[column] == sizes[column])
+        if tried[column] or np.sum(~complete[beside]) == 1:
+            continue
+        yield _leading(seen, beside[np.lexsort((-np.abs(correlation[column, beside]), complete[beside]))])
+        tried[beside] |= (sizes[column] >= len(beside) + _SPARE_ROWS) | (sizes[beside] == sizes[column])
+
+
+def _likely_sets(x: np.ndarray, weights: np.ndarray, blocks: np.ndarray) -> Iterator[np.ndarray]:
+    """Sets of columns that enough rows show whole.
+
+    They are all, or each block, or those that one column needs, or those most involved in a low pairwise eigenvalue.
+    """
     seen, p = ~np.isnan(x), x.shape[1]
-    if seen.all(axis=1).sum() >= p + _SPARE_ROWS:
+    if (n_whole := seen.all(axis=1).sum()) > p:
         yield np.arange(p)
+    if n_whole >= p + _SPARE_ROWS:
         return
+    if len(own := np.unique(blocks)) > 1:
+        for block in (np.flatnonzero(blocks == number) for number in own):
+            yield from (block[chosen] for chosen in _likely_sets(x[:, block], weights, blocks[block]))
     present, _, _, z = observed_margins(x, weights)
-    values, vectors = eigh(np.nan_to_num(shared_rows(z, present, weights).correlation))
+    correlation = np.nan_to_num(shared_rows(z, present, weights).correlation)
+    yield from _seen_with_one(seen, correlation)
+    values, vectors = eigh(correlation)
     low = vectors[:, values < _PAIRWISE_NOISE / len(x) ** 0.5]
     for column in np.argsort(-np.sum(low * low, axis=1))[: _SETS_TRIED * bool(low.size)]:
-        order = np.argsort(-np.abs(low @ low[column]))
-        whole = np.logical_and.accumulate(seen[:, order], axis=1).sum(axis=0)
-        yield np.sort(order[whole > np.arange(p) + _SPARE_ROWS])
+        yield _leading(seen, np.argsort(-np.abs(low @ low[column])))
 
 
-def _relations_by_whole_rows(x: np.ndarray, weights: np.ndarray, columns: np.ndarray, exact: float) -> list[Relation]:
-    for chosen in _likely_sets(x[:, columns], weights):
+def _relations_by_whole_rows(
+    x: np.ndarray, weights: np.ndarray, columns: np.ndarray, exact: float, blocks: np.ndarray
+) -> list[Relation]:
+    for chosen in _likely_sets(x[:, columns], weights, blocks[columns]):
         if len(some := columns[chosen]) < 2:
             continue
         whole = x[np.ix_(~np.isnan(x[:, some]).any(axis=1), some)]
@@ -142,12 +177,14 @@ def _relations_by_whole_rows(x: np.ndarray, weights: np.ndarray, columns: np.nda
     return []
 
 
-def find_basis(x: Array, weights: np.ndarray, preferred: np.ndarray, *, by_em: bool) -> Basis:
+def find_basis(x: Array, weights: np.ndarray, preferred: np.ndarray, blocks: np.ndarray, *, by_em: bool) -> Basis:
     """Of one concrete table. The ``preferred`` columns are kept before others, and then those with more values.
 
-    ``weights`` are on the scale of counts. Without ``by_em`` the search is quicker, and starts from whole rows.
+    ``weights`` are on the scale of counts. Without ``by_em`` the search is quicker, and starts from whole rows:
+    those of the table, and of each of the ``blocks``, which has a number for each column.
     """
-    exact, search = singular_share(x), _relations_by_em if by_em else _relations_by_whole_rows
+    exact = singular_share(x)
+    search = _relations_by_em if by_em else partial(_relations_by_whole_rows, blocks=blocks)
     x, weights = to_numpy(x)[weights > 0].astype(float), weights[weights > 0].astype(float)
     top, bottom = np.fmax.reduce(x, initial=-np.inf), np.fmin.reduce(x, initial=np.inf)
     if np.isinf(top).any() or (top == bottom).all():  # Nothing can be estimated.

@@ -37,6 +37,7 @@ from .moments import Moments, plain_moments
 from .overlap import Overlap, informative_sizes, overlap_of, too_few
 from .pairwise import pairwise_moments
 from .patterns import plan_for
+from .rare import rare_pairs
 from .sample import mean_and_scatter, side_by_side, unbiased
 from .weights import Totals, read_weights, totals_of
 
@@ -203,10 +204,13 @@ class Observations:
         intercepts = (top == bottom) & self._confounders & (missing != "pairwise")
         self.refuse(~(top > bottom) & ~intercepts, checks.CONSTANT)
 
+    def _columns_of(self, *arguments: str) -> np.ndarray:
+        return np.concatenate([np.full(table.shape[-1], name in arguments) for name, table in self.tables.items()])
+
     @property
     def _confounders(self) -> np.ndarray:
         """A mask of their columns."""
-        return np.concatenate([np.full(table.shape[-1], name == "confounds") for name, table in self.tables.items()])
+        return self._columns_of("confounds")
 
     @cached_property
     def overlap(self) -> Overlap:
@@ -217,10 +221,34 @@ class Observations:
         """For each pair of columns, the effective number of rows that bear on its correlation."""
         return informative_sizes(self.overlap, self.totals.n_obs)
 
-    def check_pairs(self, *, thin: bool = True, cure: str = "Drop one of them.") -> None:
+    def _shared_with(self, harmless: np.ndarray | None) -> Array:
+        """As ``shared``, but the rows of the ``harmless`` pairs count."""
+        if harmless is None:
+            return self.shared
+        flat = self.overlap.constant & ~constant(harmless, self.values)
+        return informative_sizes(self.overlap._replace(constant=flat), self.totals.n_obs)
+
+    def harmless_pairs(self, how: str) -> np.ndarray | None:
+        """A mask of the pairs (j, k) in whose ample rows column j is constant, at no cost to the results; or None.
+
+        Either j is rare, or EM's results are regressions on it, whose residuals need no slope that no row shows.
+        """
+        if is_traced(self.blocks, self.totals) or not (flat := to_numpy(self.overlap.constant)).any():
+            return None
+        sizes, n_obs = to_numpy(self.overlap.sizes), to_numpy(self.totals.n_obs)
+        flat = flat & ~too_few(sizes, n_obs)
+        found = rare_pairs(to_numpy(self.values), to_numpy(self.totals.relative), n_obs, flat)
+        if how == "fiml":
+            varies = ~np.diagonal(flat, axis1=-2, axis2=-1)
+            found |= flat & (self._columns_of("confounds", "groups") & varies)[..., None]
+        return found if found.any() else None
+
+    def check_pairs(
+        self, *, thin: bool = True, harmless: np.ndarray | None = None, cure: str = "Drop one of them."
+    ) -> None:
         """Raise for a pair whose rows say nothing of its correlation or, with ``thin``, too little."""
         sizes, flat, n_obs = map(to_numpy, (*self.overlap, self.totals.n_obs))
-        few = too_few(sizes, n_obs)
+        few, flat = too_few(sizes, n_obs), flat if harmless is None else flat & ~harmless
         faults = [
             (sizes == 0, "Columns {j} and {k} are never observed together"),
             (flat & (sizes > 1.5), "Column {j} is constant in the rows that show column {k}"),
@@ -254,7 +282,8 @@ class Observations:
         assert self.empty is not None
         weights = ~self.empty.all(axis=-1) if is_traced(self.totals) else to_numpy(self.totals.relative)
         weights = np.nan_to_num(weights).reshape(-1, len(self.empty)).mean(axis=0)
-        return find_basis(self.values, weights, self._confounders, by_em=by_em)
+        blocks = np.repeat(np.arange(len(self.tables)), [table.shape[-1] for table in self.tables.values()])
+        return find_basis(self.values, weights, self._confounders, blocks, by_em=by_em)
 
     @cached_property
     def basis(self) -> Basis:
@@ -307,8 +336,9 @@ class Observations:
         _, _, weight, n_obs = rows.totals
         if how == "complete":
             return rows.complete_moments(), rows, how
+        harmless = rows.harmless_pairs(how) if every_pair and how == "fiml" else None
         if every_pair and rows.visible:
-            rows.check_pairs(cure=_NEEDS_NO_PAIR if len(self.tables) == 1 else "Drop one of them.")
+            rows.check_pairs(harmless=harmless, cure=_NEEDS_NO_PAIR if len(self.tables) == 1 else "Drop one of them.")
         if how == "pairwise":
             mean, covariance, change = rows._pairwise()
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
@@ -319,7 +349,7 @@ class Observations:
         else:
             moments = updated(_finish(*first_step(rows.incomplete)[::-1], n_obs, weight), kind="em")
         if every_pair:
-            moments = _without_thin_pairs(moments, rows.shared)
+            moments = _without_thin_pairs(moments, rows._shared_with(harmless))
         return updated(moments, n_missing=moments.n_missing + rows.n_missing), rows, how
 
     def check_variances(self, variance: np.ndarray, n_obs: Any, *, constant: bool = False) -> None:

@@ -141,3 +141,19 @@ def test_repeated_rows_make_no_relation():
         with quietly():
             once, often = (mv.moments(x.repeat(times, axis=0), missing="pairwise").correlation for times in (1, 4))
         assert_allclose(often, once, atol=1e-9)
+
+
+@pytest.mark.parametrize(("q", "share"), [(3, 0), (30, 0), (10, 0.15)])
+@pytest.mark.parametrize("total_is_complete", [False, True])
+def test_a_total_of_many_items_is_found_in_ten_more_rows_than_it_has_columns(q, share, total_is_complete):
+    whole = simulate(1000, 20, 1)
+    x, y = with_holes(whole, 0.15), with_holes(np.random.default_rng(1).normal(size=(1000, q)), share, 2)
+    rows = np.flatnonzero(~np.isnan(x).any(axis=1))
+    x[rows[31:], 0] = np.nan
+    assert len(rows) >= 31
+    padded = np.c_[x, (whole if total_is_complete else x).sum(axis=1)]
+    found = mv.cca(padded, y, missing="pairwise")
+    assert found.x_rank == 20 and found.correlations[0] < 0.5
+    if not total_is_complete:
+        joint = mv.moments(np.c_[padded, y], missing="pairwise")
+        assert_allclose(mv.cca_from_moments(joint, 21).correlations, mv.cca(x, y, missing="pairwise").correlations)
