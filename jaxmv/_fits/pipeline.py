@@ -133,10 +133,13 @@ def solve_incomplete(
 
 
 @kernel
-def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None) -> tuple[Fitted, Array]:
+def fit_incomplete(
+    moments: Moments, rows: Incomplete, estimator: Estimator, warm: Warm | None, known: Array | None = None
+) -> tuple[Fitted, Array]:
     """``moments`` are the saturated estimates, or only a start where there are too few rows for those.
 
     Also returns whether the pairs of columns that are seen together identify the model. If not, it is blanked.
+    ``known`` replaces their numbers of rows in that check, where a rare column's correlations are known to be small.
     """
     xp, n_obs = namespace(moments.mean), moments.n_obs
     start = stop_gradient((moments.mean, moments.covariance))
@@ -158,7 +161,7 @@ def fit_incomplete(moments: Moments, rows: Incomplete, estimator: Estimator, war
     )
     identified = full(n_obs.shape, True, n_obs)
     if shared is not None:
-        identified = is_identified(solution.model, shared, n_obs, estimator)
+        identified = is_identified(solution.model, shared if known is None else known, n_obs, estimator)
         solution = solution._replace(converged=solution.converged & identified, is_valid=solution.is_valid & identified)
     fit = _fitted(estimator, solution, n_obs, diagonal(covariance), warm)
     discrepancy = at_least(2 * (saturated - log_likelihood), 0.0)

@@ -67,11 +67,15 @@ def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm 
         rows.check_variances(variances(moments), moments.n_obs)
     if how == "fiml" and likelihood:
         moments = with_internals(moments, shared=rows.shared) if first else moments
+        rare = rows.harmless_pairs(how) if first else None
         if first and rows.visible and p * estimator.m > MAX_LOADINGS:
-            rows.check_pairs(thin=False, cure=f"A model of over {MAX_LOADINGS:,} loadings needs every pair.")
-        fit, identified = fit_incomplete(moments, rows.incomplete, estimator, warm)
+            rows.check_pairs(
+                thin=False, harmless=rare, cure=f"A model of over {MAX_LOADINGS:,} loadings needs every pair."
+            )
+        known = None if rare is None else rows.shared_with(rare)
+        fit, identified = fit_incomplete(moments, rows.incomplete, estimator, warm, known)
         if first and rows.visible and not is_traced(identified) and not identified:
-            rows.check_pairs(thin=False, cure=_NOT_IDENTIFIED)
+            rows.check_pairs(thin=False, harmless=rare, cure=_NOT_IDENTIFIED)
         return fit
     return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm)
 

@@ -56,7 +56,7 @@ def _pairwise_directions(rows: Observations, covariance: np.ndarray, was_repaire
     assert rows.totals.relative is not None
     weights = rows.totals.relative / rows.totals.relative.sum()
     (seen, _, _, z), scale = observed_margins(rows.values, weights), standardized(covariance)[1]
-    pairs, (j, k) = shared_rows(z, seen, weights), np.triu_indices(len(scale))
+    pairs, (j, k) = shared_rows(z, seen, weights, rows.harmless_pairs("pairwise")), np.triu_indices(len(scale))
     r = pairs.correlation[j, k]
 
     def effects(z: np.ndarray, seen: np.ndarray) -> np.ndarray:

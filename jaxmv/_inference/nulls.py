@@ -174,6 +174,7 @@ def shuffled_null(x: np.ndarray, weights: np.ndarray | None = None) -> Null:
         for j, (rows, values) in enumerate(columns):
             draws[:, j, rows] = random.permuted(np.broadcast_to(values, (count, len(rows))), axis=1)
         with np.errstate(all="ignore"):
-            return np.nan_to_num(repaired(shared_rows(draws.mT, seen, weights).correlation)[0])
+            # A shuffle can leave a rare column constant beside another, which must not spoil the other pairs.
+            return repaired(np.nan_to_num(shared_rows(draws.mT, seen, weights).correlation))[0]
 
     return Null(pairwise, 8 * x.size)

@@ -143,8 +143,9 @@ def _of_rows(rows: Observations, missing: str) -> tuple[Array, Null, int] | None
         rows.check_variances(observed_margins(x, own)[2] ** 2, rows.totals.n_obs)
     if how == "complete":
         return smaller_gram(x, weights), normal_null(n, p) if is_plain else shuffled_null(x, weights), rank
-    rows.check_pairs()
-    return standardized(pairwise_moments(x, own, own * own)[1])[0], shuffled_null(x, weights), rank
+    rare = rows.harmless_pairs(how)
+    rows.check_pairs(harmless=rare)
+    return standardized(pairwise_moments(x, own, own * own, rare)[1])[0], shuffled_null(x, weights), rank
 
 
 def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
@@ -159,9 +160,8 @@ def _sample_sizes(moments: Moments, n_rows: int | None) -> np.ndarray:
         raise ValueError(
             "Parallel analysis needs the sample size, and at least 3 rows. Give `n_obs` to `Moments.from_covariance`."
         )
-    return np.where(
-        sizes >= 3, sizes, np.nanmax(sizes)
-    )  # A member without rows has NaN eigenvalues, whatever its null.
+    # A member without rows has NaN eigenvalues, whatever its null.
+    return np.where(sizes >= 3, sizes, np.nanmax(sizes))
 
 
 def _null_of(moments: Moments, n: float, groups: WeightGroups, shared: np.ndarray | None) -> Null:

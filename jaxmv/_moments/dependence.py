@@ -222,8 +222,11 @@ def em_on_basis(x: Array, weights: Array, basis: Basis) -> Completed:
     )
 
 
-def pairwise_on_basis(x: Array, weights: Array, squares: Array, basis: Basis) -> tuple[Array, Array, Array]:
+def pairwise_on_basis(
+    x: Array, weights: Array, squares: Array, basis: Basis, unrelated: np.ndarray | None
+) -> tuple[Array, Array, Array]:
     """As ``pairwise_moments``, in which columns with different rows would break a relation, and so gain a direction."""
     kept = namespace(x).take(with_determined_cells(x, basis.relations), constant(basis.kept, x), axis=-1)
-    mean, covariance, change = pairwise_moments(kept, weights, squares)
+    own = None if unrelated is None else constant(unrelated[np.ix_(basis.kept, basis.kept)], x)
+    mean, covariance, change = pairwise_moments(kept, weights, squares, own)
     return *_of_all_columns(mean, covariance, basis), change

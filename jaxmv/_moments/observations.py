@@ -221,7 +221,7 @@ class Observations:
         """For each pair of columns, the effective number of rows that bear on its correlation."""
         return informative_sizes(self.overlap, self.totals.n_obs)
 
-    def _shared_with(self, harmless: np.ndarray | None) -> Array:
+    def shared_with(self, harmless: np.ndarray | None) -> Array:
         """As ``shared``, but the rows of the ``harmless`` pairs count."""
         if harmless is None:
             return self.shared
@@ -296,9 +296,10 @@ class Observations:
     def _pairwise(self) -> tuple[Array, Array, Array]:
         """A redundant column with rows of its own would add a direction that the data do not have."""
         weights, squares = self.totals.relative, self.totals.squares
+        rare = self.harmless_pairs("pairwise")
         if self.empty is not None and self.values.ndim == 2 and self.pairwise_basis.relations:
-            return pairwise_on_basis(self.values, weights, squares, self.pairwise_basis)
-        found = pairwise_moments(self.values, weights, squares)
+            return pairwise_on_basis(self.values, weights, squares, self.pairwise_basis, rare)
+        found = pairwise_moments(self.values, weights, squares, None if rare is None else constant(rare, self.values))
         if self.empty is not None and self.values.ndim > 2:
             return self.for_members(full(self.batch, True, found[2]), Observations._pairwise, found)
         return found
@@ -336,7 +337,7 @@ class Observations:
         _, _, weight, n_obs = rows.totals
         if how == "complete":
             return rows.complete_moments(), rows, how
-        harmless = rows.harmless_pairs(how) if every_pair and how == "fiml" else None
+        harmless = rows.harmless_pairs(how) if every_pair else None
         if every_pair and rows.visible:
             rows.check_pairs(harmless=harmless, cure=_NEEDS_NO_PAIR if len(self.tables) == 1 else "Drop one of them.")
         if how == "pairwise":
@@ -349,7 +350,7 @@ class Observations:
         else:
             moments = updated(_finish(*first_step(rows.incomplete)[::-1], n_obs, weight), kind="em")
         if every_pair:
-            moments = _without_thin_pairs(moments, rows._shared_with(harmless))
+            moments = _without_thin_pairs(moments, rows.shared_with(harmless))
         return updated(moments, n_missing=moments.n_missing + rows.n_missing), rows, how
 
     def check_variances(self, variance: np.ndarray, n_obs: Any, *, constant: bool = False) -> None:

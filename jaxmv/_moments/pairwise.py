@@ -77,25 +77,30 @@ class SharedRows(NamedTuple):
     correlation: Array
 
 
-def shared_rows(z: Array, seen: Array, weights: Array) -> SharedRows:
-    """Of the standardised cells and the mask that ``observed_margins`` gives."""
+def shared_rows(z: Array, seen: Array, weights: Array, unrelated: Array | None = None) -> SharedRows:
+    """Of the standardised cells and the mask that ``observed_margins`` gives. See ``pairwise_moments``."""
     xp, weighted = namespace(z), seen * weights[..., None]
     sizes = weighted.mT @ seen
     means = z.mT @ weighted / sizes
     variances = (z * z).mT @ weighted / sizes - means * means
+    if unrelated is not None:  # Their covariance is zero, so any spread will do.
+        variances = xp.where(unrelated, 1.0, variances)
     spreads = xp.sqrt(xp.where(variances > 64 * epsilon(z), variances, xp.nan))
     products = (z * weights[..., None]).mT @ z / sizes
     return SharedRows(sizes, means, spreads, (products - means * means.mT) / (spreads * spreads.mT))
 
 
 @kernel
-def pairwise_moments(x: Array, weights: Array, squares: Array) -> tuple[Array, Array, Array]:
+def pairwise_moments(
+    x: Array, weights: Array, squares: Array, unrelated: Array | None = None
+) -> tuple[Array, Array, Array]:
     """The mean, the covariance and the size of its repair. Correlations are R's ``use="pairwise.complete.obs"``.
 
-    ``squares`` are the rows' terms in the denominator of the effective sample size.
+    ``squares`` are the rows' terms in the denominator of the effective sample size. ``unrelated`` marks the
+    pairs (j, k) in whose rows column j is constant, and whose correlation is taken to be zero.
     """
     seen, mean, scale, z = observed_margins(x, weights)
-    pairs = shared_rows(z, seen, weights)
+    pairs = shared_rows(z, seen, weights, unrelated)
     correlation, change = repaired(pairs.correlation)
     scale = scale / namespace(x).sqrt(1 - (squares[..., None, :] @ seen)[..., 0, :] / diagonal(pairs.sizes) ** 2)
     return mean, correlation * outer(scale, scale), change

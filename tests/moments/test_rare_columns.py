@@ -47,3 +47,35 @@ def test_a_rare_column_has_nearly_the_moments_of_the_complete_rows():
     expected = np.corrcoef(np.c_[WHOLE, ALONE].T)[-1]
     assert_allclose(mv.moments(x).correlation[-1], expected, atol=3 / 300**0.5)
     assert_allclose(mv.moments(np.stack([x, x])).correlation[1], mv.moments(x).correlation, equal_nan=False, atol=1e-4)
+
+
+@pytest.mark.parametrize("with_total", [False, True])
+def test_pairwise_a_site_of_one_incomplete_row_is_nearly_as_if_left_out(with_total):
+    x, y = np.c_[X[:, :3], X[:, :3].sum(axis=1)][:, : 3 + with_total], X[:, 3:]
+    found, expected = mv.cca(x, y, confounds=ALONE, missing="pairwise"), mv.cca(x[~ALONE], y[~ALONE])
+    assert_allclose(found.correlations, expected.correlations, atol=0.01)
+    errors = mv.standard_errors(found, x, y, confounds=ALONE).correlations
+    assert_allclose(errors[0], mv.standard_errors(expected, x[~ALONE], y[~ALONE]).correlations[0], rtol=0.2)
+
+
+@pytest.mark.parametrize("missing", ["auto", "pairwise"])
+def test_a_rare_column_whose_row_is_incomplete_leaves_the_rules_their_choice(missing):
+    x = with_holes(simulate(400, 12, 2), 0.03)
+    x[:, 3], x[7, 9] = np.arange(400) == 7, np.nan
+    found = mv.suggest_n_factors(x, max_factors=3, missing=missing)
+    assert np.isfinite(found.cross_validation).all()
+    assert found.n_factors["parallel_analysis"] == found.n_factors["cross_validation"] == 2
+
+
+def test_a_rare_column_does_not_lower_the_thresholds_of_parallel_analysis():
+    """The first eigenvalue of a correlation matrix is at least one."""
+    x = with_holes(np.random.default_rng(0).normal(size=(300, 12)), 0.3)
+    x[:, 3] = ALONE
+    assert mv.parallel_analysis(x, n_resamples=20, quantile=0.5).thresholds[0] > 1
+
+
+@pytest.mark.filterwarnings("ignore:Heywood")
+def test_a_spare_factor_on_a_rare_column_is_not_refused():
+    x = simulate(400, 12, 2)
+    x[:, 3], x[7, 8:] = np.arange(400) == 7, np.nan
+    assert all(np.isfinite(mv.efa(x, m).loadings).all() for m in (3, 4))
