@@ -21,7 +21,7 @@ from .placement import PLACEMENTS, Placement, by_platform, placement
 T = TypeVar("T")
 
 # JAX's shapes are fixed, so it gathers the members that need work into pieces: these fractions of the batch.
-# A batch too small for a narrow piece is not gathered: a GPU takes no longer over it than over one member.
+# A batch too small for a narrow piece is not gathered: on a GPU, starting the kernels outweighs its work.
 _WIDE_PIECE, _NARROW_PIECE = 16, 256
 _MOST = 0.8
 
