@@ -67,10 +67,6 @@ def log_density_error(answer: Answer, x: np.ndarray, loadings: np.ndarray, uniqu
     return abs(answer[0].mean() / (-(x.shape[1] * np.log(2 * np.pi) + log_det + trace / len(x)) / 2) - 1)
 
 
-def covariance_error(answer: Answer, x: np.ndarray) -> float:
-    return np.abs(answer[0] - np.cov(x.T, dtype=float)).max()
-
-
 def canonical_error(answer: Answer, x: np.ndarray, y: np.ndarray) -> float:
     """The largest distance between the correlation that a pair of weights gives and the exact one, from QR."""
     exact = np.linalg.svdvals(np.linalg.qr(_standardized(x))[0].T @ np.linalg.qr(_standardized(y))[0])

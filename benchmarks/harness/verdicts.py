@@ -135,17 +135,6 @@ class OverheadUnder(Target):
         return Verdict(f"< {seconds(self.limit)} over {self.over}", seconds(extra), extra < self.limit)
 
 
-@dataclass(frozen=True)
-class ErrorUnder(Target):
-    """For a job whose objective is an error."""
-
-    limit: float
-
-    def judge(self, result: Result, outcome: Outcome) -> Verdict:
-        error = result.objective.max()
-        return Verdict(f"error < {self.limit:.0e}", f"{error:.1e}", error < self.limit)
-
-
 def verdicts(result: Result, outcome: Outcome) -> list[Verdict]:
     if result.contender.role != OURS:
         return []

@@ -28,6 +28,16 @@ _GPU_BATCH = 2**14  # Some versions of cuSOLVER fail on a batch of over about 32
 _UNSPLIT = 100_000  # Operations; jaxlib splits a batch from twice this.
 
 
+def _in_turn(function: Callable[..., Any], width: int, *arrays: Array) -> Any:
+    """``function`` of matrices with the same batch axes, no more than ``width`` members at a time."""
+    batch = arrays[0].shape[:-2]
+    if math.prod(batch) <= width:
+        return function(*arrays)
+    flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
+    result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
+    return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
+
+
 def _in_pieces(function: Callable[..., Any], cost: int, on_gpu: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """``cost`` times the cube of a matrix's order bounds the operations on it. Not differentiable.
 
@@ -40,17 +50,10 @@ def _in_pieces(function: Callable[..., Any], cost: int, on_gpu: Callable[..., An
         arrays = tuple(jnp.broadcast_to(a, (*batch, *a.shape[-2:])) for a in arrays)
         width = max(1, _UNSPLIT // (cost * max(1, *(a.shape[-2] * a.shape[-1] * a.shape[-2] for a in arrays))))
 
-        def in_turn(function: Callable[..., Any], width: int, *arrays: Array) -> Any:
-            if math.prod(batch) <= width:
-                return function(*arrays)
-            flat = [a.reshape(-1, *a.shape[-2:]) for a in arrays]
-            result = jax.lax.map(lambda members: function(*members), flat, batch_size=width if width > 1 else None)
-            return jax.tree.map(lambda a: a.reshape(*batch, *a.shape[1:]), result)
-
         with full_precision():
             if math.prod(batch) <= width:
                 return function(*arrays)
-            cpu, gpu = partial(in_turn, function, width), partial(in_turn, on_gpu or function, _GPU_BATCH)
+            cpu, gpu = partial(_in_turn, function, width), partial(_in_turn, on_gpu or function, _GPU_BATCH)
             return jax.lax.platform_dependent(*arrays, cpu=cpu, default=gpu)
 
     @pieces.def_vmap
@@ -168,7 +171,4 @@ svd = _in_pieces(_svd, 64, svd_by_eigh)
 
 def eigenvalues(matrix: Array) -> Array:
     """With JAX's own derivatives."""
-    if math.prod(matrix.shape[:-2]) <= _GPU_BATCH:
-        return jnp.linalg.eigvalsh(matrix)
-    flat = matrix.reshape(-1, *matrix.shape[-2:])
-    return jax.lax.map(jnp.linalg.eigvalsh, flat, batch_size=_GPU_BATCH).reshape(matrix.shape[:-1])
+    return _in_turn(jnp.linalg.eigvalsh, _GPU_BATCH, matrix)

@@ -8,6 +8,7 @@ import numpy as np
 from .._arrays.arrays import to_numpy
 from .._moments.coding import Coding
 from .._moments.incomplete import arrange, maximize
+from .._moments.overlap import FEWEST_ROWS
 from .._moments.pairwise import observed_margins, repaired, shared_rows
 from .._moments.patterns import plan_for
 from .._moments.sample import standardized
@@ -15,7 +16,6 @@ from .weight_groups import WeightGroups
 
 _AMPLE_ROWS = 500  # For each pair. With more, a correlation's distribution changes only in its scale.
 _AMPLE_CELL = 50  # Expected rows in the rarest cell of a 2×2 table, whose log odds ratio is then normal.
-_FEWEST_SHARED = 3  # Two rows always correlate ±1.
 _EM_TOLERANCE = 1e-4  # Far below the sampling error of that many rows.
 
 
@@ -107,8 +107,8 @@ class _Design(NamedTuple):
         """With no more rows than give each pair an ``ample`` number in a group."""
         weights = groups.at_most(n_obs * ample / shared.min()).of_each_row()
         seen = _cells_like(np.minimum(shared / n_obs, 1), len(weights))
-        if (seen.T.astype(float) @ seen).min() < _FEWEST_SHARED:
-            seen[:_FEWEST_SHARED] = True
+        if (seen.T.astype(float) @ seen).min() < FEWEST_ROWS:
+            seen[:FEWEST_ROWS] = True
         effective = ((seen.T * weights) @ seen) ** 2 / ((seen.T * weights**2) @ seen)
         factors = np.sqrt(effective / shared)
         np.fill_diagonal(factors, 1)

@@ -10,7 +10,7 @@ from .pairwise import observed_margins
 # One correlation from fewer rows has a standard error above 0.23, which swamps whatever the whole matrix is used for.
 _ENOUGH_ROWS = 20.0
 _ENOUGH_SHARE = 0.1  # In a small sample no correlation is precise, and a pair is held only to this share of the rows.
-_FEWEST_ROWS = 3.0  # Two rows always correlate ±1.
+FEWEST_ROWS = 3  # Two rows always correlate ±1.
 
 
 class Overlap(NamedTuple):
@@ -34,12 +34,17 @@ def overlap_of(x: Array, weights: Array, squares: Array) -> Overlap:
 
 def rows_needed(n_obs: Array) -> Array:
     """The fewest rows on which a correlation may rest. Complete rows always have that many."""
-    return namespace(n_obs).minimum(at_most(at_least(_ENOUGH_SHARE * n_obs, _FEWEST_ROWS), _ENOUGH_ROWS), n_obs)
+    return namespace(n_obs).minimum(at_most(at_least(_ENOUGH_SHARE * n_obs, float(FEWEST_ROWS)), _ENOUGH_ROWS), n_obs)
+
+
+def falls_short(sizes: Array, n_obs: Array) -> Array:
+    """Whether ``sizes`` are fewer rows than that, beyond rounding."""
+    return sizes < 0.9999 * rows_needed(n_obs)
 
 
 def too_few(sizes: Array, n_obs: Array) -> Array:
-    """A mask of the pairs that share fewer rows than that, beyond rounding."""
-    return (sizes < 0.9999 * rows_needed(n_obs)[..., None, None]) & (eye(sizes.shape[-1], sizes) == 0)
+    """A mask of the pairs that share too few rows."""
+    return falls_short(sizes, n_obs[..., None, None]) & (eye(sizes.shape[-1], sizes) == 0)
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .overlap import rows_needed
+from .overlap import falls_short
 
 
 def is_rare(cells: np.ndarray, weights: np.ndarray, n_obs: float) -> bool:
@@ -12,7 +12,7 @@ def is_rare(cells: np.ndarray, weights: np.ndarray, n_obs: float) -> bool:
     """
     seen = ~np.isnan(cells)
     sizes = np.bincount(np.unique(cells[seen], return_inverse=True)[1], weights[seen]) * n_obs / weights.sum()
-    return bool(sizes.sum() - sizes.max() < 0.9999 * rows_needed(np.asarray(sizes.sum())))
+    return bool(falls_short(sizes.sum() - sizes.max(), np.asarray(sizes.sum())))
 
 
 def rare_pairs(x: np.ndarray, weights: np.ndarray, n_obs: np.ndarray, constant: np.ndarray) -> np.ndarray:
