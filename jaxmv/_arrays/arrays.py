@@ -38,6 +38,7 @@ NUMPY: Any = SimpleNamespace(
         "full": _filled,
         "flip": lambda x, axis: x[(*[slice(None)] * (axis % x.ndim), slice(None, None, -1))],
         "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
+        "broadcast_to": lambda x, shape: x if x.shape == shape else np.broadcast_to(x, shape),
         "reshape": lambda x, shape: x.reshape(shape),
         "take": lambda x, index, axis: x.take(index, axis),
         "astype": lambda x, dtype, copy=False: x.astype(dtype, copy=copy),
@@ -196,6 +197,14 @@ def take(x: Array, index: np.ndarray, axis: int) -> Array:
     return taken if np.ndim(index) == 1 else xp.reshape(taken, (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
 
 
+def pick(x: Array, index: Array) -> Array:
+    """For each member of a batch, the entry at its ``index`` along the first axis after the batch's."""
+    if type(x) is np.ndarray and not index.ndim:
+        return x[index]
+    xp = namespace(x)
+    return xp.squeeze(xp.take_along_axis(x, expand(index, x), axis=index.ndim), axis=index.ndim)
+
+
 def outer(a: Array, b: Array) -> Array:
     return a[..., :, None] * b[..., None, :]
 
@@ -277,7 +286,7 @@ def column_products(a: Array, b: Array) -> Array:
     """The sums of a∘b down the columns, as a row. NumPy then makes no array of their size."""
     if type(a) is not np.ndarray:
         return namespace(a).sum(a * b, axis=-2, keepdims=True) if a.shape[-2] <= _SHORT_AXIS else column_sums(a * b)
-    if a.size <= 512 and a.dtype.kind == "f":
+    if a.size <= 1024 and a.dtype.kind == "f":
         return np.vecdot(a, b, axis=-2, keepdims=True)  # type: ignore[call-overload]
     return np.einsum("...ij,...ij->...j", a, b)[..., None, :]
 

@@ -16,10 +16,14 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def keeping_its_rule(function: F) -> F:
+def keeping_its_rule(function: F, *, is_free: bool = False) -> F:
     """Shield a ``custom_jvp`` function. Reverse mode through a scan would inline it, and later derivatives would
-    then miss its rule. A checkpoint is not inlined, and one that saves everything recomputes nothing."""
-    return cast(F, jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable))
+    then miss its rule. A checkpoint is not inlined, and one that saves everything recomputes nothing.
+
+    One whose value ``is_free`` saves nothing, which spares XLA a kernel for each array that it would.
+    """
+    policy = None if is_free else jax.checkpoint_policies.everything_saveable
+    return cast(F, jax.checkpoint(function, prevent_cse=False, policy=policy))
 
 
 def on_any_sharding(function: Any, *args: Any) -> Any:
@@ -67,6 +71,11 @@ def select(mask: Array, chosen: T, other: T) -> T:
         if count in (0, math.prod(mask.shape)):
             return chosen if count else other
     return jax.tree.map(lambda a, b: a if a is b else xp.where(expand(mask, a), a, b), chosen, other)
+
+
+def only_if(mask: Array | bool, x: Array) -> Array:
+    """``x`` for the members in a mask and zero for the rest; or for all, at no cost, if it is True."""
+    return x if mask is True else namespace(x).where(expand(mask, x), x, 0.0)
 
 
 def _varying_axes(tree: Any) -> frozenset[Any]:

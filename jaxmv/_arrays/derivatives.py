@@ -46,6 +46,10 @@ def is_constant(x: Any) -> bool:
     return type(x) is np.ndarray and x.dtype.kind != "c"
 
 
+def _are_constant(tree: Any) -> bool:
+    return all(type(leaf) in (float, int, bool) or is_constant(leaf) for leaf in jax.tree_util.tree_leaves(tree))
+
+
 def _stopped(x: Any) -> Any:
     if isinstance(x, np.ndarray):
         return x.real[:1] if x.dtype.kind == "c" else x
@@ -57,7 +61,9 @@ def _stopped(x: Any) -> Any:
 def stop_gradient(tree: T) -> T:
     if is_constant(tree):
         return tree
-    return _stopped(tree) if hasattr(tree, "dtype") else jax.tree.map(_stopped, tree)
+    if hasattr(tree, "dtype"):
+        return _stopped(tree)
+    return tree if _are_constant(tree) else jax.tree.map(_stopped, tree)
 
 
 def change(x: Array) -> Array:
@@ -75,7 +81,7 @@ def _implicit_jvp(make_step: Callable[[Any, Any], Step], primals: tuple[T, Any],
     solution, inputs = primals
     with full_precision():
         step = make_step(*stop_gradient(primals))
-        solution = keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
+        solution = keeping_its_rule(partial(_implicit_jax, make_step), is_free=True)(solution, inputs)
         pushed = jax.jvp(partial(step, solution), (inputs,), (tangents[1],))[1]
 
         def system(tangent: T) -> T:
@@ -94,10 +100,10 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     true solutions are its fixed points, and its derivative in the first argument is zero. It is called only
     when a derivative is asked for, and may close over no array.
     """
-    if is_constant(inputs):
+    if is_constant(inputs) or _are_constant(inputs):
         return solution
     if is_jax(first_array(solution)):
-        return keeping_its_rule(partial(_implicit_jax, make_step))(solution, inputs)
+        return keeping_its_rule(partial(_implicit_jax, make_step), is_free=True)(solution, inputs)
     if not any(map(carries_derivative, jax.tree.leaves(inputs))):
         return solution
     if not is_torch(first_array(solution)):
@@ -121,7 +127,7 @@ def _as_value_of_jvp(function: Callable[[Any], Array], primals: Any, tangents: A
 def as_value_of(function: Callable[[Any], Array], value: Array, inputs: Any) -> Array:
     """Give a known ``value`` the derivatives of ``function(inputs)``, which is called only for those."""
     if is_jax(value):  # Its linear solve fails at the second derivative of a step that ignores the solution.
-        return keeping_its_rule(partial(_as_value_of_jax, function))(value, inputs)
+        return keeping_its_rule(partial(_as_value_of_jax, function), is_free=True)(value, inputs)
     return implicit(value, inputs, lambda *_: lambda _, inputs: function(inputs))
 
 

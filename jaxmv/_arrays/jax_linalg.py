@@ -84,17 +84,24 @@ def _identity(matrix: Array) -> Array:
     return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
 
 
-def inverse_by_sweeps(matrix: Array) -> Array:
-    """Gauss–Jordan elimination without pivoting: one looped kernel, where LAPACK's wrappers compile six."""
-    identity = jnp.asarray(np.eye(matrix.shape[-1], dtype=bool))
+def by_sweeps(matrix: Array, *, factor: bool) -> Array:
+    """The inverse of a matrix, or of its Cholesky ``factor``, by elimination without pivoting.
+
+    That is one looped kernel, where LAPACK's wrappers compile up to six.
+    """
 
     def line(a: Array, k: Array, axis: int) -> Array:
         return jax.lax.dynamic_slice_in_dim(a, k, 1, a.ndim + axis, allow_negative_indices=False)
 
     def sweep(k: Array, a: Array) -> Array:
-        in_row, in_column = line(identity, k, -1), line(identity, k, -2)
-        down, across = jnp.where(in_row, -1, line(a, k, -1)), jnp.where(in_column, 1, line(a, k, -2))
-        return jnp.where(in_row | in_column, 0, a) - divided(down * across, line(line(a, k, -1), k, -2))
+        row, column = (jax.lax.broadcasted_iota(k.dtype, a.shape, a.ndim + axis) for axis in (-2, -1))
+        pivot, across = line(line(a, k, -1), k, -2), jnp.where(column == k, 1, line(a, k, -2))
+        if not factor:
+            rest, down = jnp.where((row == k) | (column == k), 0, a), jnp.where(row == k, -1, line(a, k, -1))
+            return rest - divided(down * across, pivot)
+        below = jnp.where(column == k, 0, a) - divided(line(a, k, -1) * across, pivot)
+        own = jnp.where(column > k, 0, across) * jax.lax.rsqrt(jnp.where(row == k, pivot, 1))
+        return jnp.where(row > k, below, jnp.where(row == k, own, a))
 
     # A GPU starts kernels for each sweep, which a batch there repays the compiler for sparing.
     unroll = matrix.shape[-1] <= 6 and math.prod(matrix.shape[:-2]) >= 128

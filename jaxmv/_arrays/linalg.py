@@ -165,7 +165,16 @@ def solve_small(matrix: Array, b: Array) -> Array:
         return _lapack().dgesv(matrix, eye(len(matrix), matrix))[2] @ b
     if is_torch(matrix):
         return namespace(matrix).linalg.inv_ex(matrix)[0] @ b
-    return small_product((jax_linalg.inverse_by_sweeps if namespace(matrix) is jnp else inverse)(matrix), b)
+    return small_product(jax_linalg.by_sweeps(matrix, factor=False) if namespace(matrix) is jnp else inverse(matrix), b)
+
+
+def small_inverse_factor(matrix: Array) -> Array:
+    """``inverse_factor`` for such iterations. Not differentiable."""
+    if type(matrix) is np.ndarray and matrix.ndim == 2 and matrix.dtype == np.float64:
+        lapack = _lapack()
+        factor, info = lapack.dpotrf(matrix.T)
+        return matrix * np.nan if info else lapack.dtrtri(factor, 0, 0, 1)[0].T
+    return jax_linalg.by_sweeps(matrix, factor=True) if namespace(matrix) is jnp else inverse_factor(matrix)
 
 
 def general_log_det(matrix: Array) -> Array:
@@ -213,6 +222,9 @@ def eigh(matrix: Array) -> tuple[Array, ...]:
     """Rising eigenvalues, and eigenvectors as columns, from the lower triangle. Not differentiable."""
     if namespace(matrix) is jnp:
         return jax_linalg.eigh(matrix)
+    if _is_one_small(matrix) and matrix.ndim == 2 and math.isfinite(np.add.reduce(matrix, None)):
+        values, vectors, info = _lapack().dsyevd(matrix, 1, 1)
+        return (values * np.nan, vectors * np.nan) if info else (values, vectors)
     if is_torch(matrix) and _loops_over_members(matrix):
         return by_numpy(eigh, matrix)
     return _on_finite(partial(_in_pieces, namespace(matrix).linalg.eigh), matrix)

@@ -109,6 +109,25 @@ def iterate(
             active = xp.take(active, staying, axis=0)
 
 
+def iterate_after(
+    n_opening: int, step: Callable[[T, Any, Any], T], finished: Callable[[T], Array], state: Any, given: Any
+) -> T:
+    """``iterate`` of cheap steps, after some opening ones. The state's ``n_steps`` counts up to zero during those.
+
+    ``step(state, given, under_way)`` is told which it is: on JAX by an array, so that one loop serves both, and
+    elsewhere by True or False, so that it can skip work.
+    """
+    state = state._replace(n_steps=state.n_steps - n_opening)
+    if namespace(state.n_steps) is not jnp:
+        state = repeat(n_opening, lambda state: step(state, given, False), state)
+        return iterate(lambda state, given: step(state, given, True), finished, state, given, cheap=True)
+
+    def either(state: Any, given: Any) -> T:
+        return step(state, given, state.n_steps >= 0)
+
+    return iterate(either, lambda state: (state.n_steps > 0) & finished(state), state, given, cheap=True)
+
+
 def _iterate_on_jax(
     step: Callable[[T, Any], T], finished: Callable[[T], Array], state: T, given: Any, cheap: bool
 ) -> T:

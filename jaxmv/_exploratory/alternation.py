@@ -21,13 +21,13 @@ from .._arrays.arrays import (
     once,
     small_product,
 )
-from .._arrays.control import repeat
-from .._arrays.linalg import eigh, inverse_factor, solve_small
-from .._arrays.members import iterate
-from .._solvers.subspace import generic_basis
+from .._arrays.control import only_if, repeat
+from .._arrays.linalg import eigh, inverse_factor, small_inverse_factor, solve_small
+from .._arrays.members import iterate_after
+from .._model.estimator import Stopping
 from .objectives import Objective, Spectrum
 
-_POWER_STEPS = 5  # With three, a tenth of easy fits had not yet found their weakest factor, and were surveyed.
+_LEVERAGED_MOMENTUM = 0.6  # Times the squared leverage, which sets how slow plain steps are. It saves a fifth of them.
 _EXPLORING_STEPS = 44
 _STILL = 4  # Steps before the uniquenesses move, in which a basis finds the factors that its start favours.
 _MOMENTUM = 0.6
@@ -41,89 +41,101 @@ class Position(NamedTuple):
     basis: Array  # (..., m, p).
 
 
-class _Step(NamedTuple):
-    weighted: Array  # Y W.
-    basis: Array  # The next, with Y W Y' for the old Y equal to the identity.
-    downhill: Array  # Minus the gradient in the log uniquenesses.
-    unexplained: Array  # One minus each variable's leverage. Its square is the expected curvature.
-
-
-def _times(objective: Objective, matrix: Array, position: Position) -> tuple[Array, Array]:
-    """Y W and Y W (R − Ψ). Several starts share one product with R."""
-    xp, (uniquenesses, basis) = namespace(matrix), position
-    uniquenesses = uniquenesses[..., None, :]
-    weighted = objective.weighted(basis, uniquenesses)
-    if basis.ndim == matrix.ndim:
-        product = small_product(weighted, matrix)
-    else:
-        product = xp.reshape(xp.reshape(weighted, (*basis.shape[:-3], -1, basis.shape[-1])) @ matrix, basis.shape)
-    return weighted, product - objective.weighted_uniquenesses(basis, uniquenesses)
-
-
-def _step(objective: Objective, matrix: Array, position: Position, margin: Array | None) -> _Step:
-    weighted, product = _times(objective, matrix, position)
-    shifted = product if margin is None else product + margin * position.basis
-    basis = solve_small(small_product(shifted, weighted.mT), shifted)
-    variances = diagonal(matrix) if basis.ndim == matrix.ndim else diagonal(matrix)[..., None, :]
-    downhill = (variances - column_products(basis, product)[..., 0, :]) / position.uniquenesses - 1
-    return _Step(weighted, basis, downhill, at_least(1 - column_products(basis, weighted)[..., 0, :], 1e-4))
-
-
-def rough_basis(objective: Objective, matrix: Array, uniquenesses: Array, m: int) -> Array:
-    """A few power steps with R W itself, which unlike (R − Ψ) W is definite on any subspace."""
-
-    def step(basis: Array) -> Array:
-        weighted = objective.weighted(basis, uniquenesses[..., None, :])
-        product = weighted @ matrix
-        return inverse_factor(product @ weighted.mT) @ product
-
-    p = matrix.shape[-1]
-    return repeat(
-        _POWER_STEPS, step, namespace(matrix).broadcast_to(generic_basis(m, p, matrix), (*matrix.shape[:-2], m, p))
-    )
-
-
 class Run(NamedTuple):
-    position: Position
-    move: Array  # The last, in the log uniquenesses.
+    """Each vector is a row, (..., 1, p)."""
+
+    uniquenesses: Array
+    loadings: Array  # (..., m, p): the best for those uniquenesses, as far as the subspace is known.
+    leverage: Array
+    move: Array  # The next, in the log uniquenesses.
     n_steps: Array
 
 
-def converge(objective: Objective, matrix: Array, start: Position, floor: Array, tol: Any, max_steps: Any) -> Run:
-    """One run of plain steps, for as long as they gain quickly."""
+def converge(
+    objective: Objective,
+    matrix: Array,
+    uniquenesses: Array,
+    loadings: Array,
+    floor: Array,
+    n_opening: int,
+    stop: Stopping,
+) -> Run:
+    """One run, for as long as it gains quickly.
+
+    With P = Y W (R − Ψ) and P W Y' = C⁻¹C⁻ᵀ, the next loadings are C P. They are NaN if a factor has no variance.
+    The opening steps only find a subspace. They take R for R − Ψ, since that is definite on any.
+    """
     xp = namespace(matrix)
 
-    def advance(run: Run, given: tuple[Array, Array]) -> Run:
-        matrix, floor = given
-        _, basis, downhill, unexplained = _step(objective, matrix, run.position, None)
-        move = once(clipped(downhill / (unexplained * unexplained), 1.0))
-        return Run(Position(xp.maximum(run.position.uniquenesses * xp.exp(move), floor), basis), move, run.n_steps + 1)
+    def advance(run: Run, given: tuple[Array, Array, Array], under_way: Any) -> Run:
+        matrix, variances, floor = given
+        uniquenesses = (
+            run.uniquenesses if under_way is False else xp.maximum(run.uniquenesses * xp.exp(run.move), floor)
+        )
+        weighted = objective.weighted(run.loadings, uniquenesses)
+        product = small_product(weighted, matrix)
+        if under_way is not False:
+            product = product - only_if(under_way, objective.weighted_uniquenesses(run.loadings, uniquenesses))
+        whitener = small_inverse_factor(small_product(product, weighted.mT))
+        loadings = small_product(whitener, product)
+        if under_way is False:
+            return Run(uniquenesses, loadings, run.leverage, run.move, run.n_steps + 1)
+        leverage = column_products(loadings, small_product(whitener, weighted))
+        downhill = (variances - column_products(loadings, loadings)) / uniquenesses - 1
+        move = downhill / (1 - leverage) ** 2 + _LEVERAGED_MOMENTUM * leverage * leverage * run.move
+        return Run(uniquenesses, loadings, leverage, once(only_if(under_way, clipped(move, 1.0))), run.n_steps + 1)
 
     def finished(run: Run) -> Array:
-        progress, bound = tol / largest(run.move), _FIRST_BOUND * _CONTRACTION**run.n_steps
-        return ~((progress < 1) & (progress * bound > tol) & (run.n_steps < max_steps))
+        size = largest(run.move, (-2, -1))
+        return ~((size > stop.tol) & (size < _FIRST_BOUND * _CONTRACTION**run.n_steps) & (run.n_steps < stop.max_iter))
 
-    first = Run(start, xp.ones_like(start.uniquenesses), full(floor.shape[:-1], 0.0, floor))
-    return iterate(advance, finished, first, (matrix, floor), cheap=True)
+    uniquenesses, still = uniquenesses[..., None, :], xp.zeros_like(uniquenesses)[..., None, :]
+    first = Run(uniquenesses, loadings, still, still, full(floor.shape[:-1], 0.0, floor))
+    given = matrix, diagonal(matrix)[..., None, :], floor[..., None, :]
+    return iterate_after(n_opening, advance, finished, first, given)
+
+
+def _times(objective: Objective, matrix: Array, starts: Position) -> tuple[Array, Array]:
+    """Y W and Y W (R − Ψ). The starts share one product with R."""
+    xp, (uniquenesses, basis) = namespace(matrix), starts
+    uniquenesses = uniquenesses[..., None, :]
+    weighted = objective.weighted(basis, uniquenesses)
+    product = xp.reshape(xp.reshape(weighted, (*basis.shape[:-3], -1, basis.shape[-1])) @ matrix, basis.shape)
+    return weighted, product - objective.weighted_uniquenesses(basis, uniquenesses)
+
+
+class _Exploration(NamedTuple):
+    position: Position
+    previous_basis: Array
+    move: Array
+    n_steps: Array
 
 
 def explore(objective: Objective, matrix: Array, starts: Position, floor: Array) -> Position:
-    """Where ``starts``, along a further axis, have come to after a fixed number of steps with momentum."""
-    xp, own = namespace(matrix), starts.uniquenesses
-    margin = _MARGIN * objective.largest_shift(own[..., None, :])
+    """Where ``starts``, along a further axis, have come to after a fixed number of steps with momentum.
 
-    def advance(state: tuple[Run, Array]) -> tuple[Run, Array]:
-        (position, move, n_steps), previous = state
-        step = _step(objective, matrix, position, margin)
-        move = clipped(_MOMENTUM * move + _BOLD_RATE * step.downhill / step.unexplained, 1.0)
-        move = once(xp.where(n_steps < _STILL, 0.0, move))
-        uniquenesses = xp.maximum(position.uniquenesses * xp.exp(move), floor[..., None, :])
-        lengths = small_product(position.basis, step.weighted.mT)
-        basis = small_product(lengths, step.basis) + _MOMENTUM * (position.basis - previous)
-        return Run(Position(uniquenesses, basis), move, n_steps + 1), position.basis
+    A start may pass through places where a factor has no variance, so a step takes no root: it moves a basis alone.
+    """
+    xp, variances = namespace(matrix), diagonal(matrix)[..., None, :]
+    margin = _MARGIN * objective.largest_shift(starts.uniquenesses[..., None, :])
 
-    first = Run(starts, own, full((), 0, own))  # Any move will do, since the first steps take none.
-    return repeat(_EXPLORING_STEPS, advance, (first, starts.basis))[0].position
+    def advance(state: _Exploration) -> _Exploration:
+        uniquenesses, basis = state.position
+        weighted, product = _times(objective, matrix, state.position)
+        shifted = product + margin * basis
+        dual = solve_small(small_product(shifted, weighted.mT), shifted)
+        downhill = (variances - column_products(dual, product)[..., 0, :]) / uniquenesses - 1
+        unexplained = at_least(1 - column_products(dual, weighted)[..., 0, :], 1e-4)
+        move = clipped(_MOMENTUM * state.move + _BOLD_RATE * downhill / unexplained, 1.0)
+        move = once(xp.where(state.n_steps < _STILL, 0.0, move))
+        position = Position(
+            xp.maximum(uniquenesses * xp.exp(move), floor[..., None, :]),
+            small_product(small_product(basis, weighted.mT), dual) + _MOMENTUM * (basis - state.previous_basis),
+        )
+        return _Exploration(position, basis, move, state.n_steps + 1)
+
+    any_move = starts.uniquenesses  # The first steps take none.
+    return repeat(_EXPLORING_STEPS, advance, _Exploration(starts, starts.basis, any_move, full((), 0, floor))).position
 
 
 def ritz_pairs(objective: Objective, matrix: Array, position: Position) -> tuple[Array, Array]:

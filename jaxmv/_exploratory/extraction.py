@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, eye, full, namespace
 from .._arrays.derivatives import as_value_of, implicit, stop_gradient
-from .._arrays.linalg import cholesky, inverse, log_det
+from .._arrays.linalg import cholesky, inverse
 from .._arrays.members import over_members
 from .._model.discrepancies import Discrepancy, least_squares, maximum_likelihood
 from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
-from .objectives import LeastSquares, Likelihood, Objective
+from .objectives import LeastSquares, Likelihood, Objective, optimal_deviance
 from .profiled import RUNAWAY, Inputs, Plan, is_dense
 from .search import search
 from .sensitivity import Conditions, newton_step
@@ -63,14 +63,6 @@ def unexplained_variances(operator: Operator) -> Array:
     ridge = 16 * p * epsilon(frozen)
     singular = ~(xp.min(diagonal(cholesky(frozen)), axis=-1) ** 2 > ridge)
     return 1 / diagonal(inverse(correlation + ridge * as_float(singular, frozen)[..., None, None] * eye(p, frozen)))
-
-
-def _optimal_deviance(estimates: tuple[Array, Array]) -> Array:
-    """At the optimum, log det Σ + tr(Σ⁻¹ R) is a function of the estimates alone."""
-    rows, uniquenesses = estimates
-    xp, gram = namespace(rows), rows / uniquenesses[..., None, :] @ rows.mT
-    own = xp.sum(xp.log(uniquenesses) + 1 / uniquenesses, axis=-1)
-    return own + log_det(gram + eye(gram.shape[-1], gram)) - xp.sum(diagonal(gram), axis=-1)
 
 
 def _independent(variances: Array) -> Extracted:
@@ -127,5 +119,5 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
         heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
     elif objective is Likelihood and rows.dtype == variances.dtype:  # Complex steps need no likelihood.
         # The search's own value has less cancellation in float32 than the formula that gives its derivative.
-        deviance = as_value_of(_optimal_deviance, found.value + p, (rows, uniquenesses))
+        deviance = as_value_of(optimal_deviance, found.deviance, (rows, uniquenesses))
     return Extracted(rows.mT, uniquenesses, heywood, found.converged, found.n_iter, deviance)

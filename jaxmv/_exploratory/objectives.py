@@ -7,7 +7,8 @@ is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, at_least, divided, namespace, summed
+from .._arrays.arrays import Array, at_least, diagonal, divided, eye, namespace, summed
+from .._arrays.linalg import log_det
 from .._model.discrepancies import least_squares, maximum_likelihood
 from .._moments.operators import Wide
 
@@ -165,6 +166,14 @@ class LeastSquares:
 
 
 Objective = type[Likelihood] | type[LeastSquares]
+
+
+def optimal_deviance(estimates: tuple[Array, Array]) -> Array:
+    """log det Σ + tr(Σ⁻¹ R), from uniquenesses and the loadings, as rows, that are best for them."""
+    loadings, uniquenesses = estimates
+    xp, gram = namespace(loadings), divided(loadings, uniquenesses[..., None, :]) @ loadings.mT
+    own = summed(xp.log(uniquenesses) + 1 / uniquenesses)
+    return own + log_det(gram + eye(gram.shape[-1], gram)) - summed(diagonal(gram))
 
 
 def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) -> Array:

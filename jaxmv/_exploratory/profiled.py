@@ -35,7 +35,7 @@ from .._solvers.bounds import Bounds, Verdict, judge
 from .._solvers.directions import Secants, capped, newton, quasi_newton
 from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .._solvers.subspace import GUARDS, generic_basis, refine
-from .objectives import Objective, Spectrum, hessian, matrix_of, product_of
+from .objectives import Likelihood, Objective, Spectrum, hessian, matrix_of, product_of
 
 RUNAWAY = 20.0
 """An unbounded uniqueness this many variances below zero is on its way to infinity, and is stopped."""
@@ -72,7 +72,7 @@ class Inputs(NamedTuple):
 class Found(NamedTuple):
     loadings: Array  # As rows, the strongest first.
     uniquenesses: Array
-    value: Array  # Of the objective.
+    deviance: Array | None  # For ML, log det Σ + tr(Σ⁻¹ R).
     on_floor: Array
     converged: Array
     n_iter: Array
@@ -289,6 +289,6 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
     sizes = xp.sqrt(xp.where(values > _noise(inputs.operator, values)[..., None], values, 0.0))
     loadings = divided(xp.flip(vectors * sizes[..., None], axis=-2), scale[..., None, :])
     converged = found.converged & _is_resolved(plan, found, loadings, inputs.operator, stopping.tol)
-    return Found(
-        loadings, objective.uniquenesses(found.x), found.value, found.state.bounds.reached, converged, found.n_iter
-    )
+    deviance = found.value + x.shape[-1] if objective is Likelihood else None
+    on_floor = found.state.bounds.reached
+    return Found(loadings, objective.uniquenesses(found.x), deviance, on_floor, converged, found.n_iter)

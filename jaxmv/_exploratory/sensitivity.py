@@ -1,7 +1,8 @@
 """Newton's step on the optimality conditions of an extraction, from which its derivatives follow.
 
-The conditions are B K = K K' K, and a zero gradient for the free uniquenesses. No eigenvalue difference between
-two kept factors appears: inside their span, K moves by a symmetric matrix, which is right at ties too.
+With the residuals E = R − L'L − Ψ, the conditions are L W E = 0, and a zero diagonal of E for the free uniquenesses.
+The step is solved for K, as ``objectives`` defines it, in its principal axes. No eigenvalue difference between two
+kept factors appears: inside their span, K moves by a symmetric matrix, which is right at ties too.
 """
 
 from functools import partial
@@ -86,37 +87,45 @@ def _iterative_solvers(plan: Plan, given: Conditions, x: Array, values: Array, a
 
 
 def newton_step(plan: Plan, solution: tuple[Array, Array], given: Conditions) -> Step:
-    """For ``implicit``. A solution is the loadings, with factors as rows, and the uniquenesses."""
+    """For ``implicit``. A solution is the loadings, with factors as rows, and the uniquenesses.
+
+    The step is linear in the conditions, so that a derivative compiles each of its solves once.
+    """
     xp, objective = namespace(solution[0]), plan.objective
-
-    def scale_of(x: Array) -> Array:
-        return objective.scale_and_shift(x)[0][..., None, :]
-
     x = objective.variables(solution[1])
-    start = solution[0] * scale_of(x)
-    values = xp.sum(start * start, axis=-1)
-    kept = values > 0
-    sizes, active = root(values, kept)[..., None], as_float(kept, x)[..., None]
-    axes, sums = start / sizes, sizes + sizes.mT
+    scale = objective.scale_and_shift(x)[0][..., None, :]
+    scaled = solution[0] * scale
+    values, frame = on_host(eigh, scaled @ scaled.mT)
+    kept = values > 4 * epsilon(x) * values[..., -1:]
+    values, sizes = xp.where(kept, values, 0.0), root(values, kept)[..., None]
+    frame = frame * as_float(kept, x)[..., None, :]
+    k = frame.mT @ scaled
+    axes, sums = k / sizes, sizes + sizes.mT
     if plan.dense:
         resolvent, solve = _dense_solvers(plan, given, x, values, kept)
     else:
         solvers = on_host(partial(_iterative_solvers, plan), given, x, values, axes)
         resolvent, solve = (partial(linear_map, solver) for solver in solvers)
 
-    def corrected(k: Array, x: Array, operator: Operator) -> Array:
-        residual = product_of(objective, operator, x)(k) - (k @ k.mT) @ k
-        inside = k @ axes.mT
-        turn = (inside - inside.mT) * sizes.mT / sums  # A rotation of K, which the conditions leave open.
-        return active * (k + (residual @ axes.mT / (sizes * sums) - turn) @ axes + resolvent(residual))
+    def response(rows: Array) -> Array:
+        """By how much K falls, when Ψ rises by shares whose products with K are these ``rows``."""
+        within = (rows @ axes.mT * (1 / (sizes * sums) + objective.slope)) @ axes
+        return within + objective.weight(values)[..., None] * resolvent(rows) - objective.slope * rows
 
     def step(solution: tuple[Array, Array], given: Conditions) -> tuple[Array, Array]:
-        x = objective.variables(xp.where(given.free, solution[1], given.held))
-        k = corrected(solution[0] * scale_of(x), x, given.operator)
+        loadings, uniquenesses = solution[0], xp.where(given.free, solution[1], given.held)
+        own = uniquenesses[..., None, :]
+        weighted = objective.weighted(loadings, own)
+        residual = given.operator.times(weighted) - (weighted @ loadings.mT) @ loadings - weighted * own
+        residual, inside = frame.mT @ (residual * scale), frame.mT @ (loadings * scale) @ axes.mT
+        turn = (inside - inside.mT) * sizes.mT / sums  # A rotation of K, which the conditions leave open.
+        move = (residual @ axes.mT / (sizes * sums) - turn) @ axes + resolvent(residual)
         if plan.iterated:
-            gradient = xp.sum(k * k, axis=-2) - objective.diagonal(x, given.operator.diagonal)
-            x = xp.where(given.free, x - solve(xp.where(given.free, gradient, 0.0)), x)
-            k = corrected(k, x, given.operator)
-        return k / scale_of(x), objective.uniquenesses(x)
+            units = scale[..., 0, :] ** 2
+            unfitted = given.operator.diagonal - xp.sum(loadings * loadings, axis=-2) - uniquenesses
+            rise = solve(xp.where(given.free, units * unfitted - 2 * xp.sum(k * move, axis=-2), 0.0))
+            rise = xp.where(given.free, rise, 0.0)
+            move, uniquenesses = move - response(k * rise[..., None, :]), uniquenesses + rise / units
+        return loadings + frame @ move / scale, uniquenesses
 
     return step

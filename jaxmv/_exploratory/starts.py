@@ -17,6 +17,7 @@ from .._arrays.arrays import (
     greatest,
     namespace,
     once,
+    pick,
     plus_diagonal,
     summed,
     total,
@@ -132,6 +133,5 @@ def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array,
     heights = ritz_value(objective, variances, uniquenesses, values, axes)
     handicap = _HANDICAP + 16 * epsilon(x) * summed(objective.weighted(variances, uniquenesses))
     heights = heights + handicap * constant(np.arange(n_starts(p)).clip(0, 1.0), x)
-    best = xp.argmin(xp.where(xp.isfinite(heights), heights, xp.inf), axis=-1)[..., None, None]
-    basis = xp.take_along_axis(axes, best[..., None], axis=-3)[..., 0, :, :]
-    return Position(xp.take_along_axis(uniquenesses, best, axis=-2)[..., 0, :], basis)
+    best = xp.argmin(xp.where(xp.isfinite(heights), heights, xp.inf), axis=-1)
+    return Position(pick(uniquenesses, best), pick(axes, best))

@@ -15,13 +15,9 @@ _ENUMERATED = 6  # Up to this many factors, trying every permutation is one smal
 
 def signs(loadings: Array) -> Array:
     """±1 for each column, to make its sum positive. Where that is zero but for rounding, earlier variables decide."""
-    loadings = stop_gradient(loadings)
-    weights = 1 + 4 * epsilon(loadings) ** 0.6 * _precedence(loadings.shape[-2], loadings)
+    loadings, p = stop_gradient(loadings), loadings.shape[-2]
+    weights = 1 + 4 * epsilon(loadings) ** 0.6 / namespace(loadings).sqrt(as_float(arange(p, loadings), loadings) + 1)
     return 1 - 2 * as_float(column_products(loadings, weights[:, None])[..., 0, :] < 0, loadings)
-
-
-def _precedence(p: int, like: Array) -> Array:
-    return 1 / namespace(like).sqrt(as_float(arange(p, like), like) + 1)
 
 
 def _permutation(order: Array, like: Array) -> Array:

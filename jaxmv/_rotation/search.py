@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, constant, epsilon, namespace
+from .._arrays.arrays import Array, arange, constant, epsilon, namespace, pick
 from .._arrays.derivatives import implicit, stop_gradient
 from .._arrays.members import over_members, take_members
 from .._solvers.matrix_functions import orthonormalized, root
@@ -46,10 +46,9 @@ def _best(ends: Reached, scale: Array) -> tuple[Array, Array, Array]:
     failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
     values = xp.where(failed, xp.inf, ends.value)
     excess, scale = values - xp.min(values, axis=-1, keepdims=True), scale[..., None]
-    winner = xp.argmax(xp.astype(excess <= (_TIE + 64 * epsilon(values)) * scale, xp.int32), axis=-1, keepdims=True)
-    axes = xp.take_along_axis(ends.axes, winner[..., None, None], axis=-3)[..., 0, :, :]
+    winner = xp.argmax(xp.astype(excess <= (_TIE + 64 * epsilon(values)) * scale, xp.int32), axis=-1)
     n_best = xp.sum(xp.astype(excess <= _SAME_VALUE * scale, xp.int32), axis=-1, dtype=xp.int32)
-    return axes, xp.any(ends.converged & (arange(values.shape[-1], values) == winner), axis=-1), n_best
+    return pick(ends.axes, winner), pick(ends.converged, winner), n_best
 
 
 def _survey(oblique: bool, criterion: Criterion, rows: Rows, starts: Array) -> Reached:

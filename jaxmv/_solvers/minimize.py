@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, arange, epsilon, full, namespace
+from .._arrays.arrays import Array, arange, epsilon, full, namespace, pick
 from .._arrays.control import any_true, select
 from .._arrays.members import iterate
 
@@ -110,9 +110,9 @@ def minimize_from_starts(
 
     def advance(search: tuple[Array, Minimum], data: tuple[Any, Array, Any]) -> tuple[Array, Minimum]:
         (number, best), (given, starts, state) = search, data
-        place = xp.astype(number, arange(1, starts).dtype)[..., None, None]
-        start = xp.take_along_axis(starts, xp.broadcast_to(place, starts[..., :1, :].shape), axis=-2)[..., 0, :]
-        found = minimize(problem, given, start, state, None, max_iter)
+        found = minimize(
+            problem, given, pick(starts, xp.astype(number, arange(1, starts).dtype)), state, None, max_iter
+        )
         first = number == 0
         following = xp.where(first & ~suspect(found), count, number + 1)
         return following, select(first | _improves(found, best), found, best)
