@@ -265,7 +265,9 @@ def once(x: Array) -> Array:
 
 def small_product(a: Array, b: Array) -> Array:
     """``a @ b``. For tiny matrices JAX does it elementwise, which XLA fuses: cuBLAS's tiles are far larger."""
-    if type(a) is np.ndarray or not is_jax(a):
+    if type(a) is np.ndarray:  # Without the copy, a a' goes to a routine that takes tiny matrices twice as long.
+        return a @ (b.copy() if b.base is a and a.ndim > 3 else b)
+    if not is_jax(a):
         return a @ b
     sizes = (*a.shape[-2:], b.shape[-1])
     many = math.prod(a.shape[:-2]) >= 128 and math.prod(sizes) <= 1024

@@ -27,7 +27,7 @@ from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
 from .by_autodiff import Frame, Loss, check_smooth, minimum_by_autodiff
-from .extraction import METHODS, extract
+from .extraction import METHODS, default_tolerance, extract
 
 M = TypeVar("M", bound=FactorModel)
 
@@ -153,6 +153,8 @@ class Exploratory(Estimator):
         if self.criterion is not None and self.settings is not None:
             settings = self.settings._replace(padded=self.ignores_constants)
             changes["criterion"] = prepared(self.criterion, settings, (p, self.m), work)
+            if isinstance(self.limits.tol, float) and not self.limits.tol:  # It can be no more precise than the fit.
+                changes["settings"] = self.settings._replace(tol=max(self.settings.tol, default_tolerance(p)))
         if self.penalty is not None:
             changes["penalty"] = self._traced_penalty(p, work.dtype)
             check_smooth(changes["penalty"], p, self.m, work.dtype)

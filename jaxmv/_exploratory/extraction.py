@@ -17,7 +17,10 @@ from .search import search
 from .sensitivity import Conditions, newton_step
 from .starts import all_predictors, best_single_predictor, n_starts
 
-_PRECISE_UP_TO = 60  # Variables. With more, each further digit costs products with the matrix.
+
+def default_tolerance(p: int) -> float:
+    """In float64. With many variables, each further digit costs products with the matrix."""
+    return 1e-10 if p <= 60 else 1e-7
 
 
 class Method(NamedTuple):
@@ -100,7 +103,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     elif not method.bounded and isinstance(frozen, Dense):
         guess = all_predictors(frozen.matrix) if plan.dense else best_single_predictor(frozen.matrix)
 
-    stopping = limits.stopping(variances, 1e-10 if p <= _PRECISE_UP_TO else 1e-7)
+    stopping = limits.stopping(variances, default_tolerance(p))
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
     inputs = Inputs(frozen, guess, loadings, floor, least)
     found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)

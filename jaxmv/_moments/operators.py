@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
 from .._arrays.arrays import Array, diagonal, epsilon, full, is_jax, namespace, outer
 from .._arrays.control import cut, on_any_sharding, slices
@@ -52,7 +53,9 @@ class Wide(NamedTuple):
     def scores(self, rows: Array) -> Array:
         """(..., k, p) to the centred (..., k, n)."""
         rows = rows * self.factors[..., None, :]
-        if self.x.dtype == rows.dtype or is_jax(rows):
+        if type(self.x) is np.ndarray and self.x.dtype == rows.dtype:  # OpenBLAS is a fifth quicker this way round.
+            scores = (self.x @ rows.mT).mT
+        elif self.x.dtype == rows.dtype or is_jax(rows):
             scores = rows @ self.x.mT
         else:
             scores = sum(some @ block.mT for some, block in self._blocks(rows, rows))

@@ -41,9 +41,11 @@ class Criterion:
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         raise NotImplementedError
 
-    def with_curvature(self, loadings: Array) -> tuple[Array, Array, Array | None]:
-        """Also a bound on the second derivative in each loading, where that differs enough to guide the search."""
-        return *self.value_and_gradient(loadings), None
+    def with_curvature(self, factors: Array) -> tuple[Array, Array, Array | None]:
+        """As the search takes it, with factors as rows. Also a bound on the second derivative in each loading, where
+        that differs enough to guide the search."""
+        value, gradient = self.value_and_gradient(factors.mT)
+        return value, gradient.mT, None
 
     def for_variables(self, names: Names) -> "Criterion":
         """With anything that it holds for each variable put in their order."""
@@ -249,15 +251,16 @@ class Geomin(Criterion):
     epsilon: float = 0.01
 
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
-        return self.with_curvature(loadings)[:2]
+        value, gradient, _ = self.with_curvature(loadings.mT)
+        return value, gradient.mT
 
-    def with_curvature(self, loadings: Array) -> tuple[Array, Array, Array]:
-        xp, m = namespace(loadings), loadings.shape[-1]
-        shifted = loadings * loadings + self.epsilon
-        means = xp.exp(_row_sums(xp.log(shifted)) / m)  # The product itself underflows in float32.
+    def with_curvature(self, factors: Array) -> tuple[Array, Array, Array]:
+        xp, m = namespace(factors), factors.shape[-2]
+        shifted = factors * factors + self.epsilon
+        means = xp.exp(xp.sum(xp.log(shifted), axis=-2, keepdims=True) / m)  # The product would underflow in float32.
         weights = 2 / m * means / shifted
         del shifted  # With one more such array, glibc returns them all to the system at every step.
-        return total(means), loadings * weights, weights
+        return total(means), factors * weights, weights
 
 
 @record

@@ -54,7 +54,7 @@ def _uphill(oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
     if not oblique:
         return divided(at.gradient, scale)
     if at.curvature is not None:
-        return at.gradient / ((at.rotated * at.rotated) @ at.curvature + 1e-6 * scale) @ axes
+        return at.gradient / ((at.rotated * at.rotated) @ at.curvature.mT + 1e-6 * scale) @ axes
     sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
     return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
 

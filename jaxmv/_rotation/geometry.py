@@ -41,8 +41,8 @@ def measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array, *,
     if oblique:
         transform = solve_small(axes @ axes.mT, axes) if frozen and is_jax(axes) else inverse(axes.mT)
     rotated = transform @ factors
-    value, gradient, curvature = criterion.with_curvature(rotated.mT)
-    moment = rotated @ gradient
+    value, gradient, curvature = criterion.with_curvature(rotated)
+    moment = rotated @ gradient.mT
     relative = diagonal(moment)[..., None] * (axes @ axes.mT) - moment if oblique else skew(moment.mT)
     return Measured(value, relative, moment, transform, rotated, curvature)
 
