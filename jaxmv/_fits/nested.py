@@ -14,14 +14,14 @@ from .._arrays.linalg import solve
 from .._influence.residuals import Whitening
 from .._influence.sandwich import Information
 from .._influence.scores import equilibrated
-from .._influence.spread import information_of, root_of
+from .._influence.spread import root_of
 from .._model.parameter_table import ParameterTable
 from .._structured.layout import Directions, Layout, layout_of
 from .._structured.likelihood import traces
 from .._structured.matrices import by_parameter, entries
 from .fitted import Fitted, over_groups, with_group_axis
 from .scaled import Misfit, misfit_of, moving_with
-from .spread import Estimates, whitenings
+from .spread import Estimates, whitening_of
 
 _LEEWAY = 0.95  # In skewed items, cross-loadings vary this much less than either residuals or loadings on average.
 
@@ -46,28 +46,25 @@ class _Tangents(NamedTuple):
     parameters: np.ndarray  # (groups, directions, free): one where a direction belongs to a parameter.
 
 
-def _tangents(fit: Fitted, groups: list[Whitening], table: ParameterTable | None) -> _Tangents:
+def _tangents(fit: Fitted, whitening: Whitening, table: ParameterTable | None) -> _Tangents:
     xp, (p, m) = namespace(fit.n_obs), fit.loadings.shape[-2:]
     if table is not None:
         layout = layout_of(table)
         parameters = layout.numbers[:, layout.moving, None] == np.arange(table.n_free)
-        return _Tangents(xp.stack([at.columns for at in groups], axis=-3), layout.directions, parameters.astype(float))
-    units = groups[0].matrix * fit.scale[..., None, :]
+        return _Tangents(whitening.columns, layout.directions, parameters.astype(float))
+    units = whitening.columns[..., 0, :, :]
     heads, tails = np.tile(np.arange(p), m + 1), np.r_[:p, p + np.repeat(np.arange(m), p)]
     columns = xp.concat([units, units @ fit.loadings], axis=-1)[..., None, :, :]
     return _Tangents(columns, Directions(heads, tails, np.ones(len(heads))), np.eye(len(heads))[None])
 
 
-def _between(
-    narrow: Fitted, wide: Fitted, own: list[Whitening], other: list[Whitening], order: tuple[int, ...]
-) -> Array:
+def _between(narrow: Fitted, wide: Fitted, source: Array, target: Array, order: tuple[int, ...]) -> Array:
     """(..., groups, p, p): takes what one fit has whitened to the other's whitening, order of variables and units."""
-    xp, size = namespace(wide.n_obs), other[0].matrix.shape[-1]
+    xp, size = namespace(wide.n_obs), target.shape[-1]
     assert narrow.internals.moments is not None and wide.internals.moments is not None
     given, wanted = (diagonal(moments.covariance) for moments in (narrow.internals.moments, wide.internals.moments))
     units = with_group_axis(wide, xp.sqrt(wanted / take(given, np.array(order), -1)), 1)
     units = xp.concat([units, xp.ones_like(units[..., : size - len(order)])], axis=-1)
-    source, target = (xp.stack([at.matrix for at in groups], axis=-3) for groups in (own, other))
     return (target * units[..., None, :]) @ take(solve(source, eye(size, source)), np.r_[order, len(order) : size], -2)
 
 
@@ -88,17 +85,21 @@ def _by_scores(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) -> Misfit
     """With empty cells, scores are tested in place of the ``ratio``, since only their variance is known."""
     xp, spread, table, n_obs = namespace(ratio), wide.internals.spread, pair.wide, with_group_axis(wide, wide.n_obs)
     assert spread is not None and spread.n_units is not None and table is not None and narrow.internals.spread
-    own, other = whitenings(Estimates.of(narrow), pattern=pair.narrow), whitenings(Estimates.of(wide), pattern=table)
-    between, tangents = _between(narrow, wide, own, other, pair.order), _tangents(narrow, own, pair.narrow)
-    columns, layout = xp.stack([at.columns for at in other], axis=-3), layout_of(table)
-    information = information_of(other, n_obs, table)
+    own = whitening_of(Estimates.of(narrow), pattern=pair.narrow)
+    other = whitening_of(Estimates.of(wide), pattern=table)
+    between, tangents = (
+        _between(narrow, wide, own.matrix, other.matrix, pair.order),
+        _tangents(narrow, own, pair.narrow),
+    )
+    columns, layout = other.columns, layout_of(table)
+    information = other.information(n_obs, table)
     added = _added(columns, tangents._replace(columns=between @ tangents.columns), information, n_obs, layout)
     if (residual := narrow.internals.spread.residual) is not None:
         pulls, (a, b, c) = between.mT @ columns, layout.directions
         scores = entries(pulls.mT @ residual @ pulls, a, b) * constant(c, ratio) * n_obs[..., None]
         scores = (added @ (by_parameter(layout, scores) * information.unit)[..., None])[..., 0]
         ratio = xp.vecdot(scores, scores)
-    variance, has_rows = added @ spread.scores @ added.mT, spread.mean != 0
+    variance, has_rows = added @ spread.scaled_scores(information) @ added.mT, spread.mean != 0
     mean, n_units = xp.sum(diagonal(variance), axis=-1), xp.where(has_rows, spread.n_units, xp.sum(n_obs, axis=-1))
     mean = xp.where(has_rows, mean, float(pair.df))
     squares = at_least(total(variance * variance) - mean * mean / n_units, mean * mean / pair.df)

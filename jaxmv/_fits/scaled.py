@@ -22,7 +22,6 @@ from .._arrays.arrays import (
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.records import updated
-from .._influence.residuals import Whitening
 from .._model.algebra import n_variables, varying
 from .._model.parameter_table import ParameterTable
 from .._solvers.distributions import chi_square_tail
@@ -30,7 +29,7 @@ from .._structured.confirmatory import bordered
 from .._structured.estimates import to_divisor_n
 from .fitted import Fitted, fit_statistics, of_first_group, over_groups, with_group_axis
 from .goodness import GoodnessOfFit, bartlett_multiplier
-from .spread import Estimates, whitenings
+from .spread import Estimates, whitening_of
 
 _ROUNDING = 0.1  # Of a residual's standard error. Moments that are rounded more coarsely cannot show T.
 
@@ -69,9 +68,9 @@ def _evenness(fit: Fitted) -> Array:
     return stop_gradient(first * first / (second * count))
 
 
-def _of_moments(fit: Fitted, groups: list[Whitening], bias: Array, rounding: float) -> Array:
+def _of_moments(fit: Fitted, matrix: Array, bias: Array, rounding: float) -> Array:
     xp, n_obs, (p, m) = namespace(fit.n_obs), with_group_axis(fit, fit.n_obs), fit.loadings.shape[-2:]
-    matrix, moments = xp.stack([at.matrix for at in groups], axis=-3), fit.internals.moments
+    moments = fit.internals.moments
     assert moments is not None
     sample = moments.covariance * to_divisor_n(fit.n_obs)[..., None, None]
     sample = with_group_axis(fit, sample if matrix.shape[-1] == p else bordered(sample, moments.mean - fit.mean), 2)
@@ -89,8 +88,12 @@ def misfit_of(fit: Fitted, df: Any, pattern: ParameterTable | None, rounding: fl
     xp, spread, n = namespace(fit.n_obs), fit.internals.spread, over_groups(fit, fit.n_obs)
     assert spread is not None
     bias = n / (n - (1 + fit.loadings.shape[-1] if pattern is None else pattern.n_groups))
+    whitening = whitening_of(Estimates.of(fit), pattern=pattern)
+    if spread.kept is not None and pattern is not None:
+        information = stop_gradient(whitening).information(stop_gradient(with_group_axis(fit, fit.n_obs)), pattern)
+        spread = spread.completed(information, rounding)
     if spread.residual is None:
-        value = _of_moments(fit, whitenings(Estimates.of(fit), pattern=pattern), bias, rounding)
+        value = _of_moments(fit, whitening.matrix, bias, rounding)
     else:
         value = xp.sum(with_group_axis(fit, fit.n_obs) * total(spread.residual**2), axis=-1) / (2 * bias)
     mean = xp.where(spread.mean == 0, df, spread.mean / bias)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import NUMPY, Array, constant, eye, full, is_array, is_jax, is_traced, namespace, outer, to_numpy
+from .._arrays.arrays import NUMPY, Array, constant, full, is_array, is_jax, is_traced, namespace, outer, to_numpy
 from .._arrays.control import slices
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
+from .._arrays.linalg import inverse_factor
 from .._arrays.placement import placement
 from .._arrays.records import with_internals
 from .._influence.reading import RowReader
@@ -24,7 +25,6 @@ from .._model.model import FactorModel
 from .._model.parameter_table import ParameterTable
 from .._moments.observations import Observations
 from .._structured.estimates import to_divisor_n
-from .._structured.matrices import Tangents
 from .._structured.specification import unrotated_table
 from .fitted import Fitted, of_first_group, with_group_axis
 
@@ -47,21 +47,28 @@ class Estimates(NamedTuple):
 
 
 @kernel
-def whitenings(estimates: Estimates, *, pattern: ParameterTable | None) -> list[Whitening]:
-    """Of each group. Without a ``pattern`` the loadings are projected out, and only the uniquenesses have columns."""
+def whitening_of(estimates: Estimates, *, pattern: ParameterTable | None) -> Whitening:
+    """Without a ``pattern``, only the uniquenesses have columns."""
     model, parameters, n_obs = estimates
     if pattern is None or parameters is None:
         covariance = low_rank(model).dense() * outer(model.scale, model.scale) * to_divisor_n(n_obs)[..., None]
-        tangents = Tangents(covariance, eye(covariance.shape[-1], covariance) * model.scale[..., None])
-        return [Whitening.exploratory(model.mean, tangents, model.loadings * model.scale[..., None], varying(model))]
-    tangents = Local(parameters, n_obs, pattern).tangents()[0]
+        matrix = inverse_factor(covariance)[..., None, :, :]
+        return Whitening(model.mean[..., None, :], matrix, matrix * model.scale[..., None, None, :])
     means = model.mean if pattern.n_groups > 1 else model.mean[..., None, :]
-    return [
-        Whitening.confirmatory(
-            means[..., g, :], Tangents(tangents.covariance[..., g, :, :], tangents.columns[..., g, :, :]), pattern
-        )
-        for g in range(pattern.n_groups)
-    ]
+    return Whitening.of(means, Local(parameters, n_obs, pattern).tangents()[0])
+
+
+@kernel
+def _with_factors(estimates: Estimates, *, pattern: ParameterTable | None) -> Whitening:
+    whitening, model = whitening_of(estimates, pattern=pattern), estimates.model
+    if pattern is None:
+        return whitening.with_unrestricted(model.loadings * model.scale[..., None], varying(model))
+    return whitening.with_factors_of(pattern)
+
+
+@kernel
+def _without_scores(spread: Spread, whitening: Whitening, n_obs: Array, *, table: ParameterTable) -> Spread:
+    return spread.completed(whitening.information(n_obs, table))._replace(scores=None, n_units=None)
 
 
 def _keeps_scores(estimator: Estimator) -> bool:
@@ -77,26 +84,33 @@ def without_rows(estimator: Estimator, n_obs: Array) -> Spread | None:
     if estimator.pattern is None or not _keeps_scores(estimator):
         return Spread(zero, zero)
     shape = (*batch, estimator.pattern.n_free, estimator.pattern.n_free)
-    return Spread(zero, zero, namespace(n_obs).broadcast_to(zero[..., None, None], shape), zero)
+    scores = namespace(n_obs).broadcast_to(zero[..., None, None], shape)
+    return Spread(zero, zero, scores, zero, unit=full(shape[:-1], 1.0, n_obs), kept=zero)
+
+
+def _is_plain(rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> bool:
+    """Whether the loadings are unrestricted, and the rows complete and independent."""
+    return estimator.pattern is None and clusters[0] is None and not rows[0].incomplete
 
 
 def _of_members(estimates: Estimates, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:
     pattern, n_obs = estimator.pattern, estimates.n_obs
-    if pattern is None and clusters[0] is None and not rows[0].incomplete:
+    if _is_plain(rows, clusters, estimator):
         return spread_of_unrestricted(estimates.model, rows[0], n_obs[..., 0])
-    groups, table = whitenings(estimates, pattern=pattern), pattern or unrotated_table(rows[0].values.shape[-1], 0)
+    whitening = _with_factors(estimates, pattern=pattern)
+    table = pattern or unrotated_table(rows[0].values.shape[-1], 0)
     if clusters[0] is None:
-        found = spread_of_rows(groups, rows, n_obs, table)
+        found = spread_of_rows(whitening, rows, n_obs, table)
     else:
-        found = spread_of_clusters(groups, rows, clusters, n_obs, table)
-    return found if _keeps_scores(estimator) else found._replace(scores=None, n_units=None)
+        found = spread_of_clusters(whitening, rows, clusters, n_obs, table)
+    return found if _keeps_scores(estimator) else _without_scores(found, whitening, n_obs, table=table)
 
 
 def _of_batch(estimates: Estimates, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:
     like, batch = estimates.n_obs, tuple(estimates.n_obs.shape[:-1])
     if not batch or is_jax(like):
         return _of_members(estimates, rows, clusters, estimator)
-    size = 4 * math.prod(batch[1:]) * sum(math.prod(own.values.shape[-2:]) for own in rows)
+    size = 8 * math.prod(batch[1:]) * sum(math.prod(own.values.shape[-2:]) for own in rows)
     parts = [
         _of_members(
             jax.tree.map(lambda a, s=where: a[s, ...], estimates),
@@ -129,8 +143,12 @@ def with_spread(fit: Fitted, estimator: Estimator, parts: Sequence[Observations]
     internals, incomplete = fit.internals, fit.internals.full_information
     if internals.spread is None or internals.moments is None or not (incomplete or internals.kind == "sample"):
         return fit
-    given = Estimates.of(fit), [RowReader.of(part, incomplete=incomplete) for part in parts]
+    rows = [RowReader.of(part, incomplete=incomplete) for part in parts]
     clusters = [part.design.clusters for part in parts]
+    is_whole = type(parts[0]) is Observations and not parts[0].are_sparse
+    if is_jax(fit.n_obs) and is_whole and _is_plain(rows, clusters, estimator):  # A small program, and a quick one.
+        return with_internals(fit, spread=spread_of_unrestricted(fit.model, rows[0], fit.n_obs))
+    given = Estimates.of(fit), rows
     with np.errstate(all="ignore"):
         if namespace(fit.n_obs) is NUMPY:
             found = _of_batch(*given, clusters, estimator)

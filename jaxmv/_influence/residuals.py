@@ -10,55 +10,80 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, as_float, at_most, constant, diagonal, epsilon, eye, namespace, take, total
+from .._arrays.arrays import (
+    Array,
+    arange,
+    as_float,
+    at_most,
+    constant,
+    diagonal,
+    epsilon,
+    eye,
+    namespace,
+    outer,
+    take,
+    total,
+)
 from .._arrays.control import on_any_sharding
 from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse_factor
 from .._model.parameter_table import ParameterTable
 from .._structured.layout import layout_of
-from .._structured.likelihood import traces
-from .._structured.matrices import Tangents, entries, with_zero
+from .._structured.matrices import Tangents, by_pair_of_parameters, entries, with_zero
 from .reading import Piece
+from .sandwich import Information
+from .scores import equilibrated
 
 _MOST_LEVERAGE = 0.75  # Beyond, the fit follows a unit so closely that its residual shows nothing of its spread.
 
 
 class Whitening(NamedTuple):
-    """Of one group at a fit."""
+    """Of a fit. Each array has an axis of groups before its own axes, until ``group`` takes one."""
 
     origin: Array  # (..., p).
     matrix: Array  # C, with C Σ C' = I. With means it has a row and a column for the constant.
     columns: Array  # Those of ``Tangents``, whitened.
-    factors: Array  # (..., p, m): gives y's scores on the factors, as far as a typical variable is regressed on them.
+    factors: Array = None  # (..., p, m): gives y's scores on the factors, as far as a variable is regressed on them.
     projection: Array | None = None  # Where the loadings are unrestricted: onto what they leave.
 
     @classmethod
-    def exploratory(cls, origin: Array, tangents: Tangents, loadings: Array, varies: Array | None) -> "Whitening":
-        """Variables outside the mask ``varies`` correlate with nothing, and are projected out like the factors."""
+    def of(cls, origin: Array, tangents: Tangents) -> "Whitening":
         matrix = inverse_factor(tangents.covariance)
-        factors = orthonormal(matrix @ loadings)
-        projection = eye(matrix.shape[-1], matrix) - factors @ factors.mT
-        projection = projection if varies is None else projection * as_float(varies, matrix)[..., None]
-        return cls(origin, matrix, projection @ matrix @ tangents.columns, factors, projection)
+        return cls(origin, matrix, matrix @ tangents.columns)
 
-    @classmethod
-    def confirmatory(cls, origin: Array, tangents: Tangents, table: ParameterTable) -> "Whitening":
-        xp, matrix, (p, m) = namespace(origin), inverse_factor(tangents.covariance), table.shape
-        columns, first = matrix @ tangents.columns, p + table.has_means
-        scores = columns[..., :p, first : first + m]
-        factors, (masks, shares) = orthonormal(scores), _kinds_of_variable(table)
-        own = orthonormal((factors.mT @ scores)[..., None, :, :] * constant(masks, origin))
-        return cls(origin, matrix, columns, factors @ xp.sum(own @ own.mT * constant(shares, origin), axis=-3))
+    def with_unrestricted(self, loadings: Array, varies: Array | None) -> "Whitening":
+        """Variables outside the mask ``varies`` correlate with nothing, and are projected out like the factors."""
+        factors = orthonormal(self.matrix @ loadings[..., None, :, :])
+        projection = eye(factors.shape[-2], factors) - factors @ factors.mT
+        if varies is not None:
+            projection = projection * as_float(varies, factors)[..., None, :, None]
+        return self._replace(columns=projection @ self.columns, factors=factors, projection=projection)
+
+    def with_factors_of(self, table: ParameterTable) -> "Whitening":
+        """Each variable is regressed on its own factors only, so those of a typical variable are averaged."""
+        first, (masks, shares) = table.p + table.has_means, _kinds_of_variable(table)
+        scores = self.columns[..., : table.p, first : first + table.m]
+        factors = orthonormal(scores)
+        own = orthonormal((factors.mT @ scores)[..., None, :, :] * constant(masks, scores))
+        return self._replace(factors=factors @ namespace(own).sum(own @ own.mT * constant(shares, own), axis=-3))
+
+    def group(self, g: int) -> "Whitening":
+        return Whitening(self.origin[..., g, :], *(a if a is None else a[..., g, :, :] for a in self[1:]))
 
     @property
     def expected(self) -> Array:
         """The mean of y y' if the model holds."""
         return eye(self.matrix.shape[-1], self.matrix) if self.projection is None else self.projection
 
-    def information(self, table: ParameterTable) -> Array:
-        """Of one complete row, between the table's moving rows."""
-        gram, which = self.columns.mT @ self.columns, layout_of(table).directions
-        return traces(gram, gram, which, which) / 2
+    def information(self, n_obs: Array, table: ParameterTable) -> Information:
+        """A, for complete rows. ``n_obs`` is (..., groups)."""
+        gram, layout = self.columns.mT @ self.columns, layout_of(table)
+        a, b, c = layout.directions
+        with_a, with_b = take(gram, a, -1), take(gram, b, -1)
+        crossed = take(with_b, a, -2)
+        each = take(with_a, a, -2) * take(with_b, b, -2) + crossed * crossed.mT
+        sizes = constant(c, gram) * namespace(gram).sqrt(n_obs)[..., None]
+        return Information(*equilibrated(by_pair_of_parameters(layout, each * outer(sizes, sizes))))
 
 
 @lru_cache(maxsize=64)
@@ -83,8 +108,8 @@ def orthonormal(columns: Array) -> Array:
     if not columns.shape[-1]:
         return columns
     gram = columns.mT @ columns
-    ridge = 4 * epsilon(gram) * (diagonal(gram) + epsilon(gram))
-    return columns @ inverse_factor(gram + eye(gram.shape[-1], gram) * ridge[..., None]).mT
+    ridge = (gram + epsilon(gram)) * (4 * epsilon(gram) * eye(gram.shape[-1], gram))
+    return columns @ inverse_factor(gram + ridge).mT
 
 
 class _Whitened(NamedTuple):
@@ -109,7 +134,10 @@ def _doubts(piece: Piece, matrix: Array) -> Array:
 
 def _whitened(at: Whitening, piece: Piece) -> _Whitened:
     xp, p, doubts = namespace(at.matrix), at.origin.shape[-1], None
-    matrix, centred = at.matrix[..., :p, :p], xp.astype(piece.values, at.origin.dtype) - at.origin[..., None, :]
+    matrix, centred = (
+        at.matrix[..., :p, :p],
+        xp.astype(piece.values, at.origin.dtype, copy=False) - at.origin[..., None, :],
+    )
     if piece.cells is None:
         rows = centred @ matrix.mT
     else:
@@ -133,14 +161,15 @@ def _times(doubts: Array, matrix: Array) -> Array:
 
 
 def _scores(at: Whitening, found: _Whitened, table: ParameterTable) -> Array:
-    """(..., rows, moving): of each row's log-likelihood."""
-    xp, (a, b, c), pulls = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
-    scores = take(pulls, a, -2) * take(pulls, b, -2)  # Whole rows are quicker to gather than columns.
-    scores = scores.mT - entries(at.columns.mT @ at.columns, a, b)[..., None, :]
+    """(..., moving, rows): of each row's log-likelihood, without the factor c. Whole rows are quick to gather."""
+    xp, (a, b, _), pulls = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
+    scores = take(pulls, a, -2)
+    scores *= take(pulls, b, -2)
+    scores -= entries(at.columns.mT @ at.columns, a, b)[..., None]
     if found.doubts is not None:
         pulls = _times(found.doubts, at.columns)
-        scores = scores + xp.sum(take(pulls, a, -1) * take(pulls, b, -1), axis=-2)
-    return scores * constant(c, scores)
+        scores += xp.sum(take(pulls, a, -1) * take(pulls, b, -1), axis=-2).mT
+    return scores
 
 
 class Sums(NamedTuple):
@@ -155,7 +184,7 @@ class Sums(NamedTuple):
 
 @kernel
 def of_rows(at: Whitening, piece: Piece, *, table: ParameterTable) -> tuple[Sums, Array]:
-    """Also the variance of the mean score."""
+    """Also the variance of the mean of ``_scores``."""
 
     def run(at: Whitening, piece: Piece) -> tuple[Sums, Array]:
         xp, found, residual = namespace(at.matrix), _whitened(at, piece), None
@@ -175,8 +204,9 @@ def of_rows(at: Whitening, piece: Piece, *, table: ParameterTable) -> tuple[Sums
         sizes = xp.sqrt(piece.squares) * restored
         squares = sizes * sizes * squares
         sums = (xp.sum(a, axis=-1) for a in (squares, lengths, lengths * leverages, squares * squares))
-        scores = _scores(at, found, table) * sizes[..., None]
-        return Sums(*sums)._replace(residual=residual), scores.mT @ scores
+        scores = _scores(at, found, table)
+        scores *= sizes[..., None, :]
+        return Sums(*sums)._replace(residual=residual), scores @ scores.mT
 
     return on_any_sharding(run, at, piece)
 
@@ -209,6 +239,7 @@ def of_clusters(at: Whitening, piece: Piece, is_real: Array, membership: Array, 
             residuals = residuals + products(_flat(doubts * shares[..., None]), _flat(doubts))
         regressors = xp.concat([shares + 0 * found.rows[..., :1], shares * found.factors], axis=-1)
         slopes = products(regressors, found.rows[..., : table.p])
-        return Totals(residuals, products(shares, _scores(at, found, table)), slopes)
+        scores = products(shares, _scores(at, found, table).mT)
+        return Totals(residuals, scores * constant(layout_of(table).directions.c, scores), slopes)
 
     return on_any_sharding(run, at, piece, is_real, membership)

@@ -41,6 +41,8 @@ from .scores import equilibrated
 
 T = TypeVar("T")
 
+_IN_CACHE = 48  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
+_ABOVE_ROUNDING = 8  # Rounding units in a ridge. A direction without information then moves t by less than 0.1.
 _ALL_PAIRS_UP_TO = 512  # Clusters. More are compared with each other in bands, which give pairs enough.
 _BAND, _NARROWEST_BAND = 128, 16  # The latter where many variables fill the memory.
 
@@ -54,6 +56,21 @@ class Spread(NamedTuple):
     n_units: Array | None = None  # The effective number of rows or clusters behind that.
     variance: Array | None = None  # Of T, with clusters.
     residual: Array | None = None  # With empty cells: each group's mean residual, (..., groups, p, p).
+    unit: Array | None = None  # Until it is ``completed``: what has given B a unit diagonal of its own.
+    kept: Array | None = None  # Until then, ``mean`` exceeds t by this share of tr(A⁻¹B), which the parameters take.
+
+    def scaled_scores(self, information: Information) -> Array:
+        """B, in the units of the ``information``."""
+        if self.unit is None:
+            return self.scores
+        ratio = information.unit / self.unit
+        return self.scores * outer(ratio, ratio)
+
+    def completed(self, information: Information, rounding: float = 0.0) -> "Spread":
+        """This step needs no rows, so it can wait until a test is read. B has been rounded to the unit ``rounding``."""
+        scores, root = self.scaled_scores(information), root_of(information, rounding)
+        mean = self.mean - self.kept * total(root @ scores * root)
+        return self._replace(mean=mean, scores=scores, unit=None, kept=None)
 
 
 def _summed(trees: Iterable[T]) -> T:
@@ -68,43 +85,38 @@ def kept_share(sums: Sums, n_slopes: Array | float) -> Array:
     return 1 / restoring((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
 
 
-def information_of(groups: Sequence[Whitening], n_obs: Array, table: ParameterTable) -> Information:
-    """A, for complete rows. ``n_obs`` is (..., groups)."""
-    each = namespace(n_obs).stack([at.information(table) for at in groups], axis=-3)
-    return Information(*equilibrated(by_pair_of_parameters(layout_of(table), each * n_obs[..., None, None])))
-
-
-def root_of(information: Information) -> Array:
-    """Rows whose squares sum to the inverse of its matrix."""
+def root_of(information: Information, rounding: float = 0.0) -> Array:
+    """Rows whose squares sum to the inverse of its matrix. They magnify no error of the size ``rounding``."""
     matrix = information.matrix
-    return inverse_factor(matrix + ridge_for(matrix) * eye(matrix.shape[-1], matrix))
+    ridge = max(ridge_for(matrix), _ABOVE_ROUNDING * rounding)
+    return inverse_factor(matrix + ridge * eye(matrix.shape[-1], matrix))
 
 
 @kernel
-def _finished(groups: list[Whitening], each: Sums, scores: Array, n_obs: Array, *, table: ParameterTable) -> Spread:
-    xp, information = namespace(n_obs), information_of(groups, n_obs, table)
-    scores, root = scores * outer(information.unit, information.unit), root_of(information)
-    n_slopes = at_least(xp.stack([total(at.factors * at.factors) for at in groups], axis=-1), epsilon(n_obs))
-    whole, kept = (xp.sum(n_obs * each.squares * a, axis=-1) / 2 for a in (1.0, kept_share(each, n_slopes)))
-    n_units = 4 * whole * whole / xp.sum(n_obs * n_obs * each.fourth_powers, axis=-1)
-    mean, slopes = (whole - total(root @ scores * root)) * kept / whole, xp.sum(n_obs * each.of_slopes, axis=-1)
-    return Spread(mean, slopes, scores, n_units, residual=each.residual)
+def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spread:
+    xp, n_slopes = namespace(n_obs), at_least(total(factors * factors), epsilon(n_obs))
+    squares = n_obs * each.squares / 2
+    whole, kept = xp.sum(squares, axis=-1), xp.vecdot(squares, kept_share(each, n_slopes))
+    n_units = 4 * whole * whole / xp.vecdot(n_obs * n_obs, each.fourth_powers)
+    scores, unit = equilibrated(scores)
+    slopes = xp.vecdot(n_obs, each.of_slopes)
+    return Spread(kept, slopes, scores, n_units, residual=each.residual, unit=unit, kept=kept / whole)
 
 
 def _size(at: Whitening, table: ParameterTable) -> int:
     """About how many numbers the work on one row takes. JAX would compile each piece anew, so its are few."""
-    size = math.prod(at.matrix.shape[:-2]) * (at.columns.shape[-1] + len(layout_of(table).moving))
-    return size if is_jax(at.matrix) else 16 * size
+    n_members, size = math.prod(at.matrix.shape[:-2]), at.columns.shape[-1] + len(layout_of(table).moving)
+    return size * (n_members if is_jax(at.matrix) else max(8 * n_members, _IN_CACHE))
 
 
-def spread_of_rows(groups: list[Whitening], rows: Sequence[RowReader], n_obs: Array, table: ParameterTable) -> Spread:
-    found = [
-        _summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs))
-        for at, own in zip(groups, rows, strict=True)
-    ]
-    scores = namespace(n_obs).stack([scores for _, scores in found], axis=-3) * n_obs[..., None, None] ** 2
-    scores = by_pair_of_parameters(layout_of(table), scores)
-    return _finished(groups, stacked([sums for sums, _ in found], n_obs.ndim - 1), scores, n_obs, table=table)
+def spread_of_rows(whitening: Whitening, rows: Sequence[RowReader], n_obs: Array, table: ParameterTable) -> Spread:
+    layout, found = layout_of(table), []
+    for g, own in enumerate(rows):
+        at = whitening.group(g)
+        found.append(_summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
+    sums, scores = stacked(found, n_obs.ndim - 1)
+    sizes = constant(layout.directions.c, n_obs) * n_obs[..., None]
+    return _over_groups(whitening.factors, sums, by_pair_of_parameters(layout, scores * outer(sizes, sizes)), n_obs)
 
 
 class _Band(NamedTuple):
@@ -176,14 +188,15 @@ def _totals(at: Whitening, rows: RowReader, runs: Runs, band: np.ndarray, table:
 
 
 def spread_of_clusters(
-    groups: list[Whitening],
+    whitening: Whitening,
     rows: Sequence[RowReader],
     clusters: Sequence[np.ndarray],
     n_obs: Array,
     table: ParameterTable,
 ) -> Spread:
     """A cluster may have rows in several groups. Clusters are few and unlike, so T gets a variance as well."""
-    count, information = 1 + max(int(own.max()) for own in clusters), information_of(groups, n_obs, table)
+    count, information = 1 + max(int(own.max()) for own in clusters), whitening.information(n_obs, table)
+    groups = [whitening.group(g) for g in range(len(rows))]
     runs = [Runs.of(own, 4 * table.p) for own in clusters]
     width = min(
         count if count <= _ALL_PAIRS_UP_TO else _BAND,
@@ -200,5 +213,4 @@ def spread_of_clusters(
     )
     sums = found.sums if rows[0].incomplete else found.sums._replace(residual=None)
     variance = 2 * found.products / at_least(found.n_pairs, 1.0) * found.n_clusters * (found.n_clusters - 1)
-    spread = _finished(groups, sums, found.scores, n_obs, table=table)
-    return spread._replace(variance=variance)
+    return _over_groups(whitening.factors, sums, found.scores, n_obs)._replace(variance=variance)

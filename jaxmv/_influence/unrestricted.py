@@ -8,8 +8,9 @@ from functools import reduce
 from operator import add
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, is_jax, namespace
+from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, full, is_jax, namespace, once
 from .._arrays.control import on_any_sharding, slices
+from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse, inverse_factor
 from .._model.algebra import n_variables, padded_uniquenesses, varying
@@ -52,18 +53,18 @@ def _solver(basis: Array, n_varying: Any) -> Array:
 
 def _maps(model: FactorModel, n_obs: Array) -> _Maps:
     xp, m, varies = namespace(n_obs), model.loadings.shape[-1], varying(model)
-    roots, mean = xp.sqrt(padded_uniquenesses(model))[..., None, :], model.mean[..., None, :]
-    loadings, standardizer = model.loadings / roots.mT, model.factor_correlation
+    uniquenesses, mean = padded_uniquenesses(model), model.mean[..., None, :]
+    loadings, standardizer = model.loadings * uniquenesses[..., None] ** -0.5, model.factor_correlation
     basis = orthonormal(loadings)
     if m:
         within = basis.mT @ loadings
         standardizer = inverse_factor(within @ model.factor_correlation @ within.mT + eye(m, basis))
-    to_n = xp.sqrt(n_obs / (n_obs - 1))[..., None, None]  # The model's covariance has the divisor n − 1.
-    deviations = roots * model.scale[..., None, :] / to_n
-    to_scores = xp.concat([basis.mT / deviations, 0 * mean], axis=-2)
+    variances = uniquenesses * model.scale * model.scale * (1 - 1 / n_obs)[..., None]  # From the divisor n − 1 to n.
+    deviations = xp.sqrt(variances)[..., None, :]
+    to_scores = xp.concat([basis.mT / deviations, xp.zeros_like(mean)], axis=-2)
     offset = eye(m + 1, basis)[:, m:] - to_scores @ mean.mT
     from_scores = xp.concat([basis.mT * deviations, mean], axis=-2)
-    precision = deviations[..., 0, :] ** -2 * (1.0 if varies is None else as_float(varies, basis))
+    precision = (1.0 if varies is None else as_float(varies, basis)) / variances
     return _Maps(to_scores, offset, from_scores, standardizer, precision, _solver(basis, n_variables(model)))
 
 
@@ -71,7 +72,8 @@ def _terms(maps: _Maps, x: Array) -> Array:
     """(..., 3, rows): e'e, what the uniquenesses take of its square, and the squared standardised scores."""
     xp, precision, solver = namespace(maps.solver), maps.precision[..., None], maps.solver
     x = xp.astype(x, solver.dtype, copy=False)
-    scores = maps.to_scores @ x.mT + maps.offset
+    scores = maps.to_scores @ x.mT
+    scores += maps.offset
     squares = scores.mT @ maps.from_scores
     squares -= x
     squares *= squares
@@ -97,29 +99,32 @@ def _sums(maps: _Maps, rows: RowReader, where: slice, rank: Any, n_obs: Array) -
     parts = [_terms(maps, rows.dense(slice(first + each.start, first + each.stop))) for each in pieces]
     terms = parts[0] if len(parts) == 1 else xp.concat(parts, axis=-1)
     lengths, taken, leverages = terms[..., 0, :], terms[..., 1, :], terms[..., 2, :]
-    own, squares = 1 / n, 1 / n**2
-    if rows.shares is not None and rows.squares is not None:
+    if rows.shares is None or rows.squares is None:
+        own, squares = 1 / n, full((terms.shape[-1],), 1 / n**2, n_obs)
+    else:
         own, squares = own_shares(rows.shares[..., where], rows.squares[..., where]), rows.squares[..., where]
-    restored = restoring(own * (1 + leverages))
-    once = squares * restored
-    twice, pulls = once * restored, once * lengths
-    fourth = xp.vecdot(twice, lengths * lengths)
-    norms = fourth - 2 * xp.vecdot(twice, lengths) + rank * xp.sum(twice, axis=-1)
-    left = fourth - xp.vecdot(twice, taken)
-    return xp.stack([left, norms, xp.sum(pulls, axis=-1), xp.vecdot(pulls, leverages)], axis=-1)
+    restored = once(restoring(own * (1 + leverages)))
+    lengths, twice = restored * lengths, restored * restored
+    fourth = lengths * lengths
+    each = fourth - twice * taken, fourth - 2 * restored * lengths + twice * rank, lengths, lengths * leverages
+    return (xp.concat([a[..., None, :] for a in each], axis=-2) @ squares[..., None])[..., 0]
 
 
 def _spread(model: FactorModel, rows: RowReader, n_obs: Array) -> Spread:
     maps, n, m = _maps(model, n_obs), rows.values.shape[-2], model.loadings.shape[-1]
     runs = [slice(0, n)] if is_jax(n_obs) else slices(n, _FOR_EACH_ROW, like=n_obs)
-    found = reduce(add, (_sums(maps, rows, where, n_variables(model) - m, n_obs) for where in runs))
+    rank = (n_variables(model) - m)[..., None] if model.ignores_constants else n_variables(model) - m
+    found = reduce(add, (_sums(maps, rows, where, rank, n_obs) for where in runs))
     sums = Sums(found[..., 1], found[..., 2], found[..., 3])
     return Spread(n_obs * found[..., 0] / 2 * kept_share(sums, max(m, 1)), n_obs * sums.of_slopes)
 
 
 @kernel
 def _compiled(model: FactorModel, arrays: Any, n_obs: Array) -> Spread:
-    return on_any_sharding(lambda model, arrays, n_obs: _spread(model, RowReader(*arrays), n_obs), model, arrays, n_obs)
+    def run(model: FactorModel, arrays: Any, n_obs: Array) -> Spread:
+        return _spread(model, RowReader(*arrays), n_obs)
+
+    return on_any_sharding(run, *stop_gradient((model, arrays, n_obs)))
 
 
 def spread_of_unrestricted(model: FactorModel, rows: RowReader, n_obs: Array) -> Spread:
