@@ -89,11 +89,13 @@ def first_array(tree: Any) -> Array:
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a JAX tracer, whose values cannot be inspected."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, jax.core.Tracer) for kind in set(map(type, jax.tree_util.tree_leaves(trees))))
 
 
 def to_numpy(x: Array) -> np.ndarray:
     """The values of a concrete array, on the host and without any gradient."""
+    if type(x) is np.ndarray:
+        return x
     if not is_array(x) or namespace(x) in (NUMPY, jnp):
         return np.asarray(x)
     if is_torch(x):

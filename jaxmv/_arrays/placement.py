@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .arrays import Array, is_cupy, is_jax, is_torch, is_traced
+from .arrays import Array, is_cupy, is_jax, is_torch
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def placement(x: Array) -> Placement:
     if type(x) is np.ndarray:
         return PLACEMENTS["numpy", "cpu"]
     if is_jax(x):
-        on_cpu = is_traced(x) or all(device.platform == "cpu" for device in x.devices())
+        on_cpu = isinstance(x, jax.core.Tracer) or next(iter(x.sharding.device_set)).platform == "cpu"
         return PLACEMENTS["jax", "cpu" if on_cpu else "accelerator"]
     if is_torch(x):
         return PLACEMENTS["torch", "cpu" if x.is_cpu else "accelerator"]

@@ -26,7 +26,9 @@ def _zero() -> Array:
 
 def _is_float(x: Array) -> bool:
     xp = namespace(x)
-    return x.dtype.kind == "f" if xp is NUMPY else xp.isdtype(x.dtype, "real floating")
+    if xp is NUMPY:
+        return bool(x.dtype.kind == "f")
+    return bool(xp.issubdtype(x.dtype, xp.floating) if xp is jnp else xp.isdtype(x.dtype, "real floating"))
 
 
 def _default_float(xp: Any, like: Array) -> Any:
@@ -60,12 +62,13 @@ class Workspace:
         uncompiled: bool = False,
         own_dtype: bool = False,
     ) -> None:
-        main = [a for a in jax.tree.leaves(data) if is_array(a)]
-        arrays = main + [a for a in jax.tree.leaves(also) if is_array(a)]
+        main = list(filter(is_array, jax.tree_util.tree_leaves(data)))
+        arrays = main + list(filter(is_array, jax.tree_util.tree_leaves(also)))
         foreign = [a for a in arrays if namespace(a) is not NUMPY]
-        if len({namespace(a).__name__ for a in foreign}) > 1:
-            libraries = " and ".join(sorted({namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}))
-            raise TypeError(f"The arguments mix arrays of {libraries}. Convert them to one library.")
+        if len(libraries := {namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}) > 1:
+            raise TypeError(
+                f"The arguments mix arrays of {' and '.join(sorted(libraries))}. Convert them to one library."
+            )
         self._like: Array = next(iter(foreign), _NO_ARRAY)
         self._caller = xp = namespace(self._like)
         deciding = [a for a in main if namespace(a) is xp] or foreign[:1]
@@ -134,6 +137,8 @@ class Workspace:
         if type(x) is np.ndarray and self._caller is NUMPY:
             x = x.astype(self._result, copy=False) if x.dtype.kind == "f" else x
             return x if x.ndim else x[()]
+        if self._caller is NUMPY and isinstance(x, np.generic):
+            return x.astype(self._result) if x.dtype.kind == "f" and x.dtype != self._result else x
         if not is_array(x) or (self._caller is not jnp and isinstance(x, jax.core.Tracer)):
             return x
         xp, dtype = self._caller, self._result if _is_float(x) else None

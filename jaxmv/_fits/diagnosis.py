@@ -165,7 +165,7 @@ def _problems_of_pattern(fit: Fitted, table: ParameterTable) -> list[str]:
 def problems(fit: Fitted) -> list[str]:
     """Of one concrete fit."""
     found, estimator = [], fit.internals.recipe.estimator
-    if not fit.converged:
+    if not to_numpy(fit.converged):
         if not fit.internals.extracted:
             found.append(f"The fit did not converge in {int(fit.n_iter)} iterations. {advice(fit)}")
         if fit.internals.rotation_converged is not None:
@@ -189,7 +189,7 @@ def all_problems(fit: Fitted, *, of_data: bool = True) -> list[str]:
     """Of one concrete fit, and of how its moments were estimated. One that only some groups have names them."""
     if fit.internals.n_groups == 1:
         moments = fit.internals.moments
-        is_estimated = moments is not None and (moments.kind != "sample" or moments.repair > 0)
+        is_estimated = moments is not None and (moments.kind != "sample" or to_numpy(moments.repair) > 0)
         return problems(fit) + (data_problems(moments) if of_data and moments and is_estimated else [])
     found = [all_problems(part) for part in each_group(fit)]
     common = [problem for problem in found[0] if all(problem in own for own in found)]
