@@ -100,8 +100,8 @@ def by_sweeps(matrix: Array, *, factor: bool) -> Array:
             rest, down = jnp.where((row == k) | (column == k), 0, a), jnp.where(row == k, -1, line(a, k, -1))
             return rest - divided(down * across, pivot)
         below = jnp.where(column == k, 0, a) - divided(line(a, k, -1) * across, pivot)
-        own = jnp.where(column > k, 0, across) * jax.lax.rsqrt(jnp.where(row == k, pivot, 1))
-        return jnp.where(row > k, below, jnp.where(row == k, own, a))
+        root = jax.lax.rsqrt(jnp.where((row == k) & (column <= k), pivot, jnp.inf))
+        return jnp.where(row > k, below, jnp.where(row == k, across * root, a))
 
     # A GPU starts kernels for each sweep, which a batch there repays the compiler for sparing.
     unroll = matrix.shape[-1] <= 6 and math.prod(matrix.shape[:-2]) >= 128

@@ -43,7 +43,7 @@ def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
 
     matrix, basis, n_opening = operator.matrix, inputs.loadings, 0
     guess = best_single_predictor(matrix) if basis is None else inputs.uniquenesses
-    guess = once(xp.maximum(guess, inputs.floor))
+    guess = xp.maximum(guess, inputs.floor)
     if basis is None:
         basis, n_opening = spread(generic_basis(plan.m, p, matrix), (), batch), _POWER_STEPS
     stop = Stopping(stopping.tol / 2, _STEPS_PER_ITERATION * stopping.max_iter / 2)
