@@ -170,10 +170,9 @@ def solve_small(matrix: Array, b: Array) -> Array:
 
 def small_inverse_factor(matrix: Array) -> Array:
     """``inverse_factor`` for such iterations. Not differentiable."""
-    if type(matrix) is np.ndarray and matrix.ndim == 2 and matrix.dtype == np.float64:
-        lapack = _lapack()
-        factor, info = lapack.dpotrf(matrix.T)
-        return matrix * np.nan if info else lapack.dtrtri(factor, 0, 0, 1)[0].T
+    if is_torch(matrix):
+        linalg = namespace(matrix).linalg
+        return linalg.inv_ex(linalg.cholesky_ex(matrix)[0])[0]
     return jax_linalg.by_sweeps(matrix, factor=True) if namespace(matrix) is jnp else inverse_factor(matrix)
 
 

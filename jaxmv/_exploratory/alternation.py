@@ -62,7 +62,7 @@ def converge(
 ) -> Run:
     """One run, for as long as it gains quickly.
 
-    With P = Y W (R − Ψ) and P W Y' = C⁻¹C⁻ᵀ, the next loadings are C P. They are NaN if a factor has no variance.
+    With P = Y W (R − Ψ) and P W Y' = C⁻¹C⁻ᵀ, the next loadings are C P. That fails if a factor has no variance.
     The opening steps only find a subspace. They take R for R − Ψ, since that is definite on any.
     """
     xp = namespace(matrix)
@@ -82,7 +82,8 @@ def converge(
             return Run(uniquenesses, loadings, run.leverage, run.move, run.n_steps + 1)
         leverage = column_products(loadings, small_product(whitener, weighted))
         downhill = (variances - column_products(loadings, loadings)) / uniquenesses - 1
-        move = downhill / (1 - leverage) ** 2 + _LEVERAGED_MOMENTUM * leverage * leverage * run.move
+        unexplained = 1 - leverage
+        move = downhill / (unexplained * unexplained) + _LEVERAGED_MOMENTUM * leverage * leverage * run.move
         return Run(uniquenesses, loadings, leverage, once(only_if(under_way, clipped(move, 1.0))), run.n_steps + 1)
 
     def finished(run: Run) -> Array:
