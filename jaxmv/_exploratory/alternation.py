@@ -51,15 +51,7 @@ class Run(NamedTuple):
     n_steps: Array
 
 
-def converge(
-    objective: Objective,
-    matrix: Array,
-    uniquenesses: Array,
-    loadings: Array,
-    floor: Array,
-    n_opening: int,
-    stop: Stopping,
-) -> Run:
+def converge(objective: Objective, matrix: Array, start: Position, floor: Array, n_opening: int, stop: Stopping) -> Run:
     """One run, for as long as it gains quickly.
 
     With P = Y W (R − Ψ) and P W Y' = C⁻¹C⁻ᵀ, the next loadings are C P. That fails if a factor has no variance.
@@ -67,19 +59,20 @@ def converge(
     """
     xp = namespace(matrix)
 
+    def next_loadings(product: Array, weighted: Array) -> tuple[Array, Array]:
+        whitener = small_inverse_factor(small_product(product, weighted.mT))
+        return small_product(whitener, product), whitener
+
     def advance(run: Run, given: tuple[Array, Array, Array], under_way: Any) -> Run:
         matrix, variances, floor = given
-        uniquenesses = (
-            run.uniquenesses if under_way is False else xp.maximum(run.uniquenesses * xp.exp(run.move), floor)
-        )
-        weighted = objective.weighted(run.loadings, uniquenesses)
-        product = small_product(weighted, matrix)
-        if under_way is not False:
-            product = product - only_if(under_way, objective.weighted_uniquenesses(run.loadings, uniquenesses))
-        whitener = small_inverse_factor(small_product(product, weighted.mT))
-        loadings = small_product(whitener, product)
         if under_way is False:
-            return Run(uniquenesses, loadings, run.leverage, run.move, run.n_steps + 1)
+            weighted = objective.weighted(run.loadings, run.uniquenesses)
+            loadings = next_loadings(weighted @ matrix, weighted)[0]
+            return Run(run.uniquenesses, loadings, run.leverage, run.move, run.n_steps + 1)
+        uniquenesses = xp.maximum(run.uniquenesses * xp.exp(run.move), floor)
+        weighted = objective.weighted(run.loadings, uniquenesses)
+        shift = only_if(under_way, objective.weighted_uniquenesses(run.loadings, uniquenesses))
+        loadings, whitener = next_loadings(small_product(weighted, matrix) - shift, weighted)
         leverage = column_products(loadings, small_product(whitener, weighted))
         downhill = (variances - column_products(loadings, loadings)) / uniquenesses - 1
         unexplained = 1 - leverage
@@ -90,8 +83,9 @@ def converge(
         size = largest(run.move, (-2, -1))
         return ~((size > stop.tol) & (size < _FIRST_BOUND * _CONTRACTION**run.n_steps) & (run.n_steps < stop.max_iter))
 
-    uniquenesses, still = uniquenesses[..., None, :], xp.zeros_like(uniquenesses)[..., None, :]
-    first = Run(uniquenesses, loadings, still, still, full(floor.shape[:-1], 0.0, floor))
+    uniquenesses = start.uniquenesses[..., None, :]
+    zeros = xp.zeros_like(uniquenesses)
+    first = Run(uniquenesses, start.basis, leverage=zeros, move=zeros, n_steps=full(floor.shape[:-1], 0.0, floor))
     given = matrix, diagonal(matrix)[..., None, :], floor[..., None, :]
     return iterate_after(n_opening, advance, finished, first, given)
 

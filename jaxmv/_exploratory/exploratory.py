@@ -19,6 +19,7 @@ from .._model.algebra import count_true, padded_uniquenesses, varying
 from .._model.estimator import Estimator, Limits, Sample, Solution, Start, Warm
 from .._model.model import FactorModel, bare_model
 from .._moments.constants import in_places
+from .._moments.operators import Operator
 from .._rotation.arrangement import signs
 from .._rotation.criteria import Criterion, Custom, Target, Varimax
 from .._rotation.options import arrays_in, describe, prepared
@@ -27,7 +28,7 @@ from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
 from .by_autodiff import Frame, Loss, check_smooth, minimum_by_autodiff
-from .extraction import METHODS, default_tolerance, extract
+from .extraction import METHODS, Extracted, default_tolerance, extract
 
 M = TypeVar("M", bound=FactorModel)
 
@@ -163,9 +164,10 @@ class Exploratory(Estimator):
     def to_precision(self, tol: float) -> "Exploratory":
         return updated(super().to_precision(tol), settings=self.settings and self.settings._replace(tol=tol))
 
-    def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        _, operator, deviations, is_valid, _ = sample
-        xp, varies = namespace(deviations), self.limits.varies
+    def _frame(self, sample: Sample) -> tuple[Operator, Frame]:
+        """The matrix to analyse, and the way from its loadings to the units that are reported."""
+        operator, deviations, varies = sample.correlation, sample.deviations, self.limits.varies
+        xp = namespace(deviations)
         ones = xp.ones_like(deviations)
         unit, scale = (ones, deviations) if self.standardize else (deviations, ones)
         if not self.standardize and self.method != "ml":  # ML does not depend on the units, and the others do.
@@ -176,34 +178,40 @@ class Exploratory(Estimator):
                 mean = xp.sum(squares * as_float(varies, ones), axis=-1) / count_true(varies, ones)
                 unit = xp.where(varies, xp.sqrt(mean)[..., None], deviations)
             operator = operator.scaled(deviations / unit)
-        variances = stop_gradient(operator.diagonal)
-        start = None if warm is None else warm.start(variances)
-        value = pinned = None
-        if not self.by_autodiff:
-            found = extract(operator, self.method, self.m, self.limits, start)
-        else:
-            floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))
-            earlier = None
-            if start is None or not start.trusted:
-                earlier = None if start is None else start.loadings
-                plain = extract(stop_gradient(operator), self.method, self.m, self.limits, start)
-                start = Start(plain.loadings, plain.uniquenesses, plain.heywood, trusted=True)
-                floor, start = start.floors(floor, least), updated(start, heywood=None, trusted=False)
-            frame = Frame(unit, sample.mean, scale, None if varies is None else xp.broadcast_to(varies, unit.shape))
-            found, value, pinned = minimum_by_autodiff(
-                operator,
-                frame,
-                Loss(self.penalty, METHODS[self.method]),
-                self.limits,
-                start,
-                start.floors(floor, least),
-                earlier,
-            )
-        model = bare_model(
-            found.loadings * unit[..., None], found.uniquenesses * unit * unit, mean=sample.mean, scale=scale
+        return operator, Frame(
+            unit, sample.mean, scale, None if varies is None else xp.broadcast_to(varies, unit.shape)
         )
+
+    def _by_autodiff(self, operator: Operator, frame: Frame, start: Start | None) -> tuple[Extracted, Array, Array]:
+        """Unless a start is trusted, from the fit by closed forms."""
+        variances, earlier = stop_gradient(operator.diagonal), None
+        floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))
+        if start is None or not start.trusted:
+            earlier = None if start is None else start.loadings
+            plain = extract(stop_gradient(operator), self.method, self.m, self.limits, start)
+            floor = Start(plain.loadings, plain.uniquenesses, plain.heywood, trusted=True).floors(floor, least)
+            start = Start(plain.loadings, plain.uniquenesses, heywood=None, trusted=False)
+        loss = Loss(self.penalty, METHODS[self.method])
+        return minimum_by_autodiff(operator, frame, loss, self.limits, start, start.floors(floor, least), earlier)
+
+    def solve(self, sample: Sample, warm: Warm | None) -> Solution:
+        operator, frame = self._frame(sample)
+        start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
+        if self.by_autodiff:
+            found, penalty, pinned = self._by_autodiff(operator, frame, start)
+        else:
+            found, penalty, pinned = extract(operator, self.method, self.m, self.limits, start), None, None
+        unit = frame.unit
+        loadings, uniquenesses = found.loadings * unit[..., None], found.uniquenesses * unit * unit
         return Solution(
-            model, found.heywood, found.converged & is_valid, found.n_iter, is_valid, found.deviance, value, pinned
+            model=bare_model(loadings, uniquenesses, mean=frame.mean, scale=frame.scale),
+            heywood=found.heywood,
+            converged=found.converged & sample.is_valid,
+            n_iter=found.n_iter,
+            is_valid=sample.is_valid,
+            deviance=found.deviance,
+            penalty=penalty,
+            pinned=pinned,
         )
 
     def is_identified_by(self, p: Array) -> Array:

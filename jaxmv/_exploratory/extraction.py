@@ -12,7 +12,7 @@ from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective, optimal_deviance
-from .profiled import RUNAWAY, Inputs, Plan, is_dense
+from .profiled import RUNAWAY, Found, Inputs, Plan, is_dense
 from .search import search
 from .sensitivity import Conditions, newton_step
 from .starts import all_predictors, best_single_predictor, n_starts
@@ -77,50 +77,75 @@ def _independent(variances: Array) -> Extracted:
     return Extracted(variances[..., None][..., :0], variances, *flags, deviance)
 
 
+def _floors(method: Method, variances: Array, limits: Limits, start: Start | None) -> tuple[Array, Array]:
+    """The floor on each uniqueness, and the least to which it may drop."""
+    if not method.bounded:
+        floor = -RUNAWAY * variances
+        if limits.varies is not None:
+            floor = namespace(floor).where(limits.varies, floor, variances)
+        return floor, floor
+    floor, least = (share * variances for share in limits.bounds(variances))
+    return floor if start is None else start.floors(floor, least), least
+
+
+def _first_position(plan: Plan, operator: Operator, floor: Array, start: Start | None) -> tuple[Array, Array | None]:
+    """Uniquenesses, and any loadings, as rows, to iterate from. The cheap iteration makes a guess of its own."""
+    xp = namespace(floor)
+    plain = operator.diagonal * (1.0 if plan.objective is Likelihood else 0.5)
+    if start is not None:  # Such as a failed fit in a scan, a start can hold NaN.
+        uniquenesses = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, plain)
+        return xp.maximum(uniquenesses, floor), xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT
+    if not plan.bounded and isinstance(operator, Dense):
+        return (all_predictors if plan.dense else best_single_predictor)(operator.matrix), None
+    return plain, None
+
+
+def _fixed_uniquenesses(operator: Operator, name: str, varies: Array | None) -> Array:
+    """Of a method that does not iterate."""
+    fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
+    return fixed if varies is None else namespace(fixed).where(varies, fixed, stop_gradient(operator.diagonal))
+
+
+def _without_floor(operator: Operator, loadings: Array, found: Found) -> Extracted:
+    """Each uniqueness is what the loadings leave, and a Heywood case if that is not positive."""
+    xp, variances = namespace(loadings), stop_gradient(operator.diagonal)
+    uniquenesses = operator.diagonal - xp.sum(loadings * loadings, axis=-2)
+    rounding = 16 * epsilon(variances) * at_least(xp.sum(found.loadings[..., :1, :] ** 2, axis=-1), 1.0)
+    heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
+    return Extracted(loadings.mT, uniquenesses, heywood, found.converged, found.n_iter, None)
+
+
 def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
     """The analysed matrix is finite, with a mean variance of one; for ML it is a correlation matrix."""
     if not m:
         return _independent(operator.diagonal)
     method, frozen, limits = METHODS[name], stop_gradient(operator), stop_gradient(limits)
-    objective, variances = method.objective, frozen.diagonal
-    xp, p = namespace(variances), variances.shape[-1]
-    trusted, varies = start is not None and start.trusted, limits.varies
-    plan = Plan(objective, m, is_dense(frozen, m), method.iterated, method.bounded, trusted)
+    variances, p = frozen.diagonal, frozen.diagonal.shape[-1]
+    trusted = start is not None and start.trusted
+    plan = Plan(method.objective, m, is_dense(frozen, m), method.iterated, method.bounded, trusted)
 
-    floor, least = (share * variances for share in limits.bounds(variances))
-    if start is not None:
-        floor = start.floors(floor, least)
-    if not method.bounded:
-        floor = least = -RUNAWAY * variances if varies is None else xp.where(varies, -RUNAWAY * variances, variances)
-    guess, loadings = variances * (1.0 if objective is Likelihood else 0.5), None
-    if not method.iterated:
-        fixed = operator.diagonal * (0 if name == "principal_component" else unexplained_variances(operator))
-        fixed = fixed if varies is None else xp.where(varies, fixed, variances)
-        guess = stop_gradient(fixed)
-    elif start is not None:  # Such as a failed fit in a scan, a start can hold NaN.
-        guess = xp.maximum(xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, guess), floor)
-        loadings = xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT
-    elif not method.bounded and isinstance(frozen, Dense):
-        guess = all_predictors(frozen.matrix) if plan.dense else best_single_predictor(frozen.matrix)
-
+    floor, least = _floors(method, variances, limits, start)
+    if method.iterated:
+        inputs = Inputs(frozen, *_first_position(plan, frozen, floor, start), floor, least)
+    else:
+        fixed = _fixed_uniquenesses(operator, name, limits.varies)
+        inputs = Inputs(frozen, stop_gradient(fixed), None, floor, least)
     stopping = limits.stopping(variances, default_tolerance(p))
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
-    inputs = Inputs(frozen, guess, loadings, floor, least)
     found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)
 
     if not method.iterated:
         conditions = Conditions(operator, found.on_floor, fixed)
+    elif plan.objective is Likelihood:
+        conditions = Conditions(operator, ~found.on_floor, found.uniquenesses)
     else:  # A floor is a share of the variance, which for least squares can change.
-        held = found.uniquenesses if objective is Likelihood else found.uniquenesses / variances * operator.diagonal
-        conditions = Conditions(operator, ~found.on_floor, held)
-    rows, uniquenesses = implicit((found.loadings, found.uniquenesses), conditions, partial(newton_step, plan))
-
-    heywood, deviance = found.on_floor, None
+        conditions = Conditions(operator, ~found.on_floor, found.uniquenesses / variances * operator.diagonal)
+    loadings, uniquenesses = implicit((found.loadings, found.uniquenesses), conditions, partial(newton_step, plan))
     if not method.bounded:
-        uniquenesses = operator.diagonal - xp.sum(rows * rows, axis=-2)
-        rounding = 16 * epsilon(variances) * at_least(xp.sum(found.loadings[..., :1, :] ** 2, axis=-1), 1.0)
-        heywood = stop_gradient(uniquenesses) <= xp.minimum(4 * rounding, 1e-3 * variances)
-    elif objective is Likelihood and rows.dtype == variances.dtype:  # Complex steps need no likelihood.
-        # The search's own value has less cancellation in float32 than the formula that gives its derivative.
-        deviance = as_value_of(optimal_deviance, found.deviance, (rows, uniquenesses))
-    return Extracted(rows.mT, uniquenesses, heywood, found.converged, found.n_iter, deviance)
+        return _without_floor(operator, loadings, found)
+
+    deviance = None
+    if found.deviance is not None and loadings.dtype == variances.dtype:  # Complex steps need no likelihood.
+        # The optimiser's own value has less cancellation in float32 than the formula that gives its derivative.
+        deviance = as_value_of(optimal_deviance, found.deviance, (loadings, uniquenesses))
+    return Extracted(loadings.mT, uniquenesses, found.on_floor, found.converged, found.n_iter, deviance)

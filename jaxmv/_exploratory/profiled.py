@@ -70,7 +70,7 @@ class Inputs(NamedTuple):
 
 
 class Found(NamedTuple):
-    loadings: Array  # As rows, the strongest first.
+    loadings: Array  # As rows. From ``solve_profiled``, they are principal axes, with the strongest first.
     uniquenesses: Array
     deviance: Array | None  # For ML, log det Σ + tr(Σ⁻¹ R).
     on_floor: Array

@@ -34,40 +34,57 @@ def _finish(plan: Plan, stopping: Stopping, part: _Unfinished) -> Found:
     return solve_profiled(plan, inputs, stopping, part.n_iter)
 
 
-def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
-    """The best optimum that is found or, from a ``trusted`` start, the one that it leads to."""
-    operator, objective, xp = inputs.operator, plan.objective, namespace(inputs.floor)
-    batch, p = tuple(inputs.floor.shape[:-1]), inputs.floor.shape[-1]
-    if not (plan.bounded and isinstance(operator, Dense) and p <= ALTERNATES_UP_TO):
-        return solve_profiled(plan, inputs, stopping, full(batch, 0, inputs.floor))
+class _Attempt(NamedTuple):
+    found: Found
+    is_clear: Array  # Whether no other optimum is likely to be lower.
+    last_move: Array
 
-    matrix, basis, n_opening = operator.matrix, inputs.loadings, 0
-    guess = best_single_predictor(matrix) if basis is None else inputs.uniquenesses
+
+def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping) -> _Attempt:
+    """One run of the cheap iteration. It has converged if it meets the conditions for an optimum, and stands clear."""
+    xp, objective, batch = namespace(matrix), plan.objective, tuple(matrix.shape[:-2])
+    if inputs.loadings is None:
+        guess, n_opening = best_single_predictor(matrix), _POWER_STEPS
+        basis = spread(generic_basis(plan.m, matrix.shape[-1], matrix), (), batch)
+    else:
+        guess, basis, n_opening = inputs.uniquenesses, inputs.loadings, 0
     guess = xp.maximum(guess, inputs.floor)
-    if basis is None:
-        basis, n_opening = spread(generic_basis(plan.m, p, matrix), (), batch), _POWER_STEPS
     stop = Stopping(stopping.tol / 2, _STEPS_PER_ITERATION * stopping.max_iter / 2)
-    run = converge(objective, matrix, guess, basis, inputs.floor, n_opening, stop)
-    n_iter = xp.astype(xp.ceil(run.n_steps / _STEPS_PER_ITERATION), xp.int32)
+    run = converge(objective, matrix, Position(guess, basis), inputs.floor, n_opening, stop)
 
-    loadings, uniquenesses, last_move = run.loadings, run.uniquenesses[..., 0, :], largest(run.move, (-2, -1))
+    loadings, uniquenesses = run.loadings, run.uniquenesses[..., 0, :]
     residuals = plus_diagonal(matrix - loadings.mT @ loadings, -uniquenesses)
-    clear = stands_clear(loadings, uniquenesses, run.leverage[..., 0, :], residuals)
+    is_clear = stands_clear(loadings, uniquenesses, run.leverage[..., 0, :], residuals)
     if not plan.trusted:
-        clear = once(clear & ~has_near_duplicates(guess, operator.diagonal))
+        is_clear = once(is_clear & ~has_near_duplicates(guess, inputs.operator.diagonal))
 
     weighted = objective.weighted(loadings, run.uniquenesses)
     strengths = summed(weighted * loadings)[..., None]
     move_of_loadings = largest(divided(weighted @ residuals, strengths), (-2, -1))
-    solved = clear & (last_move <= stopping.tol) & (move_of_loadings <= 4 * stopping.tol)
+    last_move = largest(run.move, (-2, -1))
+    found = Found(
+        loadings,
+        uniquenesses,
+        deviance=optimal_deviance((loadings, uniquenesses)) if objective is Likelihood else None,
+        on_floor=full(uniquenesses.shape, False, matrix),
+        converged=is_clear & (last_move <= stopping.tol) & (move_of_loadings <= 4 * stopping.tol),
+        n_iter=xp.astype(xp.ceil(run.n_steps / _STEPS_PER_ITERATION), xp.int32),
+    )
+    return _Attempt(found, is_clear, last_move)
 
-    deviance = optimal_deviance((loadings, uniquenesses)) if objective is Likelihood else None
-    found = Found(loadings, uniquenesses, deviance, full(uniquenesses.shape, False, matrix), solved, n_iter)
 
-    reached = Position(uniquenesses, loadings)
+def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
+    """The best optimum that is found or, from a ``trusted`` start, the one that it leads to."""
+    operator, floor = inputs.operator, inputs.floor
+    if not (plan.bounded and isinstance(operator, Dense) and floor.shape[-1] <= ALTERNATES_UP_TO):
+        return solve_profiled(plan, inputs, stopping, full(floor.shape[:-1], 0, floor))
+
+    found, is_clear, last_move = _first_attempt(plan, inputs, operator.matrix, stopping)
+    reached = Position(found.uniquenesses, found.loadings)
     if plan.trusted:
         start = select(last_move < _NEAR, reached, Position(inputs.uniquenesses, inputs.loadings))
     else:  # Not within `_finish`, whose members JAX would gather again, into pieces too narrow to fill a GPU.
-        data = matrix, reached, inputs.floor, inputs.least
-        start = for_members(~clear, lambda data: survey(objective, *data), data, reached)
-    return for_members(~solved, partial(_finish, plan, stopping), _Unfinished(inputs, start, n_iter), found)
+        data = operator.matrix, reached, floor, inputs.least
+        start = for_members(~is_clear, lambda data: survey(plan.objective, *data), data, reached)
+    unfinished = _Unfinished(inputs, start, found.n_iter)
+    return for_members(~found.converged, partial(_finish, plan, stopping), unfinished, found)

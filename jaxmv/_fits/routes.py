@@ -55,6 +55,10 @@ class Sampling(NamedTuple):
     clusters: Any = None
     named: Columns = Columns()
 
+    @property
+    def has_design(self) -> bool:
+        return self.groups is not None or self.clusters is not None
+
 
 def _as_precise_as_needed(estimator: Estimator, work: Workspace, warm: Warm | None) -> Estimator:
     """Work in float64 need not reach its own precision for a resample, or for a result in float32."""
@@ -169,6 +173,64 @@ def _given_back(fit: Fitted, work: Workspace) -> Fitted:
     return work.give(fit)
 
 
+class _Job(NamedTuple):
+    """What a fit is asked for, whatever the form of its data."""
+
+    estimator: Estimator
+    missing: str
+    init: FactorModel | None
+    names: Names  # Of the columns to take,
+    chosen: tuple[int, ...] | None  # or else their numbers.
+
+    def workspace_options(self, p: int) -> dict[str, Any]:
+        estimator = self.estimator
+        return {
+            "also": (estimator.arrays(p), self.init),
+            "jax_function": estimator.needs_jax,
+            "host": is_wls(estimator),
+        }
+
+
+def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
+    table = read_rows(data, "data", job.names, sparse=not is_wls(job.estimator))
+    table = table if job.names and table.names else table.chosen(job.chosen)
+    (n, p), names = table.shape[-2:], table.names or job.names
+    # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
+    options = job.workspace_options(p) | {"uncompiled": is_wide(n, p, checks.MAX_VARIABLES)}
+    rows = read_observations({"data": table}, sampling.weights, sampling.counts, **options)
+    if sampling.has_design:
+        rows = dataclasses.replace(rows, design=read_design(table, sampling.groups, sampling.clusters))
+    estimator = job.estimator.for_variables(names)
+    if isinstance(estimator, AnyWLS):
+        estimator = for_rows(estimator, rows, job.missing)
+    with rows.work as work:
+        ready = estimator.prepared(p, work)
+        warm = _warm(job.init, names, (*ready.batch_with(rows.batch), p, estimator.m), work)
+        fit = _given_back(fit_rows(rows, ready, job.missing, warm), work)
+    recipe = Recipe(estimator, job.missing, job.chosen, table.library, labels=rows.design.labels, named=sampling.named)
+    return with_internals(updated(fit, names=names), recipe=recipe)
+
+
+def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
+    if sampling.has_design:
+        raise TypeError(NEEDS_ROWS)
+    if is_wls(job.estimator):
+        raise TypeError(NO_MOMENTS.format(job.estimator.method))
+    if job.names and given.names:
+        given = variables_named(given, job.names, "`data`")
+    elif job.chosen is not None and given.mean.shape[-1] > max(len(job.chosen), *job.chosen):
+        given = variables_at(given, job.chosen)
+    check_moments(given, "data", constant=job.estimator.ignores_constants)
+    p, names = given.mean.shape[-1], given.names or job.names
+    estimator = job.estimator.for_variables(names)
+    with Workspace(given.covariance, **job._replace(estimator=estimator).workspace_options(p)) as work:
+        moments, ready = work.take(without_names(given)), estimator.prepared(p, work)
+        warm = _warm(job.init, names, (*ready.batch_with(moments.n_obs.shape), p, estimator.m), work)
+        fit = _given_back(_fit_summary(moments, _as_precise_as_needed(ready, work, warm), warm), work)
+    recipe = Recipe(estimator, job.missing, job.chosen, given.internals.library, named=sampling.named)
+    return with_internals(updated(fit, names=names), recipe=recipe)
+
+
 def fit_data(
     data: Any,
     estimator: Estimator,
@@ -179,44 +241,6 @@ def fit_data(
     chosen: tuple[int, ...] | None,
 ) -> Fitted:
     """A fit in the caller's library, from rows, chunks or a ``Moments``."""
-
-    def options(p: int) -> dict[str, Any]:
-        return {"also": (estimator.arrays(p), init), "jax_function": estimator.needs_jax, "host": is_wls(estimator)}
-
-    (weights, counts, groups, clusters, named), labels = sampling, ()
-    given, has_design = summarized(data, weights, counts, missing), groups is not None or clusters is not None
-    if given is None:
-        table = read_rows(data, "data", names, sparse=not is_wls(estimator))
-        table = table if names and table.names else table.chosen(chosen)
-        # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
-        wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
-        rows = read_observations({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
-        if has_design:
-            rows = dataclasses.replace(rows, design=read_design(table, groups, clusters))
-        names, library, labels = table.names or names, table.library, rows.design.labels
-        estimator = estimator.for_variables(names)
-        estimator = for_rows(estimator, rows, missing) if isinstance(estimator, AnyWLS) else estimator
-        with rows.work as work:
-            ready = estimator.prepared(table.shape[-1], work)
-            warm = _warm(init, names, (*ready.batch_with(rows.batch), table.shape[-1], estimator.m), work)
-            fit = _given_back(fit_rows(rows, ready, missing, warm), work)
-    else:
-        if has_design:
-            raise TypeError(NEEDS_ROWS)
-        if is_wls(estimator):
-            raise TypeError(NO_MOMENTS.format(estimator.method))
-        if names and given.names:
-            given = variables_named(given, names, "`data`")
-        elif chosen is not None and given.mean.shape[-1] > max(len(chosen), *chosen):
-            given = variables_at(given, chosen)
-        check_moments(given, "data", constant=estimator.ignores_constants)
-        names, library = given.names or names, given.internals.library
-        estimator = estimator.for_variables(names)
-        with Workspace(given.covariance, **options(given.mean.shape[-1])) as work:
-            moments = work.take(without_names(given))
-            ready = estimator.prepared(p := moments.mean.shape[-1], work)
-            warm = _warm(init, names, (*ready.batch_with(moments.n_obs.shape), p, estimator.m), work)
-            fit = _given_back(_fit_summary(moments, _as_precise_as_needed(ready, work, warm), warm), work)
-    return with_internals(
-        updated(fit, names=names), recipe=Recipe(estimator, missing, chosen, library, None, labels, named)
-    )
+    job = _Job(estimator, missing, init, names, chosen)
+    given = summarized(data, sampling.weights, sampling.counts, missing)
+    return _fit_table(data, job, sampling) if given is None else _fit_moments(given, job, sampling)

@@ -1,6 +1,6 @@
 """From orthogonal loadings and a rotation's options to its transform: normalisation, starts, promax and order."""
 
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -141,44 +141,72 @@ def _arrangement(loadings: Array, normalized: Array, criterion: Criterion) -> Ar
     return harmless_arrangement(loadings, lambda options: criterion(normalized @ options) <= value + noise)
 
 
+def _of_one_factor(loadings: Array, criterion: Criterion, n_starts: int) -> Rotated:
+    """It can only be reflected, which most criteria do not notice."""
+    result = unrotated(loadings)
+    result = result._replace(n_best=result.n_best + n_starts)
+    if not isinstance(criterion, Target | Custom):
+        return result
+    kept, flipped = stop_gradient((criterion(loadings), criterion(-loadings)))
+    return result._replace(transform=select(flipped < kept, -result.transform, result.transform))
+
+
+def _searched(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None) -> Rotated:
+    """The best of the starts, with its factors in any order, and without its value."""
+    xp, oblique = namespace(loadings), settings.oblique
+    starts, generic = _starts(stop_gradient(loadings), stop_gradient(criterion), settings, anchor)
+    if settings.normalize and isinstance(criterion, Varimax):
+        loadings = _told_apart(loadings)
+    if settings.padded:
+        criterion = skipping_zeros(criterion, oblique)
+    identity = eye(loadings.shape[-1], generic)
+    factors = identity @ loadings.mT  # The product lays each factor's loadings side by side in memory.
+    axes, converged, collapsed, n_best = search(factors, starts, generic, criterion, oblique, settings.tol)
+    if oblique:
+        return Rotated(inverse(axes), axes @ axes.mT, None, converged, collapsed, n_best)
+    return Rotated(axes.mT, identity + xp.zeros_like(generic), None, converged, collapsed, n_best)
+
+
+def _with_promax(loadings: Array, varimax: Rotated, criterion: Promax) -> Rotated:
+    transform = varimax.transform @ _promax(loadings @ varimax.transform, criterion)
+    axes = inverse(transform)
+    collapsed = total(stop_gradient(transform) ** 2) > COLLAPSE
+    return varimax._replace(transform=transform, factor_correlation=axes @ axes.mT, collapsed=collapsed)
+
+
+def _value(criterion: Criterion, settings: Settings, rotated: Array) -> Array:
+    if isinstance(criterion, Promax):
+        return full(rotated.shape[:-2], float("nan"), stop_gradient(rotated))
+    return value_skipping_zeros(criterion, settings.oblique, rotated) if settings.padded else criterion(rotated)
+
+
 def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
     """Rotate orthogonal ``loadings``; with an ``anchor``, from the one start that is nearest to those loadings."""
     xp, m = namespace(loadings), loadings.shape[-1]
-    promax = isinstance(criterion, Promax)
-    searched, oblique = (Varimax(), False) if promax else (criterion, settings.oblique)
-    lengths = None
-    normalized = loadings
+    normalized, lengths = loadings, None
     if settings.normalize:
         lengths = _row_lengths(loadings)
         normalized = divided(loadings, lengths)
-    if m > 1:
-        if anchor is not None and lengths is not None:
-            anchor = anchor / stop_gradient(lengths)
-        start_settings = settings._replace(oblique=oblique)
-        starts, generic = _starts(stop_gradient(normalized), stop_gradient(searched), start_settings, anchor)
-        rows = _told_apart(normalized) if settings.normalize and isinstance(searched, Varimax) else normalized
-        searched = skipping_zeros(searched, oblique) if settings.padded else searched
-        axes, *flags = search(eye(m, generic) @ rows.mT, starts, generic, searched, oblique, settings.tol)
-        correlation = axes @ axes.mT if oblique else eye(m, generic) + xp.zeros_like(generic)
-        result = Rotated(inverse(axes) if oblique else axes.mT, correlation, None, *flags)
+        anchor = None if anchor is None else anchor / stop_gradient(lengths)
+
+    if m == 1:
+        found = _of_one_factor(normalized, criterion, settings.n_starts)
+    elif isinstance(criterion, Promax):
+        varimax = _searched(normalized, Varimax(), settings._replace(oblique=False), anchor)
+        found = _with_promax(loadings, varimax, criterion)
     else:
-        result = unrotated(loadings)
-        result = result._replace(n_best=result.n_best + settings.n_starts)
-    transform, correlation = result.transform, result.factor_correlation
-    if m == 1 and isinstance(criterion, Target | Custom):  # One factor can still be reflected.
-        kept, flipped = stop_gradient((criterion(normalized), criterion(-normalized)))
-        transform = xp.where((flipped < kept)[..., None, None], -transform, transform)
-    if isinstance(criterion, Promax) and m > 1:
-        transform = transform @ _promax(loadings @ transform, criterion)
-        back = inverse(transform)
-        correlation = back @ back.mT
-        result = result._replace(collapsed=total(stop_gradient(transform) ** 2) > COLLAPSE)
-    rotated = normalized @ transform
+        found = _searched(normalized, criterion, settings, anchor)
+
+    rotated = normalized @ found.transform
     order = _arrangement(*stop_gradient((rotated if lengths is None else rotated * lengths, rotated, criterion)))
+    correlation = found.factor_correlation
     if settings.oblique:
         identity = eye(m, order)
         correlation = order.mT @ correlation @ order * (1 - identity) + identity
-    evaluate = partial(value_skipping_zeros, criterion, oblique) if settings.padded else criterion
-    value = full(order.shape[:-2], float("nan"), order) if promax else evaluate(rotated)
-    is_valid = xp.isfinite(total(stop_gradient(transform))) & ~result.collapsed
-    return Rotated(transform @ order, correlation, value, result.converged & is_valid, result.collapsed, result.n_best)
+    is_valid = xp.isfinite(total(stop_gradient(found.transform))) & ~found.collapsed
+    return found._replace(
+        transform=found.transform @ order,
+        factor_correlation=correlation,
+        value=_value(criterion, settings, rotated),
+        converged=found.converged & is_valid,
+    )
