@@ -108,6 +108,24 @@ def test_float32_gradients_are_within_a_percent(name):
         assert abs(np.sum(gradient * d) - expected) < 0.01 * np.linalg.norm(gradient)
 
 
+def test_float32_gradients_hold_where_a_uniqueness_is_small():
+    """The likelihood is nearly flat in such a one, so what the solver's tolerance leaves must not be magnified."""
+    loadings = np.kron(np.eye(2), np.full((3, 1), 0.7))
+    loadings[0, 0] = 0.993
+    covariance = loadings @ loadings.T + np.diag(1 - np.sum(loadings**2, axis=1))
+    direction = np.cov(X.T)
+
+    def job(covariance):
+        fit = mv.efa(mv.Moments.from_covariance(covariance), 2, rotation=None)
+        return blend(fit.loadings @ fit.loadings.T, fit.uniquenesses)
+
+    gradient = jax.jit(jax.grad(job))
+    for noise in (1e-3, 2e-3, 3e-3, 4e-3):
+        sample = covariance + noise * direction
+        expected = finite_differences(lambda t, sample=sample: job(sample + t * direction / 100))[0] * 100
+        assert_allclose(np.sum(gradient(float32(sample)) * direction), expected, rtol=2e-3)
+
+
 @pytest.mark.parametrize("name", JOBS)
 def test_pytorch_passes_gradcheck_and_gradgradcheck(name, torch):
     directions, t = (
