@@ -150,8 +150,12 @@ def solve_definite(matrix: Array, b: Array) -> Array:
     """``matrix⁻¹ b``; NaN where the matrix is not positive definite. Not differentiable."""
     if namespace(matrix) is jnp:
         return jax_linalg.solve_definite(matrix, b)
-    if _is_one_small(matrix) and b.ndim == matrix.ndim and b.size == b.shape[-2] * b.shape[-1]:
-        _, x, info = _lapack().dposv(matrix.reshape(matrix.shape[-2:]), b.reshape(b.shape[-2:]))
+    if _is_one(matrix) and b.ndim == matrix.ndim and b.size == b.shape[-2] * b.shape[-1]:
+        square, right = matrix.reshape(matrix.shape[-2:]), b.reshape(b.shape[-2:])
+        if _is_one_small(matrix):
+            _, x, info = _lapack().dposv(square, right)
+        else:  # NumPy's threads make the factor, and the substitution needs none.
+            x, info = _lapack().dpotrs(cholesky(square).T, right)
         return b * np.nan if info else x.reshape(b.shape)
     return solve(matrix, b) + 0 * cholesky(matrix)[..., -1:, -1:]
 
