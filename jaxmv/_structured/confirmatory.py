@@ -14,7 +14,6 @@ from .._arrays.arrays import (
     diagonal,
     epsilon,
     every,
-    eye,
     full,
     largest,
     namespace,
@@ -32,13 +31,15 @@ from .._exploratory.objectives import Likelihood
 from .._model.estimator import FLOOR, Estimator, Limits, Parameters, Sample, Solution, Start, Stopping, Warm
 from .._model.parameter_table import ParameterTable
 from .._model.woodbury import Pairs
+from .._moments.deviance import normal_deviance
 from .._solvers.bounds import Bounds, judge
-from .._solvers.directions import capped, newton, pseudo_inverse, restricted
+from .._solvers.directions import capped, pseudo_inverse, restricted
 from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
 from .estimates import factor_model, to_divisor_n
 from .layout import Layout, layout_of
 from .likelihood import Derivatives
-from .matrices import Matrices, Tangents, entries, gather, values_of, with_zero
+from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, gather, values_of, with_zero
+from .pooled import newton_step
 from .starts import N_STARTS, first_guess, other_starts, with_nearest_means, with_usual_signs
 from .units import Units
 
@@ -58,8 +59,10 @@ class _Data(NamedTuple):
     def gradient(self, layout: Layout, terms: Array, power: int = 1) -> Array:
         return self.units.gradient(layout, terms if layout.is_direct else terms * self.shares[..., None], power)
 
-    def hessian(self, layout: Layout, terms: Array) -> Array:
-        return self.units.hessian(layout, terms if layout.is_direct else terms * self.shares[..., None, None])
+    def hessian(self, layout: Layout, terms: Array, unit: Array | None = None) -> Array:
+        """Each group's term of it, for parameters that are measured in their ``unit``."""
+        slopes = self.units.slopes(layout, namespace(terms).ones_like(self.units.size) if unit is None else unit)
+        return terms * outer(slopes, slopes if layout.is_direct else slopes * self.shares[..., None])
 
     def mean(self, layout: Layout, of_groups: Array) -> Array:
         return of_groups[..., 0] if layout.is_direct else namespace(of_groups).sum(of_groups * self.shares, axis=-1)
@@ -114,8 +117,8 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
     def direction(inputs: _Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
         local, gradient, unit, free = point.derivatives
         near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
-        curvature = inputs.data.hessian(layout, local.hessian(which, as_float(near, x)[..., None, None, None]))
-        step = newton(curvature * outer(unit, unit), gradient * unit, free) * unit
+        terms = inputs.data.hessian(layout, local.hessian(which, as_float(near, x)[..., None, None, None]), unit)
+        step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 if layout.is_scale_free else 0.5 * at_least(xp.abs(x), 1.0)), None
 
     def suspect(found: Minimum) -> Array:
@@ -129,7 +132,7 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
 def _newton_step(layout: Layout, start: Array, frozen: tuple[_Data, Array]) -> Step:
     xp, which, (data, free) = namespace(start), layout.directions, frozen
     local = Derivatives.at(data.tangents(layout, start), data.moments)
-    curvature = restricted(data.hessian(layout, local.hessian(which)), free)
+    curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, local.hessian(which))), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
@@ -203,7 +206,7 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
         guess = (values - units.origin) / units.size
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     search = partial(_search, layout, N_STARTS if warm is None else 1)
-    size = 16 * (layout.table.n_free**2 + (layout.table.n_groups - 1) * len(layout.moving) ** 2)
+    size = 16 * layout.table.n_groups * len(layout.moving) ** 2
     found = over_members(search, guess.shape[:-1], _Inputs(data, guess, lower, least), limits.stopping(guess), size)
     return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
 
@@ -215,8 +218,7 @@ def _nothing_free(like: Array) -> Minimum:
 
 def _dense_deviance(layout: Layout, data: _Data, x: Array, variances: Array) -> Array:
     """Of each group, on the scale of its own correlations. It needs no positive uniquenesses."""
-    xp, covariance = namespace(x), data.tangents(layout, x).covariance
-    deviance = Derivatives.at(Tangents(covariance, eye(covariance.shape[-1], x)[:, :1]), data.moments).deviance
+    xp, deviance = namespace(x), normal_deviance(data.tangents(layout, x).covariance, data.moments)
     return deviance - xp.sum(xp.log(variances), axis=-1) - float(layout.table.has_means)
 
 

@@ -5,17 +5,20 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.linalg import cholesky
+from .._arrays.arrays import diagonal, outer, plus_diagonal
+from .._arrays.linalg import cholesky, inverse
 from .._input.checks import Names, label, listing
 from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable
-from .._moments.sample import standardized
+from .._solvers.directions import restricted
 from .layout import Layout, layout_of
 from .likelihood import traces
-from .matrices import Matrices, by_pair_of_parameters, values_of
-from .wls_structure import unweighted_information
+from .matrices import Matrices, by_pair_of_parameters, by_parameter, values_of
+from .pooled import Elimination, by_row, partition_of
+from .wls_structure import Implied
 
 MAX_PARAMETERS = 10_000
 _FLAT = 1e-11  # An eigenvalue of the standardised information that is zero but for rounding.
+_INVOLVED = 1e-4  # A parameter's part in a flat direction of unit length that is more than rounding.
 
 
 def generic_values(layout: Layout) -> np.ndarray:
@@ -32,24 +35,46 @@ def generic_values(layout: Layout) -> np.ndarray:
     return np.where(layout.is_free, values_of(layout, parameters), fixed)
 
 
-def flat_parameters(information: np.ndarray) -> np.ndarray | None:
-    """A mask of those that have a part in a direction without information; None if there are none."""
-    identity = np.eye(len(information))
-    information = standardized(information + 1e-30 * identity)[0] * (information.diagonal() > 1e-20)
-    if np.isfinite(cholesky(information - _FLAT * identity)).all():
-        return None
+def _less_flat(matrices: np.ndarray) -> np.ndarray:
+    return plus_diagonal(matrices, np.full(matrices.shape[:-1], -_FLAT))
+
+
+def _flat_directions(information: np.ndarray) -> np.ndarray:
+    """As columns. With a batch of matrices, those of each are filled up with zeros."""
+    if np.isfinite(cholesky(_less_flat(information))).all():
+        return information[..., :0]
     values, vectors = np.linalg.eigh(information)
-    return np.linalg.norm(vectors[:, values < 2 * _FLAT], axis=1) > 1e-4
+    return vectors * (values < 2 * _FLAT)[..., None, :]
+
+
+def _flat_parameters(layout: Layout, terms: np.ndarray) -> np.ndarray:
+    """A mask of those that have a part in a direction without information, of which each group has its ``terms``."""
+    own = by_parameter(layout, diagonal(terms))
+    unit = by_row(layout, np.where(own > 1e-20, own, np.inf) ** -0.5)
+    terms *= outer(unit, unit)
+    if (partition := partition_of(layout)) is None:
+        return np.linalg.norm(_flat_directions(by_pair_of_parameters(layout, terms)), axis=-1) > _INVOLVED
+    is_free, rows = layout.moving_numbers < layout.table.n_free, partition.own
+    flat = _flat_directions(restricted(terms[:, rows[:, None], rows], is_free[:, rows]))
+    if flat.size:
+        shares = np.zeros(is_free.shape)
+        shares[:, rows] = np.linalg.norm(flat, axis=-1)
+    else:
+        parts = Elimination.of(partition, terms, is_free, lambda matrices: inverse(_less_flat(matrices)))
+        flat = np.pad(_flat_directions(parts.complement[:-1, :-1]), [(0, 1), (0, 0)])
+        shares = np.linalg.norm(parts.following(flat[partition.places]), axis=-1)
+    return by_parameter(layout, shares > _INVOLVED) > 0
 
 
 @lru_cache(maxsize=64)
-def _unidentified(table: ParameterTable) -> np.ndarray | None:
+def _unidentified(table: ParameterTable) -> np.ndarray:
     layout = layout_of(table)
-    if table.ordinal:
-        return flat_parameters(unweighted_information(table, generic_values(layout)))
+    if table.ordinal:  # An ordinal variable's unit variance determines its residual one.
+        implied = Implied.of(layout, generic_values(layout))
+        return _flat_parameters(layout, implied.gauss_newton(implied.slopes(), np.ones(implied.fitted.shape)))
     columns = Matrices.of(layout, generic_values(layout)).tangents().columns
     products, which = columns.mT @ columns, layout.directions
-    return flat_parameters(by_pair_of_parameters(layout, traces(products, products, which, which)))
+    return _flat_parameters(layout, traces(products, products, which, which))
 
 
 def _general_factor(layout: Layout) -> int | None:
@@ -92,5 +117,5 @@ def check_size(table: ParameterTable) -> None:
 
 def check_identified(table: ParameterTable, factors: Sequence[str], names: Names) -> None:
     check_size(table)
-    if (loose := _unidentified(table)) is not None:
+    if table.n_free and (loose := _unidentified(table)).any():
         raise ValueError(f"The model is not identified: {_explanation(table, loose, factors, names)}")

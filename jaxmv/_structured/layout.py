@@ -83,6 +83,7 @@ class Layout:
 
         self.moving = np.flatnonzero(table.is_free.any(axis=0))
         """The rows that are free in some group."""
+        self.moving_numbers = self.numbers[:, self.moving]
         self.directions = directions_of(table, table.rows).some(self.moving)
         self.is_direct = table.n_groups == 1 and len(self.moving) == table.n_free
         """Whether the moving rows are the free parameters themselves."""
@@ -133,7 +134,7 @@ class Layout:
     @cached_property
     def entries_of(self) -> np.ndarray:
         """(free, most): each parameter's places among the moving rows of all groups, padded with one past them."""
-        numbers, q = self.numbers[:, self.moving].ravel(), self.table.n_free
+        numbers, q = self.moving_numbers.ravel(), self.table.n_free
         order = np.argsort(numbers, kind="stable")[: (numbers < q).sum()]
         rank = np.arange(len(order)) - np.searchsorted(numbers[order], numbers[order])
         places = np.full((q, rank.max(initial=0) + 1), len(numbers))

@@ -85,13 +85,15 @@ class Tangents(NamedTuple):
     columns: Array
     matrices: Matrices | None = None  # None if Σ is linear in the parameters.
 
-    def second_order(self) -> Array:
+    def second_order(self) -> Array | float:
         """V, such that the second derivative of tr(M Σ) is twice ``traces`` of M and V. It is zero between two a's."""
-        assert self.matrices is not None
+        if self.matrices is None:
+            return 0.0
         r, identity = self.matrices.loadings.shape[-1], eye(self.columns.shape[-1], self.columns)
         structure, effects = identity[:, -2 * r : -r], identity[:, -r:]
-        link = (structure if self.matrices.reach is None else structure @ self.matrices.reach) @ effects.mT
-        return structure @ self.matrices.factor_covariance(r) @ structure.mT + link + link.mT
+        reached = effects if self.matrices.reach is None else effects @ self.matrices.reach.mT
+        half = structure @ (self.matrices.factor_covariance(r) @ structure.mT / 2 + reached.mT)
+        return half + half.mT
 
 
 def by_parameter(layout: Layout, terms: Array) -> Array:
@@ -103,11 +105,15 @@ def by_parameter(layout: Layout, terms: Array) -> Array:
     return xp.sum(gather(with_zero(flat), layout.entries_of), axis=-1)
 
 
+def pair_sums(places: np.ndarray, terms: Array, size: int) -> Array:
+    """Sum terms (..., groups, k, k) into a matrix of order ``size``, at the ``places`` (groups, k) of their rows."""
+    xp, batch = namespace(terms), terms.shape[:-3]
+    cells = constant((places[:, :, None] * size + places[:, None, :]).ravel(), terms)
+    return xp.reshape(scatter_sum(cells, xp.reshape(terms, (*batch, len(cells))), size * size), (*batch, size, size))
+
+
 def by_pair_of_parameters(layout: Layout, terms: Array) -> Array:
-    """The same for terms (..., groups, moving, moving)."""
+    """Sum terms (..., groups, moving, moving) for each pair of free parameters."""
     if layout.is_direct:
         return terms[..., 0, :, :]
-    xp, numbers, size = namespace(terms), layout.numbers[:, layout.moving], layout.table.n_free + 1
-    cells = constant((numbers[:, :, None] * size + numbers[:, None, :]).ravel(), terms)
-    sums = scatter_sum(cells, xp.reshape(terms, (*terms.shape[:-3], -1)), size * size)
-    return xp.reshape(sums, (*terms.shape[:-3], size, size))[..., :-1, :-1]
+    return pair_sums(layout.moving_numbers, terms, layout.table.n_free + 1)[..., :-1, :-1]

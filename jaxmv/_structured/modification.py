@@ -5,16 +5,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, diagonal, epsilon, eye, namespace, outer, take, to_numpy
+from .._arrays.arrays import Array, constant, epsilon, namespace, take, to_numpy
 from .._arrays.control import slices
-from .._arrays.linalg import inverse
 from .._arrays.records import record, static
 from .._input.checks import Names
 from .._input.frames import make_frame
 from .._model.parameter_table import COVARIANCE, LOADING, SCALE, ParameterTable, Row
 from .._report.summary import Grid, Report, Summarized, row_labels
 from .layout import Directions, Layout, directions_of, ends_of, layout_of
-from .matrices import by_pair_of_parameters, gather, with_zero
+from .pooled import inverse_by_group
 from .syntax import named_rows
 
 _REDUNDANT = 1e-6  # The share of its information that a parameter must keep, after the free ones, to be identified.
@@ -58,18 +57,12 @@ def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Arr
     """Each candidate's index and expected change, in the data's units; NaN if it would not be identified."""
     xp, free, (_, every, chosen) = namespace(n_obs), layout.directions, candidates_of(layout.table)
     sizes = n_obs[..., None]
-    information = by_pair_of_parameters(layout, sizes[..., None] * curvature.information(free, free))
-    unit = 1 / xp.sqrt(diagonal(information))
-    # In each group, between its moving rows. A parameter on a ridge has no information, and takes none from another.
-    between = inverse(information * outer(unit, unit) + 16 * epsilon(unit) * eye(unit.shape[-1], unit))
-    between, numbers = with_zero(with_zero(between * outer(unit, unit)).mT), layout.numbers[:, layout.moving]
-    flat = xp.reshape(between, (*between.shape[:-2], -1))
-    between = gather(flat, numbers[:, :, None] * between.shape[-1] + numbers[:, None, :])
+    between = inverse_by_group(layout, sizes[..., None] * curvature.information(free, free), 16 * epsilon(sizes))
     own = sizes * curvature.own_information(every)
     taken = [own[..., :0]]
     for where in slices(len(every.a), layout.table.n_groups * len(free.a)):
-        cross = sizes[..., None] * curvature.information(every.some(where), free)
-        taken.append(xp.sum(cross @ between * cross, axis=-1))
+        cross = sizes[..., None] * curvature.information(free, every.some(where))
+        taken.append(xp.sum(between @ cross * cross, axis=-2))
     found = tests_of_scores(sizes * curvature.gradient(every), own, xp.concat(taken, axis=-1))
     index, change = (take(xp.reshape(a, (*a.shape[:-2], -1)), chosen, -1) for a in found)
     return index, change

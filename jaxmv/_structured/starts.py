@@ -4,11 +4,11 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, epsilon, eye, namespace, outer, take
+from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, eye, namespace, outer, take
 from .._arrays.control import repeat
-from .._arrays.linalg import solve
 from .layout import Layout
 from .matrices import Matrices, gather
+from .pooled import newton_step
 from .units import TYPICAL_LOADING, Units
 
 N_STARTS = 5
@@ -87,14 +87,13 @@ def first_guess(layout: Layout, units: Units, correlation: Array) -> Array:
 def with_nearest_means(layout: Layout, units: Units, x: Array, means: Array) -> Array:
     """``x`` with the intercepts that best give the groups' ``means``, which are linear in them."""
     xp, which = namespace(x), layout.directions
-    is_intercept = constant(layout.is_intercept[layout.moving].astype(float), x)
     tangents = Matrices.of(layout, units.values(layout, x)).tangents()
-    slopes = take(tangents.columns[..., :-1, :], which.a, -1) * is_intercept
-    gaps = means - tangents.covariance[..., :-1, -1]
-    normal = units.hessian(layout, slopes.mT @ slopes)
-    ridge = xp.where(diagonal(normal) > 0, 16 * epsilon(x) * diagonal(normal), 1.0)
-    pull = units.gradient(layout, (gaps[..., None, :] @ slopes)[..., 0, :])
-    return x + solve(normal + eye(x.shape[-1], x) * ridge[..., None], pull[..., None])[..., 0]
+    effects = take(tangents.columns[..., :-1, :], which.a, -1) * constant(layout.is_intercept[layout.moving] * 1.0, x)
+    gaps = tangents.covariance[..., :-1, -1] - means
+    gradient = units.gradient(layout, (gaps[..., None, :] @ effects)[..., 0, :])
+    slopes = effects * units.slopes(layout, xp.ones_like(x))[..., None, :]
+    is_intercept = xp.broadcast_to(constant(layout.of_parameters(layout.is_intercept), x), x.shape)
+    return x + newton_step(layout, slopes.mT @ slopes, gradient, is_intercept)
 
 
 @lru_cache(maxsize=64)

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, namespace, outer, take
+from .._arrays.arrays import Array, constant, namespace, take
 from .layout import Layout
-from .matrices import by_pair_of_parameters, by_parameter, gather, with_zero
+from .matrices import by_parameter, gather, with_zero
+from .pooled import by_row
 
 TYPICAL_LOADING = 0.7
 
@@ -62,8 +63,7 @@ class Units(NamedTuple):
             terms = terms * take(self.multiplier, layout.moving, -1) ** power
         return by_parameter(layout, terms)
 
-    def hessian(self, layout: Layout, terms: Array) -> Array:
-        if not layout.is_direct:
-            slopes = take(self.multiplier, layout.moving, -1)
-            terms = terms * outer(slopes, slopes)
-        return by_pair_of_parameters(layout, terms)
+    def slopes(self, layout: Layout, unit: Array) -> Array:
+        """(..., groups, moving): how far each row moves when its parameter moves by its ``unit``."""
+        steps = by_row(layout, unit)
+        return steps if layout.is_direct else steps * take(self.multiplier, layout.moving, -1)

@@ -11,12 +11,13 @@ import numpy as np
 from .._arrays.arrays import epsilon, outer
 from .._model.estimator import Limits, Stopping
 from .._solvers.bounds import Bounds, judge
-from .._solvers.directions import capped, newton
+from .._solvers.directions import capped
 from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
 from .layout import Layout
+from .pooled import newton_step
 from .starts import first_guess
 from .units import Units
-from .wls_structure import Implied, Sparse, cells_of, weighted_products
+from .wls_structure import Implied, Sparse, cells_of
 
 _NEWTON_BELOW = 0.05  # While a parameter would move further than this by itself, Gauss–Newton is the safer guide.
 
@@ -43,7 +44,7 @@ class Found(NamedTuple):
 
 class _Slope(NamedTuple):
     implied: Implied
-    jacobian: Sparse
+    slopes: Sparse
     weights: np.ndarray
     pull: np.ndarray
     gradient: np.ndarray
@@ -108,26 +109,28 @@ def _search(
 
     def evaluate(_: None, x: np.ndarray, bounds: Bounds, memory: None) -> Point:
         implied, weights = implied_at(x)
-        weights, misfit, jacobian = shares * weights, implied.fitted - aims, implied.jacobian(units)
-        pull, statistic = weights * misfit, np.repeat(np.arange(misfit.size), np.diff(jacobian.indptr))
+        weights, misfit, slopes = shares * weights, implied.fitted - aims, implied.slopes()
+        pull, statistic = weights * misfit, np.repeat(np.arange(misfit.size), np.diff(slopes.indptr))
 
-        def column_sums(entries: np.ndarray, factors: np.ndarray) -> np.ndarray:
-            return np.bincount(jacobian.indices, entries * factors.ravel()[statistic], len(x))
+        def by_parameter(entries: np.ndarray, factors: np.ndarray, power: int = 1) -> np.ndarray:
+            sums = np.bincount(slopes.indices, entries * factors.ravel()[statistic], slopes.shape[1])
+            return units.gradient(layout, sums.reshape(len(sizes), -1), power)
 
-        gradient = np.where(movable, column_sums(jacobian.data, pull), 0.0)
-        curvature = column_sums(jacobian.data**2, weights) + least_curvature
-        rounding = 8 * epsilon(x) * (column_sums(np.abs(jacobian.data), weights) + curvature)
+        gradient = np.where(movable, by_parameter(slopes.data, pull), 0.0)
+        curvature = by_parameter(slopes.data**2, weights, 2) + least_curvature
+        rounding = 8 * epsilon(x) * (by_parameter(np.abs(slopes.data), weights) + curvature)
         verdict = judge(x, gradient, stop.tol / 4 * curvature, rounding, bounds)
         noise = 8 * epsilon(x) * np.sum(np.abs(pull) * (1 + np.abs(implied.fitted)))
-        slope = _Slope(implied, jacobian, weights, pull, gradient, curvature**-0.5, verdict.free & movable)
+        slope = _Slope(implied, slopes, weights, pull, gradient, curvature**-0.5, verdict.free & movable)
         return Point(np.sum(pull * misfit) / 2, noise, verdict.stationary, verdict.bounds, slope)
 
     def direction(_: None, x: np.ndarray, point: Point, memory: None, length: np.ndarray) -> tuple[np.ndarray, None]:
-        implied, jacobian, weights, pull, gradient, unit, free = point.derivatives
-        hessian = weighted_products(jacobian, weights, jacobian)
+        implied, slopes, weights, pull, gradient, unit, free = point.derivatives
+        terms = implied.gauss_newton(slopes, weights)
         if np.abs(gradient * unit * unit)[free].max(initial=0) < _NEWTON_BELOW:
-            hessian += implied.bend(units, jacobian, pull)
-        step = newton(hessian * outer(unit, unit), gradient * unit, free) * unit
+            terms += implied.bend(slopes, pull)
+        terms *= outer(*[units.slopes(layout, unit)] * 2)
+        step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 * np.maximum(np.abs(x), 1.0)), None
 
     def held_at(found: Minimum) -> np.ndarray:

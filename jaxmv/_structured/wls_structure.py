@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable, Row
-from .layout import Directions, Layout, directions_of, layout_of
+from .layout import Directions, Layout, directions_of
 from .likelihood import traces
 from .matrices import Matrices, Tangents
 from .units import Units
@@ -53,7 +53,6 @@ class Movers(NamedTuple):
     """Some rows, each in one group, whose effects on the statistics are wanted."""
 
     groups: np.ndarray
-    rows: np.ndarray  # The place of each among the rows that they were chosen from.
     directions: Directions
     threshold: np.ndarray  # The statistic of a threshold, and otherwise −1.
     scaled: np.ndarray  # The variable of a scale factor, and otherwise −1.
@@ -65,12 +64,14 @@ class Movers(NamedTuple):
         starts = np.searchsorted(cells.first[: len(cells.signs)], np.arange(table.p))
         threshold = np.array([starts[row.lhs] + row.rhs if row.op == THRESHOLD else -1 for row in rows], int)
         scaled = np.array([row.lhs if row.op == SCALE else -1 for row in rows], int)
-        return cls(groups, which, directions_of(table, rows).some(which), threshold[which], scaled[which])
+        return cls(groups, directions_of(table, rows).some(which), threshold[which], scaled[which])
 
 
 @lru_cache(maxsize=64)
-def _free_movers(table: ParameterTable) -> Movers:
-    return Movers.of(table, table.rows, np.flatnonzero(table.is_free))
+def _moving(layout: Layout) -> Movers:
+    """The moving rows of each group in turn."""
+    table = layout.table
+    return Movers.of(table, table.rows, (np.arange(table.n_groups)[:, None] * len(table.rows) + layout.moving).ravel())
 
 
 class Entries(NamedTuple):
@@ -127,36 +128,50 @@ class Implied(NamedTuple):
     def _on_factors(self, movers: Movers, of: np.ndarray) -> Entries:
         """The slopes in the scale factors of numbers, one for each statistic, that are in proportion to its factor."""
         cells, own = cells_of(self.layout.table), np.flatnonzero(movers.scaled >= 0)
-        scaled = movers.scaled[own, None]
-        powers = (cells.first == scaled).astype(np.int8) + (cells.second == scaled)
-        which, statistic = np.nonzero(powers)
-        groups, mover = movers.groups[own[which]], own[which]
-        values = powers[which, statistic] * of[groups, statistic] / self.scales[groups, movers.scaled[mover]]
-        return Entries(statistic, mover, values)
+        scaled = movers.scaled[own]
+        which, margins = np.nonzero(cells.first[: len(cells.signs)] == scaled[:, None])
+        # A variance has its scale twice, so it is listed again after the covariances.
+        covariances = np.c_[cells.place[scaled], cells.place[scaled, scaled]]
+        statistic, mover = np.r_[margins, covariances.ravel()], np.r_[own[which], own.repeat(covariances.shape[1])]
+        groups = movers.groups[mover]
+        return Entries(statistic, mover, of[groups, statistic] / self.scales[groups, movers.scaled[mover]])
 
-    def _sparse(self, parts: list[Entries], movers: Movers, units: Units | None) -> Sparse:
-        from scipy.sparse import csr_array
-
-        statistic, mover, value = map(np.concatenate, zip(*parts, strict=True))
-        groups, columns, width = movers.groups[mover], mover, len(movers.rows)
-        if units is not None:
-            columns, width = self.layout.numbers[groups, movers.rows[mover]], self.layout.table.n_free
-            value = value * units.multiplier[groups, movers.rows[mover]]  # type: ignore[index]
-        places = groups * self.fitted.shape[1] + statistic, columns
-        return csr_array((value, places), shape=(self.fitted.size, width))
-
-    def slopes(self, movers: Movers, units: Units | None = None) -> Sparse:
-        """(groups · statistics, movers). With ``units`` the movers are the table's, and the columns its parameters."""
+    def _entries(self, movers: Movers) -> list[Entries]:
         place = cells_of(self.layout.table).place
         parts = [_on_covariances(self.tangents.columns[:, :-1], movers, place), self._on_margins(movers)]
         parts = [a._replace(value=a.value * self.factors[movers.groups[a.mover], a.statistic]) for a in parts]
-        return self._sparse([*parts, self._on_factors(movers, self.fitted)], movers, units)
+        return [*parts, self._on_factors(movers, self.fitted)]
+
+    def _sparse(self, parts: list[Entries], movers: Movers) -> Sparse:
+        from scipy.sparse import csr_array
+
+        statistic, mover, value = map(np.concatenate, zip(*parts, strict=True))
+        places = movers.groups[mover] * self.fitted.shape[1] + statistic, mover
+        return csr_array((value, places), shape=(self.fitted.size, len(movers.groups)))
+
+    def slopes(self, movers: Movers | None = None) -> Sparse:
+        """(groups · statistics, movers). By default those are the moving rows of each group in turn."""
+        movers = movers or _moving(self.layout)
+        return self._sparse(self._entries(movers), movers)
 
     def jacobian(self, units: Units) -> Sparse:
-        return self.slopes(_free_movers(self.layout.table), units)
+        """(groups · statistics, free)."""
+        from scipy.sparse import csr_array
 
-    def bend(self, units: Units, jacobian: Sparse, pull: np.ndarray) -> np.ndarray:
-        """The Hessian of the sum of ``pull`` times the statistics, which turns Gauss–Newton's step into Newton's."""
+        layout, slopes, count = self.layout, self.slopes(), self.layout.table.n_free
+        numbers, multipliers = layout.moving_numbers.ravel(), units.slopes(layout, np.ones(count)).ravel()
+        rows = np.flatnonzero(numbers < count)
+        return slopes @ csr_array((multipliers[rows], (rows, numbers[rows])), shape=(len(numbers), count))
+
+    def gauss_newton(self, slopes: Sparse, weights: np.ndarray, left: Sparse | None = None) -> np.ndarray:
+        """(groups, moving, moving): each group's part of left' diag(weights) ``slopes``, by default with the same."""
+        n_groups, count = self.layout.moving_numbers.shape
+        # A statistic is moved only by its own group's rows, so the groups can share columns on one side.
+        folded = type(slopes)((slopes.data, slopes.indices % count, slopes.indptr), shape=(slopes.shape[0], count))
+        return weighted_products(slopes if left is None else left, weights, folded).reshape(n_groups, count, count)
+
+    def bend(self, slopes: Sparse, pull: np.ndarray) -> np.ndarray:
+        """The same of the Hessian of Σ ``pull`` · statistic, which turns Gauss–Newton's step into Newton's."""
         layout, tangents, cells = self.layout, self.tangents, cells_of(self.layout.table)
         halves, matrix = pull * self.factors / 2, np.zeros(tangents.covariance.shape)
         halves[:, : len(cells.signs)] *= cells.signs
@@ -170,26 +185,19 @@ class Implied(NamedTuple):
         moved = columns[:, :-1, which.a] * (columns[:, -1:, which.b] * which.c)
         own = traces(columns.mT @ matrix @ columns, tangents.second_order(), which, which)
         terms[:, curved[:, None], curved] = 2 * (own - moved.mT @ matrix[:, :-1, :-1] @ moved)
-        hessian, movers = units.hessian(layout, terms), _free_movers(layout.table)
-        if (movers.scaled < 0).all():
-            return hessian
-        powers, of_scales = (self._sparse([self._on_factors(movers, a)], movers, units) for a in (pull, self.fitted))
-        crossed = (powers.T @ (jacobian - of_scales / 2)).toarray()
-        scales = np.ones(layout.table.n_free + 1)
-        scales[layout.numbers[:, cells.scale_rows]] = self.scales
-        return hessian + crossed + crossed.T - np.diag(of_scales.T @ pull.ravel() / scales[:-1])
+        movers = _moving(layout)
+        if not len(scaled := np.flatnonzero(movers.scaled >= 0)):
+            return terms
+        powers, of_scales = (
+            self._sparse([self._on_factors(movers, a)], movers) for a in (np.ones(pull.shape), self.fitted)
+        )
+        crossed = self.gauss_newton(slopes - of_scales / 2, pull, powers)
+        groups, rows = np.divmod(scaled, len(is_curved))
+        terms[groups, rows, rows] -= (of_scales.T @ pull.ravel())[scaled] / self.scales[groups, movers.scaled[scaled]]
+        return terms + crossed + crossed.mT
 
 
 def weighted_products(left: Sparse, weights: np.ndarray, right: Sparse) -> np.ndarray:
     """left' diag(weights) right."""
-    scaled = right.copy()
-    scaled.data *= np.repeat(weights.ravel(), np.diff(right.indptr))
-    return (left.T @ scaled).toarray()
-
-
-def unweighted_information(table: ParameterTable, values: np.ndarray) -> np.ndarray:
-    """Of the free parameters. An ordinal variable's unit variance determines its residual one."""
-    layout, movers = layout_of(table), _free_movers(table)
-    ones = np.ones(values.shape)
-    jacobian = Implied.of(layout, values).slopes(movers, Units(None, None, None, ones))
-    return (jacobian.T @ jacobian).toarray()
+    values = right.data * np.repeat(weights.ravel(), np.diff(right.indptr))
+    return (left.T @ type(right)((values, right.indices, right.indptr), shape=right.shape)).toarray()

@@ -1,0 +1,81 @@
+"""Models of many groups, whose own parameters are eliminated group by group."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxmv as mv
+from benchmarks.data import cluster_pattern
+from jaxmv._fits.patterns import read_model, with_groups
+from jaxmv._structured.layout import layout_of
+from jaxmv._structured.pooled import inverse_by_group, newton_step, partition_of
+from jaxmv._structured.specification import table_of
+from tests.support import peak_memory
+
+N_GROUPS, NAMES = 12, tuple("abcdef")
+TWO = "h =~ a + b + c; g =~ d + e + f"
+IN_PAIRS = ", ".join(f"pair{group // 2}" for group in range(N_GROUPS))
+MODELS = {
+    "nothing equal": (TWO, []),
+    "scalar": (TWO, ["loadings", "intercepts"]),
+    "equal in pairs, within groups, or fixed in some": (
+        f"{TWO}; h =~ c({IN_PAIRS})*b; a ~~ v*a; d ~~ v*d; c ~~ c(0, {', '.join(['NA'] * (N_GROUPS - 1))})*e",
+        [],
+    ),
+}
+
+
+def sample(n_groups, size, p=6, m=2):
+    random, pattern = np.random.default_rng(0), cluster_pattern(p, m)
+    groups = np.arange(n_groups * size) % n_groups
+    factors = random.normal(size=(len(groups), m)) + 0.5 * random.normal(size=(len(groups), 1))
+    factors += 0.2 * random.normal(size=(n_groups, m))[groups]
+    return factors @ (0.8 * pattern.T) + 0.6 * random.normal(size=(len(groups), p)), pattern, groups
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_elimination_gives_the_step_and_the_inverse_of_the_whole_matrix(name, monkeypatch):
+    monkeypatch.setattr("jaxmv._structured.pooled._WHOLE_UP_TO", 0)
+    text, equal = MODELS[name]
+    table = table_of(with_groups(read_model(text, (), NAMES, 6), N_GROUPS, equal, ()))
+    layout, random = layout_of.__wrapped__(table), np.random.default_rng(0)
+    assert partition_of(layout) is not None
+    roots = random.normal(size=(*layout.moving_numbers.shape, 60))
+    terms, is_of = roots @ roots.mT / 60, (layout.moving_numbers[..., None] == np.arange(table.n_free)) * 1.0
+    whole = (is_of.mT @ terms @ is_of).sum(axis=0)
+    assert_allclose(inverse_by_group(layout, terms, 1e-14), is_of @ np.linalg.inv(whole) @ is_of.mT, atol=1e-10)
+
+    gradient, free = random.normal(size=table.n_free), random.random(table.n_free) < 0.8
+    step = newton_step(layout, terms, gradient, free)
+    assert_allclose(step[free], -np.linalg.solve(whole[np.ix_(free, free)], gradient[free]), atol=1e-10)
+    assert not step[~free].any()
+    assert newton_step(layout, terms - 0.5 * np.eye(terms.shape[-1]), gradient, free) @ gradient < 0
+
+
+@pytest.mark.parametrize("ordinal", [False, True])
+def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
+    x, pattern, groups = sample(N_GROUPS, 300)
+    x = np.digitize(x, [-0.5, 0.5]) if ordinal else x
+    fit = mv.cfa(x, pattern, groups=groups, ordinal=ordinal)
+    indices = fit.modification_indices()
+    for group in (0, N_GROUPS - 1):
+        alone = mv.cfa(x[groups == group], pattern, ordinal=ordinal)
+        assert_allclose(fit.loadings[group], alone.loadings, atol=1e-7)
+        own = indices.index[np.equal(indices.groups, group)]
+        assert_allclose(np.nanmax(own), np.nanmax(alone.modification_indices().index), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("more", "equal", "message"),
+    [("g ~~ NA*g", [], 'the parameters of factor "g"'), ("g ~ NA*1", ["intercepts"], 'the mean of factor "g"')],
+)
+def test_what_many_groups_do_not_identify_is_named(more, equal, message):
+    x, _, groups = sample(20, 20)
+    with pytest.raises(ValueError, match=message):
+        mv.cfa(mv.Table(x, NAMES), f"{TWO}; {more}", groups=groups, equal=equal)
+
+
+def test_the_memory_for_modification_indices_grows_as_the_groups_do():
+    fits = [mv.cfa(x, pattern, groups=groups) for x, pattern, groups in (sample(count, 200) for count in (15, 60))]
+    few, many = (peak_memory(fit.modification_indices) for fit in fits)
+    assert many < 6 * few
