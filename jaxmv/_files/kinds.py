@@ -60,7 +60,7 @@ from .._rotation.rotate import Alignment, Rotation
 from .._rotation.transform import Settings
 from .._structured.confirmatory import Confirmatory
 from .._structured.modification import ModificationIndices
-from .._structured.specification import Specification, Stated
+from .._structured.specification import Reference, Specification, Stated
 from .._structured.user_model import Form, Tree
 from .._structured.wls import ConfirmatoryWLS, ExploratoryWLS, Statistic, WLSInternals
 from .._structured.wls_search import WeightedSample
@@ -142,6 +142,7 @@ _CLASSES: tuple[type, ...] = (
     ModificationIndices,
     Specification,
     Stated,
+    Reference,
     Form,
     Tree,
     ConfirmatoryWLS,

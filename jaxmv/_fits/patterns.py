@@ -1,6 +1,7 @@
 """The ``pattern`` of ``cfa`` and its options, read into a specification."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from .._moments.reading import column_numbers, ordinal_mask, polychoric
 from .._report.summary import row_labels
 from .._rotation.loadings import read_loadings
 from .._rotation.rotate import factor_labels
-from .._structured.specification import EQUAL, Specification, Stated, table_of
-from .._structured.syntax import Statement, parse
+from .._structured.specification import EQUAL, Reference, Specification, Stated, table_of
+from .._structured.syntax import Statement, parameter_called, parse
 from .._structured.wls import WLS
 from .routes import Sampling
 from .wls_route import NO_MOMENTS
@@ -131,6 +132,18 @@ def _named_in(statement: Statement) -> tuple[str, ...]:
     return (statement.lhs,) if statement.op in (INTERCEPT, THRESHOLD) else (statement.lhs, statement.rhs)
 
 
+def _references(statements: Sequence[Statement], nodes: dict[str, int], p: int) -> tuple[Reference, ...]:
+    labels = {each: where for *_, modifiers, where in statements for each in chain(*modifiers) if isinstance(each, str)}
+    references = []
+    for label, where in labels.items():
+        if (called := parameter_called(label, where)) is not None:
+            statement, group = called
+            if not all(name in nodes for name in _named_in(statement)):
+                raise ValueError(f'{where}: the model has no parameter "{plain(label)}".')
+            references.append(Reference(label, _row_of(statement, nodes, p), group, where))
+    return tuple(references)
+
+
 def _of_text(text: str, names: Names, width: int) -> Model:
     statements, places = parse(text, "pattern"), {}
     factors = tuple(dict.fromkeys(statement.lhs for statement in statements if statement.op == LOADING))
@@ -149,7 +162,9 @@ def _of_text(text: str, names: Names, width: int) -> Model:
     columns = tuple(sorted(places.values()))
     nodes = {name: j for j, name in enumerate([*(available[j] for j in columns), *factors])}
     stated = tuple(Stated(_row_of(each, nodes, len(columns)), each.modifiers, each.where) for each in statements)
-    return Model(Specification(len(columns), len(factors), stated, is_text=True), columns, None, factors)
+    references = _references(statements, nodes, len(columns))
+    specification = Specification(len(columns), len(factors), stated, is_text=True, references=references)
+    return Model(specification, columns, None, factors)
 
 
 def _check_indicators(model: Model) -> None:

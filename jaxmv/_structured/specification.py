@@ -10,7 +10,7 @@ from functools import cache, lru_cache
 from itertools import combinations
 from typing import NamedTuple
 
-from .._input.checks import Names, label
+from .._input.checks import Names, label, plain
 from .._model.parameter_table import COVARIANCE, FIXED, INTERCEPT, LOADING, SCALE, THRESHOLD, ParameterTable, Row
 from .syntax import Modifier
 
@@ -21,6 +21,15 @@ class Stated(NamedTuple):
     row: Row
     modifiers: tuple[Modifier, ...] = ()
     where: str = ""
+
+
+class Reference(NamedTuple):
+    """A label that names a parameter, as in ``equal("f=~x2")*x3``."""
+
+    label: str
+    row: Row
+    group: int
+    where: str
 
 
 class Specification(NamedTuple):
@@ -34,6 +43,7 @@ class Specification(NamedTuple):
     n_groups: int = 1
     equal: frozenset[str] = frozenset()
     unequal: frozenset[Row] = frozenset()
+    references: tuple[Reference, ...] = ()
 
     def is_ordinal(self, node: int) -> bool:
         return node < len(self.categories) and self.categories[node] > 0
@@ -76,6 +86,7 @@ def needs_markers(spec: Specification, n_groups: int) -> bool:
     That is a fixed loading, a variance of zero, or a label that ties either across factors or groups.
     """
     settings = [(row, each) for row, modifiers, _ in spec.stated for modifier in modifiers for each in modifier]
+    settings += [(reference.row, reference.label) for reference in spec.references]
     has_units = {row.lhs for row, each in settings if row.is_variance and isinstance(each, float) and each}
     tied: dict[str, set[int]] = {}
     for row, each in settings:
@@ -90,7 +101,8 @@ def needs_markers(spec: Specification, n_groups: int) -> bool:
 
 def with_categories(spec: Specification, categories: tuple[int, ...], names: Names) -> Specification:
     """For columns of so many ``categories``, which must have the thresholds that it speaks of."""
-    for row, _, where in (*spec.stated, *(Stated(row, where="In `free`") for row in spec.unequal)):
+    spoken_of = [(each.row, each.where) for each in spec.stated] + [(each.row, each.where) for each in spec.references]
+    for row, where in (*spoken_of, *((row, "In `free`") for row in spec.unequal)):
         if row.op == THRESHOLD and row.rhs >= (size := categories[row.lhs]) - 1:
             column = label(names, row.lhs)
             raise ValueError(f"{where}: column {column} has {size} categories, and so no threshold t{row.rhs + 1}.")
@@ -172,6 +184,20 @@ def _apply_modifiers(spec: Specification, cells: dict[Row, list[_Cell]]) -> None
                     cells[row][group] = cells[row][group]._replace(value=setting)
 
 
+def _follow(reference: Reference, spec: Specification, cells: dict[Row, list[_Cell]]) -> None:
+    """Give the cells that bear the ``reference`` and the one that it names a single label."""
+    label, row, group, where = reference
+    if group >= spec.n_groups or (row not in cells and not (row.op == THRESHOLD and spec.is_ordinal(row.lhs))):
+        raise ValueError(f'{where}: the model has no parameter "{plain(label)}".')
+    if row not in cells:  # The number of categories is not known yet.
+        return
+    if (own := cells[row][group].label) is None:
+        cells[row][group] = cells[row][group]._replace(label=label)
+        return
+    for each in cells.values():
+        each[:] = [cell._replace(label=own) if cell.label == label else cell for cell in each]
+
+
 @lru_cache(maxsize=64)
 def table_of(spec: Specification) -> ParameterTable:
     rows = _all_rows(spec)
@@ -181,6 +207,8 @@ def table_of(spec: Specification) -> ParameterTable:
     for row in filter(spec.is_equal, rows):
         if all(cell == _Cell(None) for cell in cells[row]):
             cells[row] = [_Cell(None, row)] * spec.n_groups
+    for reference in spec.references:
+        _follow(reference, spec, cells)
 
     fixed: dict[Hashable, float] = {}  # A label that is on a fixed parameter fixes all that have it.
     for cell in (cell for row in rows for cell in cells[row] if cell.label is not None and cell.value is not None):

@@ -124,11 +124,18 @@ def _setting(tokens: Sequence[_Token]) -> float | str | None:
     raise _fault(tokens[0], f"{_shown(tokens)} should be a number, NA, a label, or c() of one for each group.")
 
 
+def _function(tokens: Sequence[_Token]) -> str | None:
+    """The name of the one that the ``tokens`` call, if they are a call."""
+    return tokens[0].text if len(tokens) > 2 and (tokens[1].text, tokens[-1].text) == ("(", ")") else None
+
+
 def _modifiers(term: Sequence[tuple[list[_Token], str]]) -> Iterator[Modifier]:
     """Starting values, as ``start(0.5)*x`` or ``0.5?x``, are passed over."""
     for tokens, mark in term:
-        function = tokens[0].text if len(tokens) > 2 and (tokens[1].text, tokens[-1].text) == ("(", ")") else None
-        if function in ("c", "label"):
+        function = _function(tokens)
+        if function in ("equal", "label") and _function(tokens[2:-1]) == "c":
+            tokens = tokens[2:-1]
+        if function in ("c", "equal", "label"):
             yield tuple(_setting(piece) for piece, _ in _split(tokens[2:-1], ",", tokens[1]))
         elif function != "start" and mark == "*":
             yield (_setting(tokens),)
@@ -161,6 +168,21 @@ def _statements(formula: list[_Token]) -> Iterator[Statement]:
 @lru_cache(maxsize=32)
 def parse(text: str, argument: str) -> tuple[Statement, ...]:
     return tuple(statement for formula in _formulas(text, argument) for statement in _statements(formula))
+
+
+def parameter_called(label: str, where: str) -> tuple[Statement, int] | None:
+    """lavaan's own label of a parameter is its formula, such as "f=~x2", or "f=~x2.g2" in the second group.
+
+    Returns that formula and the group's number from zero; None for any other label.
+    """
+    if "~" not in label and "|" not in label:
+        return None
+    in_group = re.fullmatch(r"(.*)\.g([1-9]\d{0,5})", label)
+    try:
+        (statement,) = parse(in_group[1] if in_group else label, "pattern")
+    except ValueError:
+        raise ValueError(f'{where}: "{plain(label)}" should name one parameter, as "visual=~x2" does.') from None
+    return statement._replace(where=where), int(in_group[2]) - 1 if in_group else 0
 
 
 def named_rows(rows: Sequence[Row], labels: Sequence[str]) -> list[tuple[str, str, str]]:

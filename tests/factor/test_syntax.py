@@ -52,6 +52,37 @@ def test_a_label_on_a_marker_fixes_all_that_share_it():
     assert list(found["estimate"][:2]) == [1, 1] and list(found["free"][:3]) == [0, 0, 1]
 
 
+@pytest.mark.parametrize(
+    ("more", "options", "chi_square", "df"),
+    [
+        ('visual =~ equal("visual=~x2")*x3', {}, 26.2620, 9),
+        ('textual =~ equal("visual =~ x2")*x5', {}, 35.5191, 9),
+        ('x2 ~~ equal("x1~~x1")*x2', {}, 33.8719, 9),
+        ('x2 ~ equal("x1~1")*1', {}, 190.2882, 9),
+        ('visual =~ equal(c("visual=~x2", "visual=~x2.g2"))*x3', {"groups": "school"}, 31.9994, 18),
+        ('visual =~ equal("visual=~x2")*x3', {"groups": "school", "equal": ["loadings"]}, 41.7898, 21),
+    ],
+)
+def test_equal_names_a_parameter_as_in_lavaan(more, options, chi_square, df):
+    """The expected values are lavaan's."""
+    result = mv.cfa(table("holzinger_groups"), f"{PLAIN}\n{more}", **options).goodness_of_fit()
+    assert_allclose([result.chi_square, result.df], [chi_square, df], atol=1e-4)
+
+
+def test_equal_follows_a_chain_to_a_label_and_is_saved(tmp_path):
+    text = 'f =~ x1 + equal("f=~x3")*x2 + equal("f=~x4")*x3 + a*x4; x2 | equal("x1|t2")*t2'
+    codes = mv.Table(np.digitize(HS.values, np.quantile(HS.values, [0.3, 0.7])), HS.names)
+    mv.save(mv.cfa(codes, text, ordinal=True), tmp_path / "fit")
+    plain = mv.cfa(codes, "f =~ x1 + a*x2 + a*x3 + a*x4; x1 + x2 | b*t2", ordinal=True)
+    assert_allclose(mv.load(tmp_path / "fit").refit(codes).covariance, plain.covariance, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["visual=~x4", "visual=~x0", "visual=~x2.g2", "visual=~x1+x2", "x1|t1"])
+def test_equal_to_what_the_model_lacks_is_refused(name):
+    with pytest.raises(ValueError, match=f'Line 3 of `pattern`: .*"{re.escape(name)}"'):
+        mv.cfa(HS, f'{PLAIN}\nvisual =~ equal("{name}")*x3')
+
+
 def test_a_factor_whose_scale_is_set_twice_is_pointed_out():
     assert 'scaling="marker"' in repr(mv.cfa(HS, "f =~ 1*x1 + x2 + x3", scaling="variance"))
     assert 'scaling="marker"' not in repr(mv.cfa(HS, "f =~ 1*x1 + x2 + x3", scaling="marker"))
