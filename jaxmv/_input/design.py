@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import is_array
-from .checks import plain
+from .checks import listing, plain
 from .frames import as_frame
-from .tables import Table, coded_labels, find_columns
+from .tables import Table, coded_labels, find_columns, python_labels
 
 MAX_GROUPS = 200
 
@@ -63,6 +63,16 @@ def set_apart(data: Any, groups: Any, clusters: Any) -> tuple[Any, Any, Any]:
 
 def shown(label: Any) -> str:
     return f'"{plain(str(label))}"'
+
+
+def group_number(label: Any, labels: tuple[Any, ...]) -> int:
+    """The place of a ``label`` among those of the groups."""
+    if isinstance(label, np.datetime64 | np.timedelta64) and label not in labels:
+        (label,) = python_labels(np.array([label]))
+    if label not in labels:
+        known = f"There are {listing(map(repr, labels))}." if labels else "The fit has no groups."
+        raise ValueError(f"There is no group {label!r}. {known}")
+    return labels.index(label)
 
 
 def _check_text(codes: np.ndarray, labels: list[Any], argument: str) -> None:

@@ -321,14 +321,31 @@ def read_labels(x: Any, argument: str, rows: Table, name: str) -> np.ndarray:
     return coded_labels(x, argument, rows, name)[0]
 
 
+def python_labels(labels: np.ndarray) -> list[Any]:
+    """``tolist`` would make integers of nanoseconds. Times that are finer than Python's stay NumPy's."""
+    if labels.dtype.kind not in "mM" or np.datetime_data(labels.dtype)[0] not in ("ns", "ps", "fs", "as"):
+        return labels.tolist()
+    rounded = labels.astype(f"{labels.dtype.kind}8[us]")
+    return rounded.tolist() if np.array_equal(rounded, labels, equal_nan=True) else list(labels)
+
+
+def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The number of each row's label, in the order in which the labels appear; and the first row of each."""
+    if labels.dtype.kind == "O":
+        seen: dict[Any, int] = {}
+        labels = np.array([seen.setdefault(cell, len(seen)) for cell in labels.tolist()])
+    _, first, codes = np.unique(labels, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(first))[codes], np.sort(first)
+
+
 def coded_labels(x: Any, argument: str, rows: Table, name: str) -> tuple[np.ndarray, list[Any]]:
     """Group labels of any type, one for each row of ``rows``, as 0, 1, 2, ...; and the label that each stands for."""
     if is_traced(x):
         raise TypeError(f"`{argument}` sets the number of groups, so it must be concrete under jit.")
     frame = None if is_array(x) else as_frame(x, argument)
     if frame is not None:
-        labels = frame.to_numpy().astype(object)
-        labels[frame.select(nw.all().is_null()).to_numpy()] = None
+        labels, is_null = frame.to_numpy(), frame.select(nw.all().is_null()).to_numpy()
+        labels = np.where(is_null, None, labels) if is_null.any() else labels
     elif isinstance(x, np.ma.MaskedArray):
         labels = np.array(x.tolist(), dtype=object)  # With None for a masked label.
     else:
@@ -337,10 +354,17 @@ def coded_labels(x: Any, argument: str, rows: Table, name: str) -> tuple[np.ndar
         raise ValueError(f"`{argument}` must hold one label for each row, but its shape is {labels.shape}.")
     index = None if frame is None else nw.maybe_get_index(frame)
     check_paired(**{name: rows, argument: Table(labels.reshape(-1, 1), index=index)})
-    cells, seen = labels.ravel().tolist(), dict[Any, int]()
-    if empty := sum(cell is None or cell is np.ma.masked or cell != cell for cell in cells):
+    labels = labels.ravel()
+    if labels.dtype.kind == "O":
+        empty = sum(cell is None or cell is np.ma.masked or cell != cell for cell in labels.tolist())
+    else:
+        empty = np.count_nonzero(labels != labels)
+    if empty:
         raise ValueError(f"`{argument}` has no label for {empty:,} rows. Label them, or drop them.")
-    return np.array([seen.setdefault(cell, len(seen)) for cell in cells]), list(seen)
+    codes, first = _numbered(labels)
+    if frame is not None and getattr(frame.schema.dtypes()[0], "time_zone", None):  # NumPy has dropped the zone.
+        return codes, [cell for (cell,) in frame[first.tolist(), :].rows()]
+    return codes, python_labels(labels[first])
 
 
 def in_order_of(names: Names, values: Array, own: Names, argument: str) -> Array:
