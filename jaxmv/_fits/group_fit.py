@@ -7,7 +7,7 @@ import jax
 from .._arrays.arrays import Array, namespace
 from .._arrays.records import assemble, record, updated
 from .._input.checks import Names, listing
-from .._input.design import read_design, set_apart, shown
+from .._input.design import group_number, read_design, set_apart, shown
 from .._model.coded import CodedModel
 from .._model.model import FactorModel
 from .._report.summary import Report, Summarized, without_names
@@ -75,9 +75,7 @@ class GroupFit(Summarized):
 
     def group(self, label: Any) -> FactorModel:
         """That group's model, for its ``covariance``, ``log_prob`` or ``scores``. Those are standardised within it."""
-        if label not in self.groups:
-            raise ValueError(f"There is no group {label!r}. There are {listing(map(repr, self.groups))}.")
-        place = (*[slice(None)] * self.n_obs.ndim, self.groups.index(label), ...)
+        place = (*[slice(None)] * self.n_obs.ndim, group_number(label, self.groups), ...)
         model, coding = self.members.model, self.members.internals.coding
         return jax.tree.map(
             lambda a: a[place], model if coding is None else assemble(CodedModel, **vars(model), coding=coding)

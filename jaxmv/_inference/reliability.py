@@ -15,7 +15,7 @@ from .._fits.group_fit import GroupFit, members_of
 from .._fits.schmid_leiman import second_order_notes, second_order_problems, second_order_solution
 from .._input import checks
 from .._input.checks import Names, listing
-from .._input.design import shown
+from .._input.design import group_number, shown
 from .._input.frames import make_frame
 from .._model.algebra import communalities, implied_deviations, low_rank, varying
 from .._model.code_sums import code_covariance
@@ -90,10 +90,7 @@ class Reliability(Summarized):
 
     def group(self, label: Any) -> "Reliability":
         """That group's part."""
-        if label not in self.groups:
-            known = f"There are {listing(map(repr, self.groups))}." if self.groups else "The fit has no groups."
-            raise ValueError(f"There is no group {label!r}. {known}")
-        place = (*[slice(None)] * (self.keys.ndim - 3), self.groups.index(label), ...)
+        place = (*[slice(None)] * (self.keys.ndim - 3), group_number(label, self.groups), ...)
         return updated(jax.tree.map(lambda a: a[place], self), groups=())
 
     def items(self) -> Any:

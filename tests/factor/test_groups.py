@@ -68,6 +68,22 @@ def test_groups_named_by_a_column_are_found_again():
         mv.standard_errors(fit, FRAME, groups=FRAME["school"].to_numpy()[::-1])
 
 
+DAYS = pd.to_datetime(["2020-01-01", "2021-01-01"]).as_unit("ns")
+
+
+@pytest.mark.parametrize("kind", [pd.Series, np.asarray])
+@pytest.mark.parametrize(
+    "labels",
+    [DAYS, DAYS.tz_localize("Europe/Paris"), DAYS[0] + pd.to_timedelta([1, 2], "ns"), pd.to_timedelta([1, 2], "ns")],
+    ids=["nanoseconds", "with a zone", "a nanosecond apart", "durations"],
+)
+def test_a_group_is_found_by_the_time_that_labels_it(labels, kind):
+    groups = kind(labels[(SCHOOL == 2) * 1])
+    fit = mv.cfa(HS, TEXT, groups=groups)
+    assert_allclose(fit.group(groups[0]).mean, HS.values[SCHOOL == SCHOOL[0]].mean(axis=0))
+    assert_allclose(mv.reliability(fit).group(groups[0]).alpha, mv.reliability(fit).alpha[1])
+
+
 def test_a_higher_order_model_and_its_true_group_differences_are_recovered():
     loadings, above = np.kron(np.eye(3), [[0.8], [0.7], [0.6]]), np.array([0.9, 0.7, 0.5])
     z = np.random.default_rng(0).normal(size=(50, 9))

@@ -67,7 +67,10 @@ def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
 
 @pytest.mark.parametrize(
     ("more", "equal", "message"),
-    [("g ~~ NA*g", [], 'the parameters of factor "g"'), ("g ~ NA*1", ["intercepts"], 'the mean of factor "g"')],
+    [
+        ("g ~~ NA*g", [], 'the parameters of .*factor "g"'),
+        ("g ~ NA*1", ["loadings", "intercepts"], 'the mean of factor "g"'),
+    ],
 )
 def test_what_many_groups_do_not_identify_is_named(more, equal, message):
     x, _, groups = sample(20, 20)
