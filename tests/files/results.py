@@ -121,6 +121,7 @@ MAKERS = {name: make for name, (make, _) in FITS.items()} | {
     "bootstrap": lambda: mv.bootstrap(made("efa"), HS, n_resamples=3),
     "reliability": lambda: mv.reliability(mv.efa(HS, 3, rotation="oblimin")),
     "schmid_leiman": lambda: mv.efa(HS, 3, rotation="oblimin").schmid_leiman(),
+    "cfa_with_a_reference": lambda: mv.cfa(ITEMS, 'a =~ x1 + x2 + equal("a=~x2")*x3', ordinal=True),
     "group_of_ordinal_items": lambda: mv.cfa(ITEMS, TWO, ordinal=True, groups=SCHOOL).group("Pasteur"),
     "adequacy": lambda: mv.adequacy(HS),
     "parallel_analysis": lambda: mv.parallel_analysis(HS, n_resamples=20),
