@@ -100,6 +100,16 @@ def _pair(restricted: FactorFit, full: FactorFit, df: int) -> Pair:
     return Pair(narrow.pattern, wide.pattern, df, wide_df, tuple(order), has_spare_factors(narrow, wide), rounding)
 
 
+def ratio_of(restricted: FactorFit, full: FactorFit, df: int, *, scaled: bool) -> tuple[LikelihoodRatio, Pair | None]:
+    """Of likelihood fits that are known to be nested, and of the same rows. A ``scaled`` one is the default test."""
+    fits, valid = (without_names(restricted), without_names(full)), not (no_theory(restricted) or no_theory(full))
+    result = compute(_test, *fits, df=df, valid=valid)
+    if not (scaled and valid and all(fit.internals.moments is not None for fit in fits)):
+        return result, None
+    pair = _pair(restricted, full, df)
+    return updated(compute(_by_default, result, *fits, pair=pair), test=named(SCALED, restricted, full)), pair
+
+
 @kernel
 def _scaled(result: LikelihoodRatio, expected: Array) -> LikelihoodRatio:
     """By the ratio's ``expected`` value. In a small sample its estimate can be negative, and then there is no test."""
@@ -245,12 +255,7 @@ def likelihood_ratio_test(
     why = no_theory(restricted) or no_theory(full)
     if gap.ndim == 0 and not is_traced(gap) and to_numpy(gap) < -1e-4 and not why:
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
-    result = compute(_test, without_names(restricted), without_names(full), df=more - fewer, valid=not why)
-    pair = None
-    if correction == "auto" and not why and all(fit.internals.moments is not None for fit in (restricted, full)):
-        pair = _pair(restricted, full, more - fewer)
-        result = compute(_by_default, result, without_names(restricted), without_names(full), pair=pair)
-        result = updated(result, test=named(SCALED, restricted, full))
+    result, pair = ratio_of(restricted, full, more - fewer, scaled=correction == "auto")
     if correction in NAMED and not why:
         narrow, wide = (correction_from(fit, rows, sampling, correction).expected for fit in (restricted, full))
         result = updated(compute(_scaled, result, narrow - wide), test=NAMED[correction])
