@@ -14,7 +14,7 @@ from .._fits.group_fit import GroupFit
 from .._fits.wls_tests import indices_on_scale_of
 from .._input.frames import make_frame
 from .._report.summary import Grid, Report, Summarized, figure, is_single, p_value, whole
-from .comparison import likelihood_ratio_test
+from .comparison import LikelihoodRatio, likelihood_ratio_test, ratio_of
 
 CONTINUOUS_STEPS = {
     "configural": (),
@@ -46,7 +46,7 @@ class Invariance(Summarized):
             raise ValueError("A table shows one set of fits. Take a member of the batch first, outside jit.")
         indices = [fit.goodness_of_fit() for fit in self._fits]
         tests = [
-            likelihood_ratio_test(narrow, wide) if after.df > before.df else None
+            self._step(narrow, wide, int(after.df - before.df))
             for (wide, narrow), (before, after) in zip(pairwise(self._fits), pairwise(indices), strict=True)
         ]
 
@@ -61,6 +61,14 @@ class Invariance(Summarized):
             rescaled = [indices_on_scale_of(wide.members, narrow.members) for wide, narrow in pairwise(self._fits)]
             before |= {field: column([None, *rescaled], field) for field in ("cfi", "rmsea")}
         return columns | {f"delta_{field}": columns[field] - before[field] for field in before}
+
+    def _step(self, narrow: GroupFit, wide: GroupFit, df: int) -> LikelihoodRatio | None:
+        if df <= 0:
+            return None
+        if self._is_by_wls():
+            return likelihood_ratio_test(narrow, wide)
+        # It would spend most of its time on making sure that the fits are of the same rows.
+        return ratio_of(narrow.members, wide.members, df, scaled=True)[0]
 
     def _is_by_wls(self) -> bool:
         return self._fits[0].members.internals.wls is not None

@@ -80,7 +80,7 @@ DAYS = pd.to_datetime(["2020-01-01", "2021-01-01"]).as_unit("ns")
 def test_a_group_is_found_by_the_time_that_labels_it(labels, kind):
     groups = kind(labels[(SCHOOL == 2) * 1])
     fit = mv.cfa(HS, TEXT, groups=groups)
-    assert_allclose(fit.group(groups[0]).mean, HS.values[SCHOOL == SCHOOL[0]].mean(axis=0))
+    assert_allclose(fit.group(groups[0]).mean, HS.values[SCHOOL == 2].mean(axis=0))
     assert_allclose(mv.reliability(fit).group(groups[0]).alpha, mv.reliability(fit).alpha[1])
 
 
