@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import diagonal, outer, to_numpy
+from .._arrays.arrays import diagonal, outer, plus_diagonal, to_numpy
 from .._arrays.kernels import kernel
-from .._arrays.linalg import cholesky
+from .._arrays.linalg import cholesky, transposed_product
 from .._arrays.records import updated, with_internals
 from .._influence.sandwich import Information
 from .._influence.scores import equilibrated
@@ -24,7 +24,6 @@ from .._moments.operators import Dense
 from .._moments.pairwise import repaired
 from .._moments.sample import standardized
 from .._moments.weights import unevenness_of
-from .._solvers.directions import restricted
 from .._structured.estimates import factor_model
 from .._structured.layout import layout_of
 from .._structured.matrices import values_of
@@ -75,8 +74,10 @@ def for_rows(estimator: AnyWLS, rows: Observations, missing: str) -> AnyWLS:
 
 def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     """Rows whose squares sum to the inverse of the ``information`` of the ``movable`` parameters."""
-    matrix, unit = equilibrated(information)
-    return Information(restricted(matrix, movable), unit * movable).root_of_inverse()[movable]
+    own = Information(*equilibrated(information[np.ix_(movable, movable)])).root_of_inverse()
+    root = np.zeros((len(own), len(movable)))
+    root[:, movable] = own
+    return root
 
 
 def _estimates(
@@ -112,14 +113,15 @@ def _with_inference(
     units, derived, weights = target.units(layout), is_derived(layout), sizes[:, None] * found.weights
     implied = Implied.of(layout, units.values(layout, found.x))
     jacobian, movable = implied.jacobian(units), ~(derived | found.held | pinned)
-    information = weighted_products(jacobian, weights * ~cells.is_unit, jacobian)
-    on_floors = weighted_products(jacobian, weights * cells.is_unit, jacobian)
-    root = root_of_inverse(information + on_floors, movable)
+    root = root_of_inverse(weighted_products(jacobian, weights, jacobian), movable)
     spread, traces = sandwich(influences_of(groups, units_of(target, estimator)), weights, jacobian, root, cells)
 
-    ridge = 1e-14 * np.trace(spread) * np.eye(len(spread))
-    errors = np.zeros_like(information)
-    errors[movable] = cholesky(spread + ridge).T @ root * np.sqrt(sizes.sum() / (sizes - 1).sum())
+    # Matrices of this order can take most of the memory, so each is let go once it is used.
+    spread = cholesky(plus_diagonal(spread, np.full(len(spread), 1e-14 * np.trace(spread))))
+    errors = np.zeros((len(movable), len(movable)))
+    errors[movable] = transposed_product(spread, root)
+    del spread, root
+    errors *= np.sqrt(sizes.sum() / (sizes - 1).sum())
     variances = np.ravel_multi_index(derived_cells(layout), weights.shape)
     errors[:, derived] = -(jacobian[variances] @ errors.T).T / implied.factors.ravel()[variances]
 
@@ -135,11 +137,12 @@ def _with_inference(
     unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in groups])
     df = degrees_of_freedom(estimator)
     corrected = corrected_traces(traces, cells, df, unevenness, inflation, clustered=clustered)
+    in_data_units = jacobian.multiply(1 / units.size).tocsr()
     wls = WLSInternals(
         member.wls.values,
         target._replace(weights=found.weights),
         movable,
-        information / outer(units.size, units.size),
+        weighted_products(in_data_units, weights * ~cells.is_unit, in_data_units),
         model,
         Statistic(model.value, *corrected),
         baseline,

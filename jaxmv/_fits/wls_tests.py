@@ -13,6 +13,7 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse, log_det
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace, compute
+from .._influence.sandwich import ridge_for
 from .._influence.wls import expected_normal_misfit
 from .._input import checks
 from .._model.parameter_table import INTERCEPT, THRESHOLD, ParameterTable
@@ -22,6 +23,7 @@ from .._solvers.distributions import chi_square_tail
 from .._structured.layout import layout_of
 from .._structured.matrices import values_of
 from .._structured.modification import candidates_of, tests_of_scores
+from .._structured.pooled import by_row, inverse_by_group
 from .._structured.units import Units
 from .._structured.wls import AnyWLS, Statistic, as_wls, degrees_of_freedom
 from .._structured.wls_search import is_derived
@@ -208,24 +210,27 @@ def wls_goodness(fit: Fitted, rows: tuple[Any, ...], correction: Any, sampling: 
 
 def wls_score_tests(fit: Fitted) -> tuple[Array, Array]:
     """Each candidate's expected fall in the unscaled statistic, and its expected change in the data's units."""
-    table = as_wls(fit.internals.recipe.estimator).table
+    estimator = as_wls(fit.internals.recipe.estimator)
+    table = estimator.table
     rows, _, chosen = candidates_of(table)
     movers = Movers.of(table, rows, chosen)
 
     def of_one(_: tuple[int, ...], one: Fitted) -> tuple[np.ndarray, np.ndarray]:
-        surface, wls = Surface.of(one, table), one.internals.wls
-        weights, sizes = surface.weights, units_of(wls.target, as_wls(fit.internals.recipe.estimator))
-        # In the data's units, a candidate's slopes are those of the unstandardised statistics.
-        plain = Implied.of(layout_of(table), values_of(layout_of(table), wls.values))
-        slopes = plain.slopes(movers).multiply(np.tile(1 / sizes, len(weights))[:, None]).tocsc()
-        root = root_of_inverse(surface.information(), wls.movable)
-        taken = [
-            np.sum((weighted_products(slopes[:, some], weights, surface.jacobian) @ root.T) ** 2, axis=1)
-            for some in slices(len(chosen), table.n_free)
-        ]
-        own = slopes.power(2).T @ weights.ravel()
-        minimised = weights - wls.target.weights  # With n − 1 for n.
-        gradient = slopes.T @ (minimised * (surface.implied.fitted - wls.target.statistics)).ravel()
-        return tests_of_scores(2 * gradient, 2 * own, 2 * np.concatenate([own[:0], *taken]))
+        layout, wls, sizes = layout_of(table), one.internals.wls, units_of(one.internals.wls.target, estimator)
+        surface = Surface.of(one, table)
+        # In the data's units, slopes are those of the unstandardised statistics.
+        plain, weights = Implied.of(layout, values_of(layout, wls.values)), surface.weights / sizes**2
+        slopes = plain.slopes(movers)
+        free = plain.slopes().multiply(by_row(layout, wls.movable * 1.0).ravel()).tocsr()
+        between = inverse_by_group(layout, plain.gauss_newton(free, weights), ridge_for(weights))
+        crossed, taken = (slopes.T @ free.multiply(weights.reshape(-1, 1))).tocsr(), np.zeros(len(chosen))
+        for group, inverse_of_group in enumerate(between):
+            count, own = len(inverse_of_group), np.flatnonzero(movers.groups == group)
+            for some in (own[where] for where in slices(len(own), count)):
+                cross = crossed[some][:, group * count : (group + 1) * count]
+                taken[some] = cross.multiply(cross @ inverse_of_group).sum(axis=1)
+        minimised = surface.weights - wls.target.weights  # With n − 1 for n.
+        gradient = slopes.T @ (minimised / sizes * (surface.implied.fitted - wls.target.statistics)).ravel()
+        return tests_of_scores(2 * gradient, 2 * slopes.power(2).T @ weights.ravel(), 2 * taken)
 
     return for_each_member(of_one, fit)
