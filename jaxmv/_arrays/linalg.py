@@ -152,8 +152,8 @@ def solve_definite(matrix: Array, b: Array) -> Array:
         return jax_linalg.solve_definite(matrix, b)
     if _is_one(matrix) and b.ndim == matrix.ndim and b.size == b.shape[-2] * b.shape[-1]:
         square, right = matrix.reshape(matrix.shape[-2:]), b.reshape(b.shape[-2:])
-        if _is_one_small(matrix):
-            _, x, info = _lapack().dposv(square, right)
+        if _is_one_small(matrix) or _is_one_large(matrix):
+            _, x, info = _lapack().dposv(square.T, right)
         else:  # NumPy's threads make the factor, and the substitution needs none.
             x, info = _lapack().dpotrs(cholesky(square).T, right)
         return b * np.nan if info else x.reshape(b.shape)
