@@ -10,7 +10,7 @@ from .._input.design import Columns, read_design, set_apart
 from .._moments.observations import MISSING
 from .._moments.reading import read_rows, summarized
 from .._structured.confirmatory import Confirmatory
-from .._structured.identification import check_identified
+from .._structured.identification import check_identified, check_width
 from .._structured.specification import needs_markers, table_of
 from .._structured.wls import WLS, ConfirmatoryWLS, binary_codes
 from .efa import read_limits
@@ -109,6 +109,7 @@ def cfa(
         data = read_rows(data, "data", model.names)
         groups = read_design(data, groups, None)
         n_groups = len(groups.labels)
+    check_width(len(model.columns), n_groups)
     scaling = checks.choice("scaling", scaling, ("auto", "variance", "marker"))
     marker = needs_markers(model.specification, n_groups) if scaling == "auto" else scaling == "marker"
     specification = model.specification._replace(marker=marker, oblique=checks.flag("oblique", oblique))

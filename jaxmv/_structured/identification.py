@@ -16,7 +16,8 @@ from .matrices import Matrices, by_pair_of_parameters, by_parameter, values_of
 from .pooled import Elimination, by_row, partition_of
 from .wls_structure import Implied
 
-MAX_PARAMETERS = 10_000
+# A fit holds some six matrices between its parameters, or ten of each group's, and stays within 8 GB.
+MAX_VARIABLES, MAX_PARAMETERS, MAX_IN_GROUP = 2_000, 10_000, 7_000
 _FLAT = 1e-11  # An eigenvalue of the standardised information that is zero but for rounding.
 _INVOLVED = 1e-4  # A parameter's part in a flat direction of unit length that is more than rounding.
 
@@ -68,6 +69,9 @@ def _flat_parameters(layout: Layout, terms: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _unidentified(table: ParameterTable) -> np.ndarray:
+    check_size(table)
+    if not table.n_free:
+        return np.zeros(0, bool)
     layout = layout_of(table)
     if table.ordinal:  # An ordinal variable's unit variance determines its residual one.
         implied = Implied.of(layout, generic_values(layout))
@@ -110,12 +114,27 @@ def _explanation(table: ParameterTable, loose: np.ndarray, factors: Sequence[str
     )
 
 
+def _most_in_group(n_groups: int) -> int:
+    return int(MAX_IN_GROUP / n_groups**0.5) if n_groups > 1 else MAX_PARAMETERS
+
+
+def check_width(p: int, n_groups: int = 1) -> None:
+    """Before a table is made. Each variable has at least one parameter in each group."""
+    if p > (most := min(MAX_VARIABLES, _most_in_group(n_groups))):
+        with_groups = f" with {n_groups} groups" * (most < MAX_VARIABLES)
+        raise ValueError(f"The model has {p:,} variables, and the limit{with_groups} is {most:,}.")
+
+
 def check_size(table: ParameterTable) -> None:
+    check_width(table.p)
     if table.n_free > MAX_PARAMETERS:
-        raise ValueError(f"`pattern` has {table.n_free:,} free parameters, and the limit is {MAX_PARAMETERS:,}.")
+        raise ValueError(f"The model has {table.n_free:,} free parameters, and the limit is {MAX_PARAMETERS:,}.")
+    if (count := table.is_free.any(axis=0).sum()) > (most := _most_in_group(table.n_groups)):
+        raise ValueError(
+            f"The model has {count:,} parameters in each group, and the limit with {table.n_groups} groups is {most:,}."
+        )
 
 
 def check_identified(table: ParameterTable, factors: Sequence[str], names: Names) -> None:
-    check_size(table)
-    if table.n_free and (loose := _unidentified(table)).any():
+    if (loose := _unidentified(table)).any():
         raise ValueError(f"The model is not identified: {_explanation(table, loose, factors, names)}")

@@ -11,6 +11,7 @@ from .._arrays.records import record, static
 from .._input.checks import Names
 from .._input.frames import make_frame
 from .._model.parameter_table import COVARIANCE, LOADING, SCALE, ParameterTable, Row
+from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, row_labels
 from .layout import Directions, Layout, directions_of, ends_of, layout_of
 from .pooled import inverse_by_group
@@ -60,7 +61,7 @@ def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Arr
     between = inverse_by_group(layout, sizes[..., None] * curvature.information(free, free), 16 * epsilon(sizes))
     own = sizes * curvature.own_information(every)
     taken = [own[..., :0]]
-    for where in slices(len(every.a), layout.table.n_groups * len(free.a)):
+    for where in progress(slices(len(every.a), layout.table.n_groups * len(free.a)), "Modification indices"):
         cross = sizes[..., None] * curvature.information(free, every.some(where))
         taken.append(xp.sum(between @ cross * cross, axis=-2))
     found = tests_of_scores(sizes * curvature.gradient(every), own, xp.concat(taken, axis=-1))

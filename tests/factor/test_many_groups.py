@@ -78,6 +78,26 @@ def test_what_many_groups_do_not_identify_is_named(more, equal, message):
         mv.cfa(mv.Table(x, NAMES), f"{TWO}; {more}", groups=groups, equal=equal)
 
 
+@pytest.mark.parametrize(
+    ("p", "m", "n_groups", "message"),
+    [
+        (2001, 3, 1, "2,001 variables, and the limit is 2,000"),
+        (450, 150, 1, "12,075 free parameters, and the limit is 10,000"),
+        (1200, 3, 40, "1,200 variables, and the limit with 40 groups is 1,106"),
+        (400, 1, 40, "1,202 parameters in each group, and the limit with 40 groups is 1,106"),
+    ],
+)
+def test_a_model_past_the_limits_is_refused_before_its_matrices_are_made(p, m, n_groups, message):
+    x, pattern, groups = sample(n_groups, 2, p, m)
+    options = {"groups": groups, "equal": ["loadings", "intercepts", "residuals"]} if n_groups > 1 else {}
+
+    def refused():
+        with pytest.raises(ValueError, match=message):
+            mv.cfa(x, pattern, **options)
+
+    assert peak_memory(refused) < 50e6
+
+
 def test_the_memory_for_modification_indices_grows_as_the_groups_do():
     fits = [mv.cfa(x, pattern, groups=groups) for x, pattern, groups in (sample(count, 200) for count in (15, 60))]
     few, many = (peak_memory(fit.modification_indices) for fit in fits)
