@@ -22,7 +22,7 @@ def sparse_scores(model: Model, x: SparseRows, weights: np.ndarray) -> np.ndarra
 def sparse_log_prob(model: Model, x: SparseRows) -> np.ndarray:
     """As one column. With z = x − μ and Σ = Ψ + U M U', z'Σ⁻¹z is z'Ψ⁻¹z less a quadratic form in U'Ψ⁻¹z."""
     sigma, varies = low_rank(model).scaled(model.scale), varying(model)
-    variances = sigma.diagonal + np.sum(sigma.columns @ sigma.core * sigma.columns, axis=-1)
+    variances = sigma.variances()
     first = (0,) * (variances.ndim - 1)
     origin = np.where(model.mean[first] ** 2 > _FAR * variances[first], model.mean[first], 0.0)
     mean, precision = (model.mean - origin)[..., None, :], 1 / sigma.diagonal[..., None, :]

@@ -18,12 +18,6 @@ from .._moments.operators import Operator
 Pairs = tuple[tuple[int, int], ...]
 
 
-def pair_columns(pairs: Pairs, p: int, like: Array) -> tuple[Array, Array]:
-    """The unit vectors of the first and of the second variable of each pair, as columns."""
-    first, second = (constant((np.arange(p)[:, None] == side).astype(float), like) for side in np.array(pairs).T)
-    return first, second
-
-
 class LowRank(NamedTuple):
     diagonal: Array
     columns: Array
@@ -37,17 +31,19 @@ class LowRank(NamedTuple):
         if covariances is None:
             return self
         xp, (p, m), count = namespace(self.core), self.columns.shape[-2:], len(pairs)
-        units = xp.concat(pair_columns(pairs, p, self.core), axis=-1)
+        # The unit vectors of each pair's first variable, and then of each second.
+        units = constant((np.arange(p)[:, None] == np.array(pairs).T.ravel()).astype(float), self.core)
         columns = xp.concat([self.columns, xp.broadcast_to(units, (*self.columns.shape[:-1], 2 * count))], axis=-1)
         identity = eye(m + 2 * count, self.core)
         corner = (identity[:, m : m + count] * covariances[..., None, :]) @ identity[m + count :, :]
         return LowRank(self.diagonal, columns, identity[:, :m] @ self.core @ identity[:m, :] + corner + corner.mT)
 
     def dense(self) -> Array:
-        return (
-            self.columns @ self.core @ self.columns.mT
-            + eye(self.columns.shape[-2], self.core) * self.diagonal[..., None]
-        )
+        identity = eye(self.columns.shape[-2], self.core)
+        return self.columns @ self.core @ self.columns.mT + identity * self.diagonal[..., None]
+
+    def variances(self) -> Array:
+        return namespace(self.core).sum(self.columns @ self.core * self.columns, axis=-1) + self.diagonal
 
     def times(self, b: Array) -> Array:
         return self.diagonal[..., None] * b + self.columns @ (self.core @ (self.columns.mT @ b))
@@ -131,11 +127,10 @@ class LowRank(NamedTuple):
 def positive_part(structure: LowRank, least: float) -> tuple[LowRank, Array]:
     """With each uniqueness at least ``least`` of its variance, and whether all were already."""
     xp = namespace(structure.core)
-    variances = xp.sum(structure.columns @ structure.core * structure.columns, axis=-1) + structure.diagonal
+    variances = structure.variances()
     positive = structure.diagonal > least * variances
-    return structure._replace(diagonal=xp.where(positive, structure.diagonal, least * variances)), xp.all(
-        positive, axis=-1
-    )
+    raised = xp.where(positive, structure.diagonal, least * variances)
+    return structure._replace(diagonal=raised), xp.all(positive, axis=-1)
 
 
 def seen_cells(z: Array) -> tuple[Array, Array]:

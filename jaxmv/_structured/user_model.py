@@ -86,10 +86,7 @@ def dense(covariance: Covariance) -> Array:
 
 
 def variances_of(covariance: Covariance) -> Array:
-    if not isinstance(covariance, LowRank):
-        return diagonal(covariance)
-    psi, columns, core = covariance
-    return psi + namespace(psi).sum(columns @ core * columns, axis=-1)
+    return covariance.variances() if isinstance(covariance, LowRank) else diagonal(covariance)
 
 
 def scaled(covariance: Covariance, factors: Array) -> Covariance:
