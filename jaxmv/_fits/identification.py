@@ -9,7 +9,7 @@ of about 1/n. Least squares then gives the variance of each implied correlation.
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, namespace
+from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, eye, full, namespace, take
 from .._arrays.control import when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import cholesky, eigh, inverse
@@ -34,11 +34,8 @@ def _allowed_changes(pattern: ParameterTable, loadings: Array, correlation: Arra
     variables, factors = np.nonzero(layout.is_ever_free[layout.positions.loadings[:p, :m]])
     first, second = np.nonzero(np.tri(m, k=-1) * pattern.oblique + np.eye(m) * (not layout.has_unit_factors))
 
-    def columns(matrix: Array, index: np.ndarray) -> Array:
-        return xp.take(matrix, constant(index, matrix), axis=-1)
-
-    by_loading = columns(eye(p, loadings), variables)[:, None, :] * columns(correlation, factors)[..., None, :, :]
-    by_correlation = columns(loadings, first)[..., :, None, :] * columns(eye(m, loadings), second)
+    by_loading = take(eye(p, loadings), variables, -1)[:, None, :] * take(correlation, factors, -1)[..., None, :, :]
+    by_correlation = take(loadings, first, -1)[..., :, None, :] * take(eye(m, loadings), second, -1)
     return xp.reshape(xp.concat([by_loading, by_correlation], axis=-1), (*loadings.shape[:-2], p * m, -1))
 
 

@@ -46,12 +46,13 @@ def _indices(
     fit: Fitted, known: tuple[Array, Array] | None, *, table: ParameterTable, valid: bool
 ) -> ModificationIndices:
     xp, layout = namespace(fit.n_obs), layout_of(table)
-    matrices = Matrices.of(layout, values_of(layout, free_parameters(fit, table).values))
+    values = values_of(layout, free_parameters(fit, table).values)
+    matrices = Matrices.of(layout, values)
     index, change = known or _of_moments(fit, table, matrices)
     scale = with_group_axis(fit, fit.scale * xp.sqrt(to_divisor_n(fit.n_obs))[..., None], 1)
     if table.ordinal:  # Its loadings are of a variable of unit variance, whatever its scale factor.
-        factors = take(values_of(layout, free_parameters(fit, table).values), cells_of(table).scale_rows[:-1], -1)
-        scale = xp.where(constant(np.isin(np.arange(table.p), list(table.ordinal)), scale), 1 / factors, scale)
+        factors = take(values, cells_of(table).scale_rows[:-1], -1)
+        scale = xp.where(constant(table.is_ordinal, scale), 1 / factors, scale)
     units = xp.concat([scale, xp.sqrt(diagonal(matrices.factor_covariance(table.m)))], axis=-1)
     usable = of_first_group(fit, fit.internals.extracted) & valid
     return nan_unless(usable, ModificationIndices(index, on_scale(table, change, units), table))

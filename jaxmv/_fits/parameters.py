@@ -121,7 +121,7 @@ def _errors(fit: Fitted) -> tuple[np.ndarray | None, str]:
 def _scaled_twice(fit: Fitted, table: ParameterTable) -> list[str]:
     """Text that was written for markers has another meaning beside unit variances."""
     layout, labels = layout_of(table), _labels(fit)
-    marked = layout.ends.tail[layout.ends.is_path & ~layout.is_intercept & (layout.fixed[0, :-2] != 0)]
+    marked = layout.ends.tail[layout.is_loading & (layout.fixed[0, :-2] != 0)]
     twice = [
         f'"{labels[factor]}"' for factor in np.unique(marked) if layout.fixed[0, layout.variance_rows[factor]] == 1
     ]
@@ -139,10 +139,10 @@ def parameter_grids(fit: Fitted) -> list[Part]:
     spreads = np.append(np.full(table.n_free, np.nan) if errors is None else errors, np.nan)[layout.numbers[:, :-2]]
     is_free, ends = estimated_rows(fit), layout.ends
     others = np.where(table.is_derived, "derived", "fixed")
-    is_unit = (layout.is_variance | [row.op == SCALE for row in table.rows]) & (estimates == 1).all(axis=0)
+    is_unit = (layout.is_variance | table.has_op(SCALE)) & (estimates == 1).all(axis=0)
     shown = is_free.any(axis=0) | (estimates != 0).any(axis=0) & ~is_unit
     kinds = {
-        "loadings": ends.is_path & ~layout.is_intercept,
+        "loadings": layout.is_loading,
         "factor covariances": ends.is_covariance & (ends.head >= table.p),
         "residuals": ends.is_covariance & (ends.head < table.p),
         "intercepts": layout.is_intercept,

@@ -103,7 +103,7 @@ def _of_mask(pattern: Any, names: Names, width: int) -> Model:
         raise TypeError("`pattern` sets the shape of the problem, so it must be concrete under jit.")
     frame, table = None if is_array(pattern) else as_frame(pattern, "pattern"), read_loadings(pattern, "pattern")
     mask = to_numpy(in_order_of(names, table.values, table.names, "pattern"))
-    if mask.ndim != 2 or len(mask) != width or not mask.size or not np.isin(mask, (0, 1)).all():
+    if mask.ndim != 2 or len(mask) != width or not mask.size or ((mask != 0) & (mask != 1)).any():
         raise ValueError(
             "`pattern` must be text in lavaan's syntax, a dict of factors' columns, "
             f"or a Boolean array of shape ({width}, factors)."

@@ -58,11 +58,11 @@ def confirmatory_values(table: ParameterTable, parameters: Array) -> RowValues:
 
 
 def _ordinal_exploratory_values(fit: Fitted, table: ParameterTable, model: FactorModel) -> RowValues:
-    xp, layout, p, wls = namespace(fit.n_obs), layout_of(table), table.p, fit.internals.wls
-    is_ordinal = constant(np.isin(np.arange(p), list(table.ordinal)), fit.n_obs)
+    xp, layout, wls = namespace(fit.n_obs), layout_of(table), fit.internals.wls
+    is_ordinal = constant(table.is_ordinal, fit.n_obs)
     scale = model.scale / xp.where(is_ordinal, xp.sqrt(to_divisor_n(fit.n_obs))[..., None], 1.0)  # No divisor applies.
     found = exploratory_values(layout, updated(model, scale=scale), fit.n_obs)
-    is_threshold, is_scale = (np.array([row.op == op for row in table.rows]) for op in (THRESHOLD, SCALE))
+    is_threshold, is_scale = table.has_op(THRESHOLD), table.has_op(SCALE)
     own = constant(is_scale * 1.0, fit.n_obs)
     if wls is not None:  # The thresholds follow the loadings among its parameters, as they do among these rows.
         own = own + take(with_zero(wls.values), np.where(is_threshold, np.arange(len(own)), wls.values.shape[-1]), -1)

@@ -12,6 +12,7 @@ from .._input import checks
 from .._input.checks import listing
 from .._model.model import factor_labels_of
 from .._rotation.criteria import Bifactor, Target
+from .._structured.layout import layout_of
 
 
 class Hierarchy(NamedTuple):
@@ -31,15 +32,6 @@ class Scales(NamedTuple):
     total_keys: Array  # (..., p, 1)
     broad: Array  # (..., m)
     general: Array  # (..., m)
-
-
-def _items_reached(paths: np.ndarray) -> np.ndarray:
-    """From the paths (p + m, m) of a table: the items that each factor reaches, directly or through others."""
-    m = paths.shape[1]
-    reached = paths[:-m]
-    for _ in range(m):
-        reached = reached | reached @ paths[-m:]
-    return reached
 
 
 def _spanning(members: np.ndarray) -> np.ndarray:
@@ -74,7 +66,7 @@ def hierarchy_of(fit: Fitted, general: Any) -> Hierarchy:
         if chosen is not None:
             return Hierarchy(broad=named, general=chosen)
         return Hierarchy(is_bifactor_rotation=is_bifactor, by_schmid_leiman=estimator.oblique and not is_bifactor)
-    members = _items_reached(table.paths)
+    members = layout_of(table).descendants
     is_higher_order = table.paths[table.p :].any(axis=0)
     is_lower_order = table.paths[table.p :].any(axis=1) & ~is_higher_order
     broad = np.flatnonzero(is_higher_order | (_spanning(members) & ~is_lower_order)).tolist()

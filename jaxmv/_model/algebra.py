@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import NUMPY, Array, as_float, constant, is_jax, namespace, nan_unless, outer
+from .._arrays.arrays import NUMPY, Array, as_float, is_jax, namespace, nan_unless, outer, take
 from .._arrays.control import cut, slices
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
@@ -80,12 +80,8 @@ def variance_explained(model: Model, whole: Array | None) -> Array:
 
 @kernel
 def residual_correlations(model: Model) -> Array:
-    xp = namespace(model.loadings)
-    first, second = (
-        xp.take(model.uniquenesses, constant(side, model.loadings), axis=-1)
-        for side in np.array(model.residual_pairs).T
-    )
-    return model.residual_covariances / xp.sqrt(first * second)
+    first, second = (take(model.uniquenesses, side, -1) for side in np.array(model.residual_pairs).T)
+    return model.residual_covariances / namespace(first).sqrt(first * second)
 
 
 @kernel

@@ -14,12 +14,16 @@ from .._moments.coding import Coding
 _TERMS = 100  # The rest of the series is at most ρ¹⁰¹ of the variance: 2·10⁻⁵ at ρ = 0.9, and 0.006 at 0.95.
 
 
+def steps_of(coding: Coding, values: Array) -> tuple[Array, Array]:
+    """The thresholds, and how far the categories' ``values`` rise at each. Both are zero beyond a column's last."""
+    xp = namespace(values)
+    is_step = ~xp.isnan(coding.cuts[..., :-1])
+    return xp.where(is_step, coding.cuts[..., :-1], 0.0), xp.where(is_step, values[..., 1:] - values[..., :-1], 0.0)
+
+
 def _coefficients(coding: Coding) -> Iterator[Array]:
     """a₁, a₂, ... of each column. A continuous column is y itself."""
-    xp = namespace(coding.cuts)
-    is_step = ~xp.isnan(coding.cuts[..., :-1])
-    cuts = xp.where(is_step, coding.cuts[..., :-1], 0.0)
-    heights = xp.where(is_step, coding.centres[..., 1:] - coding.centres[..., :-1], 0.0)
+    xp, (cuts, heights) = namespace(coding.cuts), steps_of(coding, coding.centres)
     before, term = xp.zeros_like(cuts), heights * xp.exp(-cuts * cuts / 2) / math.sqrt(2 * math.pi)
     yield xp.where(xp.isnan(coding.codes[..., 0]), 1.0, xp.sum(term, axis=-1))
     for k in range(1, _TERMS):

@@ -1,5 +1,8 @@
 """A model of ordinal columns that stands apart from its fit, as one group's does."""
 
+from functools import partial
+from operator import matmul
+
 from .._arrays.records import record
 from .._moments.coding import Coding
 from .algebra import low_rank
@@ -18,13 +21,6 @@ class CodedModel(FactorModel):
         return self.coding
 
     def _ingredients(self, method: str) -> Ingredients:
-        covariance = scored_covariance(self.coding, low_rank(self).dense())
-        return (
-            super()
-            ._ingredients(method)
-            ._replace(
-                slopes=self.loadings * attenuation(self.coding)[..., None],
-                times_covariance=lambda b: covariance @ b,
-                times_standard=lambda b: covariance @ b,
-            )
-        )
+        times = partial(matmul, scored_covariance(self.coding, low_rank(self).dense()))
+        slopes = self.loadings * attenuation(self.coding)[..., None]
+        return super()._ingredients(method)._replace(slopes=slopes, times_covariance=times, times_standard=times)

@@ -201,11 +201,9 @@ class FactorModel(Summarized):
         with Workspace(self.loadings, also=(self, np.zeros(0) if not is_traced(seed) else jax.numpy.zeros(0))) as work:
             model = work.take(without_names(self))
             if is_jax(model.loadings):
-                key = (
-                    seed
-                    if checks.is_key(seed)
-                    else jax.random.key(seed if is_traced(seed) else checks.count("seed", seed, 0))
-                )
+                key = seed
+                if not checks.is_key(seed):
+                    key = jax.random.key(seed if is_traced(seed) else checks.count("seed", seed, 0))
                 noise = jax.random.normal(key, shape, work.dtype)
             else:
                 noise = work.array(checks.generator(seed).standard_normal(shape))
@@ -277,11 +275,8 @@ class FactorModel(Summarized):
 
     def _proper_low_rank(self) -> LowRank:
         """Σ with positive uniquenesses, also for a fit whose scores do not ask for them."""
-        return (
-            algebra.low_rank(self)
-            if self._scores_need_inverse()
-            else positive_part(algebra.low_rank(self), _STAND_IN)[0]
-        )
+        sigma = algebra.low_rank(self)
+        return sigma if self._scores_need_inverse() else positive_part(sigma, _STAND_IN)[0]
 
     def _ingredients(self, method: str) -> Ingredients:
         return Ingredients.of(self.loadings, self.factor_correlation, algebra.low_rank(self))
@@ -303,11 +298,8 @@ class FactorModel(Summarized):
                 parts = exploratory_lists(standardized, correlation, shares, rows, labels)
         if self.residual_pairs:
             pairs = [f"{rows[i]}, {rows[j]}" for i, j in self.residual_pairs]
-            parts.append(
-                Grid(
-                    pairs, {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}
-                )
-            )
+            sizes = {"residual covariance": self.residual_covariances, "correlation": self.residual_correlations}
+            parts.append(Grid(pairs, sizes))
         return parts
 
     def _report(self) -> Report:

@@ -72,6 +72,15 @@ class ParameterTable:
         return frozenset(row.lhs for row in self.rows if row.op == THRESHOLD)
 
     @cached_property
+    def is_ordinal(self) -> np.ndarray:
+        """(p,)."""
+        return np.isin(np.arange(self.p), list(self.ordinal))
+
+    def has_op(self, op: str) -> np.ndarray:
+        """A mask of the rows."""
+        return np.array([row.op == op for row in self.rows])
+
+    @cached_property
     def is_free(self) -> np.ndarray:
         """(groups, rows)."""
         return np.array(self.numbers) != FIXED

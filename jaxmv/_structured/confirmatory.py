@@ -75,7 +75,7 @@ class _Inputs(NamedTuple):
     least: Array  # How far each bound may drop.
 
 
-class _Slope(NamedTuple):
+class _Gradient(NamedTuple):
     likelihood: Derivatives
     gradient: Array
     unit: Array  # The change in each parameter that changes Σ by about one.
@@ -85,39 +85,39 @@ class _Slope(NamedTuple):
 def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) -> Minimum:
     xp, which, p = namespace(inputs.guess), layout.directions, layout.table.p
 
-    is_two_sided = layout.of_parameters(layout.can_run_away)
+    is_two_sided = layout.of_parameters(layout.is_bounded_loading)
 
-    def mirror(x: Array) -> Array | float:
+    def facing_bound(x: Array) -> Array | float:
         """Bounds are from below, so a parameter that is bounded in size is turned to face its bound."""
         return xp.where(constant(is_two_sided, x) & (x > 0), -1.0, xp.ones_like(x)) if is_two_sided.any() else 1.0
 
     def move(x: Array, step: Array, bounds: Bounds) -> Array:
         if not is_two_sided.any():
             return bounds.move(x, step)
-        return (sign := mirror(x + step)) * bounds.move(sign * x, sign * step)
+        return (sign := facing_bound(x + step)) * bounds.move(sign * x, sign * step)
 
     def evaluate(inputs: _Inputs, x: Array, bounds: Bounds, memory: None) -> Point:
         data = inputs.data
-        local = Derivatives.at(data.tangents(layout, x), data.moments)
-        gradient, sizes = data.gradient(layout, local.gradient(which)), diagonal(local.precision)
+        likelihood = Derivatives.at(data.tangents(layout, x), data.moments)
+        gradient, sizes = data.gradient(layout, likelihood.gradient(which)), diagonal(likelihood.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
         unit = 1 / xp.sqrt(data.gradient(layout, take(sizes, which.a, -1) * take(sizes, which.b, -1) + 0.1, 2))
-        noise = once(8 * epsilon(x) * data.mean(layout, summed(sizes[..., :p]) + xp.abs(local.deviance)))
+        noise = once(8 * epsilon(x) * data.mean(layout, summed(sizes[..., :p]) + xp.abs(likelihood.deviance)))
 
         def relax(held: Array) -> Array:
             lower = bounds.lower
             steep = held & Likelihood.steep(gradient * lower, lower / unit, lower)
             return xp.where(steep, xp.minimum(xp.maximum(lower / 10, inputs.least), lower), lower)
 
-        sign = mirror(x)
+        sign = facing_bound(x)
         verdict = judge(sign * x, sign * gradient, stopping.tol / 4 / unit, 2 * noise[..., None] / unit, bounds, relax)
-        slope = _Slope(local, gradient, unit, verdict.free)
-        return Point(data.mean(layout, local.deviance), noise, verdict.stationary, verdict.bounds, slope)
+        derivatives = _Gradient(likelihood, gradient, unit, verdict.free)
+        return Point(data.mean(layout, likelihood.deviance), noise, verdict.stationary, verdict.bounds, derivatives)
 
     def direction(inputs: _Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
-        local, gradient, unit, free = point.derivatives
+        likelihood, gradient, unit, free = point.derivatives
         near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
-        terms = inputs.data.hessian(layout, local.hessian(which, as_float(near, x)[..., None, None, None]), unit)
+        terms = inputs.data.hessian(layout, likelihood.hessian(which, as_float(near, x)[..., None, None, None]), unit)
         step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 if layout.is_scale_free else 0.5 * at_least(xp.abs(x), 1.0)), None
 
@@ -131,8 +131,8 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
 
 def _newton_step(layout: Layout, start: Array, frozen: tuple[_Data, Array]) -> Step:
     xp, which, (data, free) = namespace(start), layout.directions, frozen
-    local = Derivatives.at(data.tangents(layout, start), data.moments)
-    curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, local.hessian(which))), free)
+    likelihood = Derivatives.at(data.tangents(layout, start), data.moments)
+    curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, likelihood.hessian(which))), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
@@ -180,7 +180,7 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
     own = entries(variances, layout.first_group, np.minimum(head, p - 1))
     floor, least = (share * own for share in limits.bounds(variances))
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), own)
-    kinds = [layout.of_parameters(mask) for mask in (layout.is_variance, layout.can_run_away)]
+    kinds = [layout.of_parameters(mask) for mask in (layout.is_variance, layout.is_bounded_loading)]
     other = constant(np.select(kinds, [Limits().bounds(own)[1], -((1 / FLOOR) ** 0.5)], -np.inf), own)
     return xp.where(is_uniqueness, floor, other), xp.where(is_uniqueness, least, other)
 

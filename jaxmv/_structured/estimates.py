@@ -41,7 +41,7 @@ def factor_model(layout: Layout, values: Array, mean: Array, n_obs: Array, stand
     if standardize:
         scale, factors = factors * deviations, 1 / deviations
     if table.ordinal:  # Its codes are scored as a standard normal variable.
-        is_ordinal = constant(np.isin(np.arange(p), list(table.ordinal)), values)
+        is_ordinal = constant(table.is_ordinal, values)
         scale, mean = xp.where(is_ordinal, 1.0, scale), xp.where(is_ordinal, 0.0, mean)
         factors = xp.where(is_ordinal, 1 / deviations, factors)
     covariances = None
@@ -69,8 +69,7 @@ def standardized_values(layout: Layout, values: Array) -> Array:
     whole = xp.sum(loadings @ covariance * loadings, axis=-1) + residual[..., :p]
     deviations, inverses = _roots(xp.concat([whole, diagonal(covariance)], axis=-1))
     choices = xp.concat([inverses, _roots(residual)[1], deviations, xp.ones_like(whole[..., :1])], axis=-1)
-    nodes, is_pair = p + m, is_covariance & ~layout.is_variance
-    is_scale = np.array([row.op == SCALE for row in layout.table.rows])
+    nodes, is_pair, is_scale = p + m, layout.is_pair, layout.table.has_op(SCALE)
     of_head = head + nodes * is_pair + 2 * nodes * is_scale
     of_tail = np.where(is_covariance, tail + nodes * is_pair, np.where(is_path, tail + 2 * nodes, 3 * nodes))
     return values[..., :-2] * take(choices, of_head, -1) * take(choices, of_tail, -1)

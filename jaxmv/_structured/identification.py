@@ -26,7 +26,7 @@ def generic_values(layout: Layout) -> np.ndarray:
     """Of order one. Fixed loadings keep their ratios within each factor, which can decide the matter."""
     table, ends, random = layout.table, layout.ends, np.random.default_rng(0)
     parameters = random.uniform(0.3, 0.9, table.n_free)
-    parameters[layout.of_parameters(ends.is_covariance & ~layout.is_variance)] /= max(table.m - 1, 1.5)
+    parameters[layout.of_parameters(layout.is_pair)] /= max(table.m - 1, 1.5)
     fixed = layout.fixed.copy()
     for rows in (np.flatnonzero(ends.is_path & (ends.tail == tail)) for tail in np.unique(ends.tail)):
         fixed[:, rows] /= np.abs(fixed[:, rows]).max(initial=0) or 1.0

@@ -92,27 +92,21 @@ class Layout:
         self.first_group, self.first_row = np.divmod(first, self.numbers.shape[1])
         """Of each free parameter."""
 
+        # Masks of the rows. A pair is a covariance that is no variance.
+        self.is_loading, self.is_intercept = table.has_op(LOADING), table.has_op(INTERCEPT)
+        self.is_variance = self.ends.is_covariance & (self.ends.head == self.ends.tail)
+        self.is_uniqueness = self.is_variance & (self.ends.head < table.p)
+        self.is_pair = self.ends.is_covariance & ~self.is_variance
+
     def of_parameters(self, mask: np.ndarray) -> np.ndarray:
         """From a mask of the rows, one of the free parameters."""
         return mask[self.first_row]
 
     @cached_property
-    def is_variance(self) -> np.ndarray:
-        return self.ends.is_covariance & (self.ends.head == self.ends.tail)
-
-    @cached_property
-    def is_uniqueness(self) -> np.ndarray:
-        return self.is_variance & (self.ends.head < self.table.p)
-
-    @cached_property
-    def is_intercept(self) -> np.ndarray:
-        return self.ends.is_path & (self.ends.tail == self.table.p + self.table.m)
-
-    @cached_property
-    def can_run_away(self) -> np.ndarray:
-        """The loadings of factors whose residual variance is fixed. They grow without limit in a Heywood case."""
+    def is_bounded_loading(self) -> np.ndarray:
+        """The loadings of factors whose residual variance is fixed. They would grow without limit in a Heywood case."""
         is_fixed = np.append(self.fixed[0, self.variance_rows] > 0, False)
-        return self.ends.is_path & ~self.is_intercept & (self.ends.head >= self.table.p) & is_fixed[self.ends.head]
+        return self.is_loading & (self.ends.head >= self.table.p) & is_fixed[self.ends.head]
 
     @cached_property
     def variance_rows(self) -> np.ndarray:
@@ -193,7 +187,7 @@ class Layout:
     def _tied_factors(self) -> np.ndarray:
         """(groups · m,): a number that is shared by the factors that have a loading in common."""
         (p, m), sets = self.table.shape, np.arange(self.table.n_groups * self.table.m)
-        groups, rows = np.nonzero(self.table.is_free & self.ends.is_path & ~self.is_intercept)
+        groups, rows = np.nonzero(self.table.is_free & self.is_loading)
         owners: dict[int, int] = {}
         for factor, number in zip(groups * m + self.ends.tail[rows] - p, self.numbers[groups, rows], strict=True):
             if (owner := owners.setdefault(number, factor)) != factor:

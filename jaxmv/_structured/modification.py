@@ -46,7 +46,7 @@ def candidates_of(table: ParameterTable) -> Candidates:
     is_first[layout.first_group, layout.first_row] = True
     # Of two that are equal, freeing either is the same test.
     held = np.where(table.is_free, uses[numbers] > 1 + is_first, ~layout.is_variance | (not layout.is_scale_free))
-    held &= np.array([row.op != SCALE for row in table.rows])
+    held &= ~table.has_op(SCALE)
     own = dict(zip(table.rows, held.T, strict=True))
     absent += [Row(j, COVARIANCE, k) for j in range(p) for k in range(j + 1, p)]
     rows = [row for row in dict.fromkeys([*absent, *table.rows]) if row not in present or own[row].any()]
@@ -61,7 +61,8 @@ def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Arr
     between = inverse_by_group(layout, sizes[..., None] * curvature.information(free, free), 16 * epsilon(sizes))
     own = sizes * curvature.own_information(every)
     taken = [own[..., :0]]
-    for where in progress(slices(len(every.a), layout.table.n_groups * len(free.a)), "Modification indices"):
+    pieces = slices(len(every.a), layout.table.n_groups * len(free.a), least=64)
+    for where in progress(pieces, "Modification indices"):
         cross = sizes[..., None] * curvature.information(free, every.some(where))
         taken.append(xp.sum(between @ cross * cross, axis=-2))
     found = tests_of_scores(sizes * curvature.gradient(every), own, xp.concat(taken, axis=-1))

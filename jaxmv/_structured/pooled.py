@@ -16,7 +16,7 @@ from .._arrays.control import when
 from .._arrays.linalg import eigh, inverse, inverse_factor
 from .._solvers.directions import newton, restricted
 from .layout import Layout
-from .matrices import by_pair_of_parameters, by_parameter, pair_sums, with_zero
+from .matrices import by_pair_of_parameters, by_parameter, entries, pair_sums, with_zero
 
 _WHOLE_UP_TO = 200  # Free parameters. With more, elimination was the quicker for two groups as for ten.
 
@@ -51,8 +51,7 @@ def by_row(layout: Layout, x: Array) -> Array:
 
 def _between(matrix: Array, places: np.ndarray) -> Array:
     """(..., groups, k, k): the entries of a ``matrix`` between each group's ``places`` (groups, k)."""
-    flat = namespace(matrix).reshape(matrix, (*matrix.shape[:-2], -1))
-    return take(flat, places[:, :, None] * matrix.shape[-1] + places[:, None, :], -1)
+    return entries(matrix, places[:, :, None], places[:, None, :])
 
 
 class Elimination(NamedTuple):

@@ -58,7 +58,7 @@ def _factor_scales(layout: Layout, units: Units, paths: Array, variances: Array,
 
 def first_guess(layout: Layout, units: Units, correlation: Array) -> Array:
     """From the groups' common ``correlation``. Intercepts are left at their origin."""
-    xp, table, (head, tail, is_path, is_covariance) = namespace(correlation), layout.table, layout.ends
+    xp, table, (head, tail, _, is_covariance) = namespace(correlation), layout.table, layout.ends
     (p, m), higher = table.shape, table.paths[table.p :]
     alone, between = _composites(layout.descendants, correlation)
     shares = table.loadings / np.sqrt(np.maximum(table.loadings.sum(axis=1, keepdims=True), 1))
@@ -77,7 +77,7 @@ def first_guess(layout: Layout, units: Units, correlation: Array) -> Array:
     guesses = xp.concat([*parts, uniquenesses, 0 * uniquenesses[..., :1]], axis=-1)
     n_paths = parts[0].shape[-1]
     places = np.select(
-        [is_path & ~layout.is_intercept, is_covariance & (head >= p), layout.is_uniqueness],
+        [layout.is_loading, is_covariance & (head >= p), layout.is_uniqueness],
         [head * m + tail - p, n_paths + (head - p) * m + tail - p, n_paths + m * m + head],
         guesses.shape[-1] - 1,
     )
@@ -102,13 +102,12 @@ def other_starts(layout: Layout) -> np.ndarray:
 
     The last has larger variances, in case fixed covariances leave the others no positive definite Σ.
     """
-    random, ends = np.random.default_rng(0), layout.ends
-    loadings = layout.of_parameters(ends.is_path & ~layout.is_intercept)
+    random, loadings = np.random.default_rng(0), layout.of_parameters(layout.is_loading)
     shape = (N_STARTS - 1, loadings.sum())
     multipliers = np.ones((N_STARTS, layout.table.n_free))
     multipliers[1:, loadings] = random.uniform(0.3, 1.1, shape) * random.choice([-1, 1, 1, 1, 1], shape)
-    multipliers[1:, layout.of_parameters(ends.is_covariance & ~layout.is_variance)] = random.random((N_STARTS - 1, 1))
-    if layout.fixed[:, :-2][:, ends.is_covariance & ~layout.is_variance].any():
+    multipliers[1:, layout.of_parameters(layout.is_pair)] = random.random((N_STARTS - 1, 1))
+    if layout.fixed[:, :-2][:, layout.is_pair].any():
         multipliers[-1, layout.of_parameters(layout.is_variance)] = 30
     return multipliers
 

@@ -42,11 +42,11 @@ class Found(NamedTuple):
     weights: np.ndarray  # The target's, with those of the variances that are in excess.
 
 
-class _Slope(NamedTuple):
+class _Gradient(NamedTuple):
     implied: Implied
     slopes: Sparse
     weights: np.ndarray
-    pull: np.ndarray
+    pull: np.ndarray  # The weighted residuals.
     gradient: np.ndarray
     unit: np.ndarray  # The change in each parameter that has unit curvature.
     free: np.ndarray
@@ -121,14 +121,14 @@ def _search(
         rounding = 8 * epsilon(x) * (by_parameter(np.abs(slopes.data), weights) + curvature)
         verdict = judge(x, gradient, stop.tol / 4 * curvature, rounding, bounds)
         noise = 8 * epsilon(x) * np.sum(np.abs(pull) * (1 + np.abs(implied.fitted)))
-        slope = _Slope(implied, slopes, weights, pull, gradient, curvature**-0.5, verdict.free & movable)
-        return Point(np.sum(pull * misfit) / 2, noise, verdict.stationary, verdict.bounds, slope)
+        derivatives = _Gradient(implied, slopes, weights, pull, gradient, curvature**-0.5, verdict.free & movable)
+        return Point(np.sum(pull * misfit) / 2, noise, verdict.stationary, verdict.bounds, derivatives)
 
     def direction(_: None, x: np.ndarray, point: Point, memory: None, length: np.ndarray) -> tuple[np.ndarray, None]:
         implied, slopes, weights, pull, gradient, unit, free = point.derivatives
         terms = implied.gauss_newton(slopes, weights)
         if np.abs(gradient * unit * unit)[free].max(initial=0) < _NEWTON_BELOW:
-            terms += implied.bend(slopes, pull)
+            terms += implied.second_order(slopes, pull)
         terms *= outer(*[units.slopes(layout, unit)] * 2)
         step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 * np.maximum(np.abs(x), 1.0)), None

@@ -136,12 +136,6 @@ class Implied(NamedTuple):
         groups = movers.groups[mover]
         return Entries(statistic, mover, of[groups, statistic] / self.scales[groups, movers.scaled[mover]])
 
-    def _entries(self, movers: Movers) -> list[Entries]:
-        place = cells_of(self.layout.table).place
-        parts = [_on_covariances(self.tangents.columns[:, :-1], movers, place), self._on_margins(movers)]
-        parts = [a._replace(value=a.value * self.factors[movers.groups[a.mover], a.statistic]) for a in parts]
-        return [*parts, self._on_factors(movers, self.fitted)]
-
     def _sparse(self, parts: list[Entries], movers: Movers) -> Sparse:
         from scipy.sparse import csr_array
 
@@ -152,7 +146,10 @@ class Implied(NamedTuple):
     def slopes(self, movers: Movers | None = None) -> Sparse:
         """(groups · statistics, movers). By default those are the moving rows of each group in turn."""
         movers = movers or _moving(self.layout)
-        return self._sparse(self._entries(movers), movers)
+        place = cells_of(self.layout.table).place
+        parts = [_on_covariances(self.tangents.columns[:, :-1], movers, place), self._on_margins(movers)]
+        parts = [a._replace(value=a.value * self.factors[movers.groups[a.mover], a.statistic]) for a in parts]
+        return self._sparse([*parts, self._on_factors(movers, self.fitted)], movers)
 
     def jacobian(self, units: Units) -> Sparse:
         """(groups · statistics, free)."""
@@ -164,14 +161,14 @@ class Implied(NamedTuple):
         return slopes @ csr_array((multipliers[rows], (rows, numbers[rows])), shape=(len(numbers), count))
 
     def gauss_newton(self, slopes: Sparse, weights: np.ndarray, left: Sparse | None = None) -> np.ndarray:
-        """(groups, moving, moving): each group's part of left' diag(weights) ``slopes``, by default with the same."""
+        """(groups, moving, moving): each group's part of left' diag(weights) slopes. ``left`` defaults to those."""
         n_groups, count = self.layout.moving_numbers.shape
-        # A statistic is moved only by its own group's rows, so the groups can share columns on one side.
+        # A statistic is of_means only by its own group's rows, so the groups can share columns on one side.
         folded = type(slopes)((slopes.data, slopes.indices % count, slopes.indptr), shape=(slopes.shape[0], count))
         return weighted_products(slopes if left is None else left, weights, folded).reshape(n_groups, count, count)
 
-    def bend(self, slopes: Sparse, pull: np.ndarray) -> np.ndarray:
-        """The same of the Hessian of Σ ``pull`` · statistic, which turns Gauss–Newton's step into Newton's."""
+    def second_order(self, slopes: Sparse, pull: np.ndarray) -> np.ndarray:
+        """Each group's Hessian of the sum of ``pull`` times the statistics. It makes Gauss–Newton's step Newton's."""
         layout, tangents, cells = self.layout, self.tangents, cells_of(self.layout.table)
         halves, matrix = pull * self.factors / 2, np.zeros(tangents.covariance.shape)
         halves[:, : len(cells.signs)] *= cells.signs
@@ -182,9 +179,9 @@ class Implied(NamedTuple):
         curved, terms = np.flatnonzero(is_curved), np.zeros((len(pull), len(is_curved), len(is_curved)))
         which = layout.directions.some(curved)
         # The second moments about fixed means also bend by the square of the means' change, which Σ does not.
-        moved = columns[:, :-1, which.a] * (columns[:, -1:, which.b] * which.c)
+        of_means = columns[:, :-1, which.a] * (columns[:, -1:, which.b] * which.c)
         own = traces(columns.mT @ matrix @ columns, tangents.second_order(), which, which)
-        terms[:, curved[:, None], curved] = 2 * (own - moved.mT @ matrix[:, :-1, :-1] @ moved)
+        terms[:, curved[:, None], curved] = 2 * (own - of_means.mT @ matrix[:, :-1, :-1] @ of_means)
         movers = _moving(layout)
         if not len(scaled := np.flatnonzero(movers.scaled >= 0)):
             return terms

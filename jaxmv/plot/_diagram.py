@@ -73,8 +73,8 @@ def _parameters(fit: FactorFit, group: int, standardized: bool) -> list[_Paramet
     table = reported_table(fit, fit.internals.recipe.estimator)
     layout, names = layout_of(table), row_names(fit)
     raw, scaled = (values.reshape(table.n_groups, -1)[group] for values in row_values(on_host(fit), table))
-    is_fixed, (head, tail, is_path, is_covariance) = ~estimated_rows(fit)[group] & ~table.is_derived, layout.ends
-    is_loading, values = is_path & ~layout.is_intercept, scaled if standardized else raw
+    is_fixed, (head, tail, _, is_covariance) = ~estimated_rows(fit)[group] & ~table.is_derived, layout.ends
+    is_loading, values = layout.is_loading, scaled if standardized else raw
     is_drawn = (is_loading | is_covariance) & ((raw != 0) | layout.is_variance)
     if standardized:  # The variance of a factor that nothing explains is then one, by definition.
         is_drawn &= ~(layout.is_variance & (head >= table.p) & ~np.isin(head, head[is_loading & is_drawn]))

@@ -115,7 +115,7 @@ def test_the_hessian_is_the_derivative_of_the_gradient():
     below, here, above = (Implied.of(layout, units.values(layout, x + sign * step)) for sign in (-1, 0, 1))
     assert_allclose(here.jacobian(units) @ step, (above.fitted - below.fitted).ravel() / 2, atol=1e-12)
     change = (above.jacobian(units) - below.jacobian(units)).T @ pull.ravel() / 2
-    moved = here.bend(here.slopes(), pull) @ units.slopes(layout, step)[..., None]
+    moved = here.second_order(here.slopes(), pull) @ units.slopes(layout, step)[..., None]
     assert_allclose(units.gradient(layout, moved[..., 0]), change, atol=1e-11)
 
 
