@@ -10,13 +10,14 @@ import numpy as np
 from .._arrays.arrays import Array, at_least, epsilon, is_traced, namespace, nan_unless
 from .._arrays.control import slices
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse, log_det
+from .._arrays.linalg import log_det
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace, compute
 from .._influence.sandwich import ridge_for
 from .._influence.wls import expected_normal_misfit
 from .._input import checks
 from .._model.parameter_table import INTERCEPT, THRESHOLD, ParameterTable
+from .._moments.deviance import normal_deviance
 from .._moments.observations import Observations
 from .._report.summary import without_names
 from .._solvers.distributions import chi_square_tail
@@ -159,7 +160,7 @@ def _robust_indices(fit: Fitted, estimator: AnyWLS, groups: list[Group], df: int
     )
     sample, implied = wls.target.statistics[:, cells.place], fitted[:, cells.place]
     baseline = -log_det(sample)
-    misfit = log_det(implied) + baseline + np.sum(inverse(implied) * sample, axis=(1, 2)) - len(cells.place)
+    misfit = normal_deviance(implied, sample) + baseline - len(cells.place)
     influences = influences_of(groups, units_of(wls.target, estimator))
     expected = expected_normal_misfit(influences, surface.weights, surface.jacobian, root, cells, fitted)
     ratio, mean, excess = sizes @ misfit, sizes @ expected[0], sizes @ baseline - sizes.sum() * expected[1].sum()
