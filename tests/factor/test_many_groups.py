@@ -1,5 +1,6 @@
 """Models of many groups, whose own parameters are eliminated group by group."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -12,7 +13,7 @@ from jaxmv._structured.pooled import inverse_by_group, newton_step, partition_of
 from jaxmv._structured.specification import table_of
 from tests.support import peak_memory
 
-N_GROUPS, NAMES = 12, tuple("abcdef")
+N_GROUPS, NAMES = 18, tuple("abcdef")
 TWO = "h =~ a + b + c; g =~ d + e + f"
 IN_PAIRS = ", ".join(f"pair{group // 2}" for group in range(N_GROUPS))
 MODELS = {
@@ -54,7 +55,7 @@ def test_elimination_gives_the_step_and_the_inverse_of_the_whole_matrix(name, mo
 
 @pytest.mark.parametrize("ordinal", [False, True])
 def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
-    x, pattern, groups = sample(N_GROUPS, 300)
+    x, pattern, groups = sample(N_GROUPS, 400)
     x = np.digitize(x, [-0.5, 0.5]) if ordinal else x
     fit = mv.cfa(x, pattern, groups=groups, ordinal=ordinal)
     indices = fit.modification_indices()
@@ -65,6 +66,14 @@ def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
         assert_allclose(np.nanmax(own), np.nanmax(alone.modification_indices().index), rtol=1e-5)
 
 
+@pytest.mark.exhaustive
+def test_many_groups_give_the_same_fit_under_jit():
+    x, pattern, groups = sample(40, 200)
+    options = {"groups": groups, "equal": ["loadings", "intercepts"]}
+    traced = jax.jit(lambda x: mv.cfa(x, pattern, **options).loadings)(x.astype(np.float32))
+    assert_allclose(traced, mv.cfa(x, pattern, **options).loadings, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("more", "equal", "message"),
     [
@@ -73,7 +82,7 @@ def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
     ],
 )
 def test_what_many_groups_do_not_identify_is_named(more, equal, message):
-    x, _, groups = sample(20, 20)
+    x, _, groups = sample(40, 20)
     with pytest.raises(ValueError, match=message):
         mv.cfa(mv.Table(x, NAMES), f"{TWO}; {more}", groups=groups, equal=equal)
 
@@ -99,6 +108,6 @@ def test_a_model_past_the_limits_is_refused_before_its_matrices_are_made(p, m, n
 
 
 def test_the_memory_for_modification_indices_grows_as_the_groups_do():
-    fits = [mv.cfa(x, pattern, groups=groups) for x, pattern, groups in (sample(count, 200) for count in (15, 60))]
+    fits = [mv.cfa(x, pattern, groups=groups) for x, pattern, groups in (sample(count, 200) for count in (20, 80))]
     few, many = (peak_memory(fit.modification_indices) for fit in fits)
     assert many < 6 * few
