@@ -74,8 +74,8 @@ def tests_of_scores(gradient: Array, own: Array, taken: Array) -> tuple[Array, A
     """The index and the change, from two derivatives. The free parameters have ``taken`` some of the second."""
     xp, left = namespace(own), own - taken
     usable = left > max(_REDUNDANT, 1e3 * epsilon(own)) * own
-    change = xp.where(usable, -gradient / xp.where(usable, left, 1.0), xp.nan)
-    return -gradient * change / 2, change
+    change = -gradient / xp.where(usable, left, 1.0)  # NaN comes last, or it would spoil the others' derivatives.
+    return xp.where(usable, -gradient * change / 2, xp.nan), xp.where(usable, change, xp.nan)
 
 
 def on_scale(table: ParameterTable, change: Array, units: Array) -> Array:

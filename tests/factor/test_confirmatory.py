@@ -195,3 +195,17 @@ def test_a_fit_that_did_not_converge_has_no_tests_and_an_idle_variable_is_named(
     ).all()
     with pytest.warns(mv.FitWarning, match="columns 1 and 8 no factor"):
         mv.cfa(x, mv.efa(x, 3).pattern(0.6))
+
+
+@pytest.mark.torch
+def test_a_modification_index_has_a_gradient_beside_those_that_do_not_exist():
+    torch, x = pytest.importorskip("torch"), rows("holzinger")[:, :6]
+    direction = np.random.default_rng(0).normal(size=x.shape)
+
+    def indices(x):
+        return mv.cfa(x, {"f": [0, 1, 2, 3], "g": [4, 5]}).modification_indices().index
+
+    assert np.isnan(indices(x)).any()
+    indices(tensor := torch.tensor(x, requires_grad=True)).nansum().backward()
+    expected = np.nansum(indices(x + 1e-5 * direction) - indices(x - 1e-5 * direction)) / 2e-5
+    assert_allclose((tensor.grad.numpy() * direction).sum(), expected, rtol=1e-4)
