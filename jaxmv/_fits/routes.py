@@ -190,7 +190,9 @@ def fit_data(
         table = table if names and table.names else table.chosen(chosen)
         # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
         wide = is_wide(table.shape[-2], table.shape[-1], checks.MAX_VARIABLES)
-        rows = read_observations({"data": table}, weights, counts, uncompiled=wide, **options(table.shape[-1]))
+        # Each confirmatory model would compile for seconds, to save a millisecond.
+        uncompiled = wide or (estimator.pattern is not None and len(table.shape) == 2)
+        rows = read_observations({"data": table}, weights, counts, uncompiled=uncompiled, **options(table.shape[-1]))
         if has_design:
             rows = dataclasses.replace(rows, design=read_design(table, groups, clusters))
         names, library, labels = table.names or names, table.library, rows.design.labels
