@@ -100,9 +100,8 @@ def _of_members(estimates: Estimates, rows: list[RowReader], clusters: list[Any]
     whitening = _with_factors(estimates, pattern=pattern)
     table = pattern or unrotated_table(rows[0].values.shape[-1], 0)
     if clusters[0] is None:
-        found = spread_of_rows(whitening, rows, n_obs, table)
-    else:
-        found = spread_of_clusters(whitening, rows, clusters, n_obs, table)
+        return spread_of_rows(whitening, rows, n_obs, table, keeps_scores=_keeps_scores(estimator))
+    found = spread_of_clusters(whitening, rows, clusters, n_obs, table)
     return found if _keeps_scores(estimator) else _without_scores(found, whitening, n_obs, table=table)
 
 

@@ -33,7 +33,9 @@ from .._arrays.linalg import inverse_factor
 from .._model.parameter_table import ParameterTable
 from .._moments.groups import stacked
 from .._structured.layout import layout_of
+from .._structured.likelihood import traces
 from .._structured.matrices import by_pair_of_parameters, by_parameter
+from .._structured.pooled import inverse_by_group
 from .reading import RowReader, Runs
 from .residuals import Sums, Totals, Whitening, of_clusters, of_rows, restoring
 from .sandwich import Information, ridge_for
@@ -103,20 +105,35 @@ def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spr
     return Spread(kept, slopes, scores, n_units, residual=each.residual, unit=unit, kept=kept / whole)
 
 
+@kernel
+def _without_scores(whitening: Whitening, each: Sums, scores: Array, n_obs: Array, *, table: ParameterTable) -> Spread:
+    layout, gram = layout_of(table), whitening.columns.mT @ whitening.columns
+    information = traces(gram, gram, layout.directions, layout.directions) * (n_obs[..., None, None] / 2)
+    taken = namespace(n_obs).sum(total(inverse_by_group(layout, information, ridge_for(n_obs)) * scores), axis=-1)
+    found = _over_groups(whitening.factors, each, scores[..., 0, :0, :0], n_obs)
+    return Spread(found.mean - found.kept * taken, found.slopes, residual=found.residual)
+
+
 def _size(at: Whitening, table: ParameterTable) -> int:
     """About how many numbers the work on one row takes. JAX would compile each piece anew, so its are few."""
     n_members, size = math.prod(at.matrix.shape[:-2]), at.columns.shape[-1] + len(layout_of(table).moving)
     return size * (n_members if is_jax(at.matrix) else max(8 * n_members, _IN_CACHE))
 
 
-def spread_of_rows(whitening: Whitening, rows: Sequence[RowReader], n_obs: Array, table: ParameterTable) -> Spread:
+def spread_of_rows(
+    whitening: Whitening, rows: Sequence[RowReader], n_obs: Array, table: ParameterTable, *, keeps_scores: bool
+) -> Spread:
+    """Unless it ``keeps_scores`` it is completed, group by group, with no matrix of all the parameters."""
     layout, found = layout_of(table), []
     for g, own in enumerate(rows):
         at = whitening.group(g)
         found.append(_summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
     sums, scores = stacked(found, n_obs.ndim - 1)
     sizes = constant(layout.directions.c, n_obs) * n_obs[..., None]
-    return _over_groups(whitening.factors, sums, by_pair_of_parameters(layout, scores * outer(sizes, sizes)), n_obs)
+    scores = scores * outer(sizes, sizes)
+    if keeps_scores:
+        return _over_groups(whitening.factors, sums, by_pair_of_parameters(layout, scores), n_obs)
+    return _without_scores(whitening, sums, scores, n_obs, table=table)
 
 
 class _Band(NamedTuple):

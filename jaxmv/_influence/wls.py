@@ -127,20 +127,33 @@ def sandwich(
     """
     roots, is_pair = np.sqrt(weights), np.tile(cells.is_pair, len(groups))
     weighted, (parts, count) = jacobian.multiply(roots.reshape(-1, 1)).tocsr(), pieces(groups, roots)
-    spread, spread_of_first = np.zeros((2, len(root), len(root)))
+    by_group = len(groups) > 1 and groups[0].clusters is None
+    spread = np.zeros((root.shape[by_group],) * 2)
+    spread_of_first = np.zeros_like(spread) if count > 1 else spread
     (first, own, crossed), variances = np.zeros((3, 2)), np.zeros(weights.size)
     for statistics, z, counts, is_first in parts:
-        s = root @ (weighted[statistics].T.astype(z.dtype) @ z)
+        s, where = weighted[statistics].T.astype(z.dtype) @ z, np.s_[:, :]
+        if by_group:  # S S' is summed before the root is applied, since a group moves only its own parameters.
+            moved = np.unique(weighted[statistics].indices)
+            s, where = s[moved].astype(float), np.ix_(moved, moved)
+            products, s = s @ s.T, np.linalg.qr(root[:, moved], mode="r") @ s
+        else:
+            s = root @ s
+            products = s @ s.T
         variances[statistics] += np.vecdot(z, z)
         of_pairs, of_others = np.array([is_pair[statistics], ~is_pair[statistics]], z.dtype) @ np.square(z)
         lengths = np.array([of_pairs + of_others - np.sum(s * s, axis=0), of_pairs])
-        squares, products = np.sum(lengths * lengths, axis=1), s @ s.T
+        squares = np.sum(lengths * lengths, axis=1)
         alone = np.sum(lengths * lengths / counts, axis=1)  # The rest of the squares is between a row's copies.
-        spread, first, own = spread + products, first + lengths.sum(axis=1), own + alone
+        spread[where] += products
+        first, own = first + lengths.sum(axis=1), own + alone
         crossed += (squares - alone) / count**2
         if is_first:
-            spread_of_first += products
+            spread_of_first[where] += products * (count > 1)
             crossed += _squared_products(z, s, is_pair[statistics]) - squares
+    if by_group:
+        spread = root @ spread @ root.T
+        spread_of_first = root @ spread_of_first @ root.T if count > 1 else spread
     crossed[0] += _dot(spread_of_first, spread_of_first)
     return spread, Traces(
         first, own, crossed * count**2, variances.reshape(weights.shape) / np.where(weights, weights, 1)

@@ -14,7 +14,6 @@ from .._arrays.arrays import (
     diagonal,
     epsilon,
     every,
-    eye,
     full,
     largest,
     namespace,
@@ -32,13 +31,15 @@ from .._exploratory.objectives import Likelihood
 from .._model.estimator import FLOOR, Estimator, Limits, Parameters, Sample, Solution, Start, Stopping, Warm
 from .._model.parameter_table import ParameterTable
 from .._model.woodbury import Pairs
+from .._moments.deviance import normal_deviance
 from .._solvers.bounds import Bounds, judge
-from .._solvers.directions import capped, newton, pseudo_inverse, restricted
+from .._solvers.directions import capped, pseudo_inverse, restricted
 from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
 from .estimates import factor_model, to_divisor_n
 from .layout import Layout, layout_of
 from .likelihood import Derivatives
-from .matrices import Matrices, Tangents, entries, gather, values_of, with_zero
+from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, gather, values_of, with_zero
+from .pooled import newton_step
 from .starts import N_STARTS, first_guess, other_starts, with_nearest_means, with_usual_signs
 from .units import Units
 
@@ -58,8 +59,10 @@ class _Data(NamedTuple):
     def gradient(self, layout: Layout, terms: Array, power: int = 1) -> Array:
         return self.units.gradient(layout, terms if layout.is_direct else terms * self.shares[..., None], power)
 
-    def hessian(self, layout: Layout, terms: Array) -> Array:
-        return self.units.hessian(layout, terms if layout.is_direct else terms * self.shares[..., None, None])
+    def hessian(self, layout: Layout, terms: Array, unit: Array | None = None) -> Array:
+        """Each group's term of it, for parameters that are measured in their ``unit``."""
+        slopes = self.units.slopes(layout, namespace(terms).ones_like(self.units.size) if unit is None else unit)
+        return terms * outer(slopes, slopes if layout.is_direct else slopes * self.shares[..., None])
 
     def mean(self, layout: Layout, of_groups: Array) -> Array:
         return of_groups[..., 0] if layout.is_direct else namespace(of_groups).sum(of_groups * self.shares, axis=-1)
@@ -72,7 +75,7 @@ class _Inputs(NamedTuple):
     least: Array  # How far each bound may drop.
 
 
-class _Slope(NamedTuple):
+class _Gradient(NamedTuple):
     likelihood: Derivatives
     gradient: Array
     unit: Array  # The change in each parameter that changes Σ by about one.
@@ -82,40 +85,40 @@ class _Slope(NamedTuple):
 def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) -> Minimum:
     xp, which, p = namespace(inputs.guess), layout.directions, layout.table.p
 
-    is_two_sided = layout.of_parameters(layout.can_run_away)
+    is_two_sided = layout.of_parameters(layout.is_bounded_loading)
 
-    def mirror(x: Array) -> Array | float:
+    def facing_bound(x: Array) -> Array | float:
         """Bounds are from below, so a parameter that is bounded in size is turned to face its bound."""
         return xp.where(constant(is_two_sided, x) & (x > 0), -1.0, xp.ones_like(x)) if is_two_sided.any() else 1.0
 
     def move(x: Array, step: Array, bounds: Bounds) -> Array:
         if not is_two_sided.any():
             return bounds.move(x, step)
-        return (sign := mirror(x + step)) * bounds.move(sign * x, sign * step)
+        return (sign := facing_bound(x + step)) * bounds.move(sign * x, sign * step)
 
     def evaluate(inputs: _Inputs, x: Array, bounds: Bounds, memory: None) -> Point:
         data = inputs.data
-        local = Derivatives.at(data.tangents(layout, x), data.moments)
-        gradient, sizes = data.gradient(layout, local.gradient(which)), diagonal(local.precision)
+        likelihood = Derivatives.at(data.tangents(layout, x), data.moments)
+        gradient, sizes = data.gradient(layout, likelihood.gradient(which)), diagonal(likelihood.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
         unit = 1 / xp.sqrt(data.gradient(layout, take(sizes, which.a, -1) * take(sizes, which.b, -1) + 0.1, 2))
-        noise = once(8 * epsilon(x) * data.mean(layout, summed(sizes[..., :p]) + xp.abs(local.deviance)))
+        noise = once(8 * epsilon(x) * data.mean(layout, summed(sizes[..., :p]) + xp.abs(likelihood.deviance)))
 
         def relax(held: Array) -> Array:
             lower = bounds.lower
             steep = held & Likelihood.steep(gradient * lower, lower / unit, lower)
             return xp.where(steep, xp.minimum(xp.maximum(lower / 10, inputs.least), lower), lower)
 
-        sign = mirror(x)
+        sign = facing_bound(x)
         verdict = judge(sign * x, sign * gradient, stopping.tol / 4 / unit, 2 * noise[..., None] / unit, bounds, relax)
-        slope = _Slope(local, gradient, unit, verdict.free)
-        return Point(data.mean(layout, local.deviance), noise, verdict.stationary, verdict.bounds, slope)
+        derivatives = _Gradient(likelihood, gradient, unit, verdict.free)
+        return Point(data.mean(layout, likelihood.deviance), noise, verdict.stationary, verdict.bounds, derivatives)
 
     def direction(inputs: _Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
-        local, gradient, unit, free = point.derivatives
+        likelihood, gradient, unit, free = point.derivatives
         near = largest(xp.where(free, gradient * unit, 0.0)) < _SCORING_ABOVE
-        curvature = inputs.data.hessian(layout, local.hessian(which, as_float(near, x)[..., None, None, None]))
-        step = newton(curvature * outer(unit, unit), gradient * unit, free) * unit
+        terms = inputs.data.hessian(layout, likelihood.hessian(which, as_float(near, x)[..., None, None, None]), unit)
+        step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 if layout.is_scale_free else 0.5 * at_least(xp.abs(x), 1.0)), None
 
     def suspect(found: Minimum) -> Array:
@@ -128,8 +131,8 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
 
 def _newton_step(layout: Layout, start: Array, frozen: tuple[_Data, Array]) -> Step:
     xp, which, (data, free) = namespace(start), layout.directions, frozen
-    local = Derivatives.at(data.tangents(layout, start), data.moments)
-    curvature = restricted(data.hessian(layout, local.hessian(which)), free)
+    likelihood = Derivatives.at(data.tangents(layout, start), data.moments)
+    curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, likelihood.hessian(which))), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
@@ -177,7 +180,7 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
     own = entries(variances, layout.first_group, np.minimum(head, p - 1))
     floor, least = (share * own for share in limits.bounds(variances))
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), own)
-    kinds = [layout.of_parameters(mask) for mask in (layout.is_variance, layout.can_run_away)]
+    kinds = [layout.of_parameters(mask) for mask in (layout.is_variance, layout.is_bounded_loading)]
     other = constant(np.select(kinds, [Limits().bounds(own)[1], -((1 / FLOOR) ** 0.5)], -np.inf), own)
     return xp.where(is_uniqueness, floor, other), xp.where(is_uniqueness, least, other)
 
@@ -203,7 +206,7 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
         guess = (values - units.origin) / units.size
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     search = partial(_search, layout, N_STARTS if warm is None else 1)
-    size = 16 * (layout.table.n_free**2 + (layout.table.n_groups - 1) * len(layout.moving) ** 2)
+    size = 16 * layout.table.n_groups * len(layout.moving) ** 2
     found = over_members(search, guess.shape[:-1], _Inputs(data, guess, lower, least), limits.stopping(guess), size)
     return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
 
@@ -215,8 +218,7 @@ def _nothing_free(like: Array) -> Minimum:
 
 def _dense_deviance(layout: Layout, data: _Data, x: Array, variances: Array) -> Array:
     """Of each group, on the scale of its own correlations. It needs no positive uniquenesses."""
-    xp, covariance = namespace(x), data.tangents(layout, x).covariance
-    deviance = Derivatives.at(Tangents(covariance, eye(covariance.shape[-1], x)[:, :1]), data.moments).deviance
+    xp, deviance = namespace(x), normal_deviance(data.tangents(layout, x).covariance, data.moments)
     return deviance - xp.sum(xp.log(variances), axis=-1) - float(layout.table.has_means)
 
 
