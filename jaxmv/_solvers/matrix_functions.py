@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, small_product, symmetric
-from .._arrays.derivatives import Step, implicit, is_constant, stop_gradient
+from .._arrays.derivatives import Step, implicit, stop_gradient
 from .._arrays.linalg import eigh, svd
 
 TIE_POWER = 0.6
@@ -66,24 +66,27 @@ def as_eigenvectors(vectors: Array, matrix: Array) -> Array:
     return implicit(vectors, matrix, _eigenvector_step)
 
 
-def _singular_step(start: Array, matrix: Array) -> Step:
-    xp = namespace(start)
+def _singular_step(vectors: tuple[Array, Array], matrix: Array) -> Step:
+    xp, p = namespace(matrix), matrix.shape[-2]
+    start = xp.concat(vectors, axis=-2) * 0.5**0.5
 
     def bordered(matrix: Array) -> Array:
         *batch, p, q = matrix.shape
         above, below = (xp.broadcast_to(0 * eye(size, start), (*batch, size, size)) for size in (p, q))
         return xp.concat([xp.concat([above, matrix], axis=-1), xp.concat([matrix.mT, below], axis=-1)], axis=-2)
 
-    step = _eigenvector_step(start, bordered(matrix))
-    return lambda v, matrix: step(v, bordered(matrix))
+    of_eigenvectors = _eigenvector_step(start, bordered(matrix))
+
+    def step(vectors: tuple[Array, Array], matrix: Array) -> tuple[Array, Array]:
+        both = of_eigenvectors(xp.concat(vectors, axis=-2) * 0.5**0.5, bordered(matrix)) * 2**0.5
+        return both[..., :p, :], both[..., p:, :]
+
+    return step
 
 
 def as_singular_vectors(left: Array, right: Array, matrix: Array) -> tuple[Array, Array]:
     """Make known singular vectors differentiable, as eigenvectors of [[0, M], [M', 0]]."""
-    if is_constant(matrix):
-        return left, right
-    both = implicit(namespace(left).concat([left, right], axis=-2) * 0.5**0.5, matrix, _singular_step) * 2**0.5
-    return both[..., : left.shape[-2], :], both[..., left.shape[-2] :, :]
+    return implicit((left, right), matrix, _singular_step)
 
 
 def widened(matrix: Array) -> Array:
