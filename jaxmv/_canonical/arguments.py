@@ -36,7 +36,7 @@ class Options(NamedTuple):
 
     shrinkage: tuple[Any, Any] = (0.0, 0.0)
     l1: Any = None
-    standardized: tuple[bool, bool] = (True, True)
+    standardized: tuple[bool, ...] = (True, True)
     constant: str | None = None  # None for a function that has no such option, and raises.
 
     @classmethod
@@ -54,7 +54,7 @@ class Options(NamedTuple):
         return (*self.shrinkage, self.l1)
 
     def shape(self, p: int, q: int, k: int, eps: float) -> Shape:
-        return Shape(p, q, k, eps, self.standardized, self.constant == "ignore")
+        return Shape((p, q), k, eps, self.standardized, self.constant == "ignore")
 
 
 def n_pairs(n_components: Any, most: int) -> int:

@@ -85,19 +85,39 @@ def _by_svd(z: Array, cutoff: float, c: Array) -> _RowSpace:
     return _RowSpace((axes * spans) @ renamed, axes * (1 - spans), scores, lengths)
 
 
+def _least(eps: float) -> float:
+    """The squared singular value, relative to the largest, at which the rank ends."""
+    return eps ** (4 / 3)
+
+
+def _floor(metric: Array, eps: float) -> float:
+    """The share of the largest eigenvalue to which a first whitening raises the others."""
+    return max(16 * epsilon(metric), 100 * _least(eps))
+
+
+def second_cutoff(metric: Array, eps: float) -> float:
+    """Where the rank ends in a metric that has been whitened once."""
+    return _least(eps) / _floor(metric, eps)
+
+
+def principal_axes(metric: Array, eps: float) -> tuple[Array, Array]:
+    """The eigenvalues, raised above their rounding, and the eigenvectors. No derivative, since any axes would do."""
+    values, vectors = eigh(stop_gradient(metric))
+    return namespace(values).maximum(values, _floor(metric, eps) * at_least(values[..., -1:], 1.0)), vectors
+
+
 def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[Array], Array]]:
     """The basis, and the map from its coordinates to weights."""
-    xp, (n, p), c = namespace(z), z.shape[-2:], shrinkage[..., None, None]
-    least = eps ** (4 / 3)  # The squared singular value, relative to the largest, at which the rank ends.
-    clip = max(16 * epsilon(z), 100 * least)
+    (n, p), c = z.shape[-2:], shrinkage[..., None, None]
+    least = _least(eps)
 
     def finished(scores: Array, penalty: Array, null: Array | None) -> Basis:
         metric = (1 - c) * (scores.mT @ scores) + penalty
-        return Basis(scores, metric, penalty, whiten(metric, least / clip, epsilon(z)), c, null)
+        return Basis(scores, metric, penalty, whiten(metric, second_cutoff(z, eps), epsilon(z)), c, null)
 
     if p < n:
-        values, vectors = eigh(stop_gradient(shrunken(z.mT @ z, shrinkage)))
-        axes = vectors / xp.sqrt(xp.maximum(values, clip * at_least(values[..., -1:], 1.0)))[..., None, :]
+        values, vectors = principal_axes(shrunken(z.mT @ z, shrinkage), eps)
+        axes = vectors * values[..., None, :] ** -0.5
         return finished(z @ axes, c * (axes.mT @ axes), None), lambda a: axes @ a
 
     gram = z @ z.mT

@@ -36,9 +36,9 @@ from .independence import likelihood_ratio, unseen_slopes
 from .kept import Chunk, may_be_tested, of_chunks, scaled_tests
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
-from .scaling import Solved
 from .significance import CanonicalTests
 from .sparsity import broadcast
+from .variates import Solved
 
 
 def _check_columns(fit: CanonicalFit, varies: Array, constant: str | None) -> None:

@@ -49,7 +49,7 @@ class CanonicalInternals:
     l1: Array | None = None
     n_clusters: int = static(default=0)
     cluster_column: str | None = static(default=None)  # Of x, if the clusters were given by name.
-    standardized: tuple[bool, bool] = static(default=(True, True))
+    standardized: tuple[bool, ...] = static(default=(True, True))
     confound_names: Names = static(default=None)
     missing: str = static(default="auto")
     library: str | None = static(default=None)

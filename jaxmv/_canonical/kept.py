@@ -41,7 +41,7 @@ def may_be_tested(pairs: CanonicalPairs, options: Options) -> bool:
 
 
 def _shape_of(pairs: CanonicalPairs, eps: float) -> Shape:
-    return Shape(pairs.x_mean.shape[-1], pairs.y_mean.shape[-1], pairs.correlations.shape[-1], eps)
+    return Shape((pairs.x_mean.shape[-1], pairs.y_mean.shape[-1]), pairs.correlations.shape[-1], eps)
 
 
 def _whitening(pairs: CanonicalPairs, eps: float) -> Whitening:

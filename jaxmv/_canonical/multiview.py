@@ -10,16 +10,16 @@ from .._arrays.arrays import Array, is_array, is_traced, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
-from .._moments.constants import constants_of, in_places, incomplete_moments, moments_in_places, picked, with_zeros
+from .._moments.constants import constants_of, in_places, moments_in_places, picked, with_zeros
 from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .arguments import CONSTANT, one_shrinkage
 from .constants import check_finite_variances
 from .multiview_arguments import list_views, read_views, view_label
-from .multiview_components import places
-from .multiview_kernels import Shape, Solved, from_either, from_moments, from_rows
+from .multiview_kernels import Solved, from_either, from_moments, from_rows
 from .multiview_result import MultiviewFit
-from .routes import resolve_sparingly
+from .passes import Kernels, from_statistics, statistics_of
+from .scaling import Shape, places
 
 _PER_COMPONENT = ("correlations", "weights", "loadings", "pair_correlations", "variances")
 
@@ -49,43 +49,18 @@ def _n_components(asked: Any, ranks: list[int]) -> int:
 
 def _solve(rows: Observations, shrinkage: list[Any], shape: Shape, missing: str, zeros: Array | None) -> Solved:
     """By the route that the rows need. ``zeros`` is a mask of the columns that are to be ignored, and hold zeros."""
-    work, n = rows.work, rows.blocks[0].shape[-2]
-    shrinkage = work.take(shrinkage)
-
-    def row_arguments(rows: Observations) -> tuple[Any, ...]:
-        weights, n_obs = rows.weights_and_size()
-        return weights, [work.array(block) for block in rows.blocks], n_obs, shrinkage
-
-    if max(shape.widths) >= n:
+    if max(shape.widths) >= (n := rows.blocks[0].shape[-2]):
         checks.square_limit(sum(min(width, n) for width in shape.widths), "Each wide view counts as many as its rows.")
-        rows, how = resolve_sparingly(rows, missing)
-        if how == "complete":
-            if rows.visible:
-                rows.check_variances(np.zeros(0), rows.totals.n_obs)
-            return from_rows(*row_arguments(rows), shape=shape)
-        if how == "fiml":
-            why = 'EM needs more rows than a view has columns. Use `missing="pairwise"` or "listwise".'
-            if rows.empty is None:
-                raise ValueError(why)
-            holes = rows.empty.reshape(-1, rows.empty.shape[-1]).any(axis=0)
-            rows.refuse(holes, "{argument} has empty cells in {columns}, and " + why)
-    checks.square_limit(sum(shape.widths), "Complete views with more columns than rows do not.")
-    resolved, how = (rows, "complete") if zeros is None else resolve_sparingly(rows, missing)
-    if how == "complete":
-        joint, rows, how = rows.estimate(missing, every_pair=True)
-    else:
-        joint, rows = incomplete_moments(resolved, zeros, missing, every_pair=True)
-    if rows.visible:
+    found = statistics_of(rows, shape, missing, zeros, every_pair=True)
+    joint, rows = found.moments, found.rows
+    if rows.visible and joint is None:
+        rows.check_variances(np.zeros(0), rows.totals.n_obs)
+    elif rows.visible and joint is not None:
         rows.check_variances(variances(joint), joint.n_obs, constant=shape.ignores_constants)
         checks.warn(data_problems(joint))
-    if how == "complete" and is_traced(joint, shrinkage):
-        solved = from_either(joint, *row_arguments(rows), shape=shape)
-    else:  # Concrete moments show whether the rows are needed, which spares compiling their route.
-        solved, rough = from_moments(joint, shrinkage, shape=shape)
-        if how == "complete" and (is_traced(rough) or to_numpy(rough).any()):
-            solved = from_either(joint, *row_arguments(rows), shape=shape)
+    solved = from_statistics(Kernels(from_moments, from_rows, from_either), found, rows.work.take(shrinkage), shape)
     fit = with_internals(solved.fit, moments=joint)
-    if joint.internals.converged is not None:
+    if joint is not None and joint.internals.converged is not None:
         fit = updated(fit, converged=fit.converged & joint.internals.converged)
     return solved._replace(fit=fit)
 
@@ -122,7 +97,8 @@ def _fit(
     """In the working library."""
     n, widths = rows.blocks[0].shape[-2], tuple(block.shape[-1] for block in rows.blocks)
     k = _n_components(n_components, [min(width, n - 1) for width in widths])
-    solved = _solve(rows, shrinkage, Shape(widths, k, rows.work.epsilon, ignores), missing, zeros)
+    shape = Shape(widths, k, rows.work.epsilon, (True,) * len(widths), ignores)
+    solved = _solve(rows, shrinkage, shape, missing, zeros)
     fit = solved.fit
     if fit.converged.ndim or is_traced(fit):
         return fit

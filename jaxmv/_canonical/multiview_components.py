@@ -6,7 +6,6 @@ solutions are W times the leading eigenvectors of T = W'AW, whose diagonal block
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +16,9 @@ from .._arrays.derivatives import Step, change, implicit, stop_gradient
 from .._arrays.linalg import eigenvalues, eigh, inverse, inverse_factor, last_eigenvectors
 from .._solvers.matrix_functions import as_eigenvectors, as_whitener, polar, reciprocal
 from .bases import Basis, may_crowd
+from .scaling import block_diagonal, places
 
 _NEAR = 0.9  # Of the greatest possible eigenvalue. Below it, spreading would widen no gap more than fivefold.
-
-
-def places(sizes: Sequence[int]) -> list[slice]:
-    """Of each view among the stacked ones."""
-    return [slice(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def _by_view(stacked: Array, matrices: Sequence[Array]) -> Sequence[Array]:
@@ -53,10 +48,10 @@ def _leading_vectors(matrix: Array, k: int) -> Array:
     return xp.flip(last_eigenvectors(matrix, k), axis=-1)
 
 
-def of_correlations(correlation: Array, whiteners: Sequence[Array], k: int) -> list[Array]:
-    """Each view's weights, from the correlations of all columns."""
+def of_covariance(covariance: Array, whiteners: Sequence[Array], k: int) -> list[Array]:
+    """Each view's coordinates, from the covariance of all their variates."""
     transposed = [w.mT for w in whiteners]
-    half = _stack(_times(transposed, correlation))
+    half = _stack(_times(transposed, covariance))
     whitened = _between_views(_stack(_times(transposed, half.mT)), whiteners)
     return _times(whiteners, as_eigenvectors(_leading_vectors(whitened, k), whitened))
 
@@ -95,11 +90,6 @@ def _spread_apart(whitened: Array, whitener: Array, bases: Sequence[Basis]) -> A
         shortfall = shortfall + residuals.mT @ residuals / share + ceiling * (a.mT @ basis.penalty @ a)
     factor = inverse_factor(shortfall + epsilon(axes) ** 1.5 * identity).mT
     return axes @ factor @ polar(factor).mT @ axes.mT
-
-
-def _block_diagonal(matrices: Sequence[Array]) -> Array:
-    order = sum(matrix.shape[-1] for matrix in matrices)
-    return _stack(_times(matrices, eye(order, matrices[0])))
 
 
 def _summed_covariance(variates: Sequence[Array]) -> Array:
@@ -153,7 +143,7 @@ def _tilting_step(eps: float, *_: Any) -> Step:
 
     def step(solution: _Solution, problem: _Problem) -> _Solution:
         bases, start = problem.bases, stop_gradient(problem.vectors)
-        span = stop_gradient(_block_diagonal([basis.whitener.matrix for basis in bases])) + solution.tilt @ start.mT
+        span = stop_gradient(block_diagonal([basis.whitener.matrix for basis in bases])) + solution.tilt @ start.mT
         metric = span.mT @ _stack(_times([basis.metric for basis in bases], span))
         within_span = as_whitener(as_float(stop_gradient(metric) > 0.5, metric), metric)
         whitener = span @ within_span
@@ -186,7 +176,7 @@ def of_bases(bases: Sequence[Basis], k: int, eps: float) -> Sequence[Array]:
         crowded = may_crowd(shrinkage) & (total(first * (whitened @ first)) > _NEAR * _ceiling(shrinkage))
 
         def told_apart() -> Array:
-            return _leading_vectors(_spread_apart(whitened, _block_diagonal(whiteners), frozen), k)
+            return _leading_vectors(_spread_apart(whitened, block_diagonal(whiteners), frozen), k)
 
         vectors = when(crowded, told_apart, vectors)
     solution = _Solution(*_with_null_parts(frozen, _stack(_times(whiteners, vectors)), eps))

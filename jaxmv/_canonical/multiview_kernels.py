@@ -10,24 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, arange, as_float, column_products, diagonal, eye, namespace, nan_unless, outer
-from .._arrays.control import cut, on_any_sharding, when
+from .._arrays.control import cut, on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._moments.moments import Moments
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import reciprocal, reciprocal_root, root
-from .._solvers.whitening import rank_cutoff, whiten
-from .bases import basis_of, may_crowd, shrunken
-from .multiview_components import may_fill_the_rows, of_bases, of_correlations, places
+from .bases import basis_of, may_crowd
+from .joint import Joint, of_either, of_moments
+from .multiview_components import may_fill_the_rows, of_bases, of_covariance
 from .multiview_result import MultiviewFit, MultiviewInternals
-from .scaling import Centred, centred, inverse_scale, is_crowded, rescaled, sums_of_squares
-
-
-class Shape(NamedTuple):
-    widths: tuple[int, ...]
-    k: int
-    eps: float  # The rounding unit of the caller's data.
-    ignores_constants: bool = False
+from .scaling import Margins, Sample, Shape, is_crowded, rounding_of, scaled_rows
 
 
 class Solved(NamedTuple):
@@ -41,8 +34,7 @@ class Solved(NamedTuple):
 class _View(NamedTuple):
     """One view's part of the solution, for which w'Mw adds up to one over the views."""
 
-    mean: Array
-    inverse_sd: Array  # Zero for a column that does not vary.
+    margins: Margins
     rank: Array
     weights: Array  # w, of the standardised columns.
     covariances: Array  # Of those columns with the variates.
@@ -58,13 +50,9 @@ def _crowded_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
     return crowded & (eye(ranks.shape[-1], ranks) == 0)
 
 
-def _rounding(coordinates: Array, eps: float) -> Array:
-    return eps * (namespace(coordinates).sum(stop_gradient(coordinates) ** 2, axis=-2) + 64 * eps)
-
-
-def _reported(shape: Shape, views: Sequence[_View], covariances: Array, shrinkage: Array, n_obs: Array) -> Solved:
+def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: Sample) -> Solved:
     """``covariances`` (..., k, m, m) are those between the views' variates, for each component."""
-    xp, m = namespace(covariances), len(views)
+    xp, m, shrinkage = namespace(covariances), len(views), sample.shrinkage
     variances, c = diagonal(covariances).mT, shrinkage[..., None]
     present = stop_gradient(variances) > xp.stack([view.rounding for view in views], axis=-2)
     inverse_sd = reciprocal_root(variances, present)
@@ -79,19 +67,18 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, shrinkag
     gains = root(m * (1 - c + c * lengths * reciprocal(variances, present)), kept) * as_float(kept, variances)
 
     ranks = xp.stack([view.rank for view in views], axis=-1)
-    masks = [stop_gradient(view.inverse_sd) > 0 for view in views]
-    varies = xp.concat(masks, axis=-1)
+    varies = xp.concat([view.margins.varies for view in views], axis=-1)
     is_valid = xp.all(varies, axis=-1)
     if shape.ignores_constants:  # Shrinkage gives a constant column a place in the metric, but it adds no rank.
-        ranks = xp.minimum(ranks, xp.stack([xp.sum(as_float(mask, ranks), axis=-1) for mask in masks], axis=-1))
+        ranks = xp.minimum(ranks, xp.stack([view.margins.n_varying for view in views], axis=-1))
         is_valid = xp.all(ranks > 0, axis=-1)
-    crowded = _crowded_pairs(ranks, shrinkage, n_obs)
+    crowded = _crowded_pairs(ranks, shrinkage, sample.n_obs)
     is_valid = is_valid & ~xp.any(crowded, axis=(-2, -1))
     is_valid = is_valid & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
     is_valid = is_valid & xp.all(xp.isfinite(stop_gradient(variances)), axis=(-2, -1))
 
     loadings = [view.covariances * inverse_sd[..., i, None, :] for i, view in enumerate(views)]
-    weights = [view.weights * view.inverse_sd[..., None] * gains[..., i, None, :] for i, view in enumerate(views)]
+    weights = [view.weights * view.margins.factors[..., None] * gains[..., i, None, :] for i, view in enumerate(views)]
     flips = signs(loadings[0])[..., None, :]
     if shape.ignores_constants:  # Components beyond the second greatest rank are zero.
         exists = as_float(as_float(arange(shape.k, ranks), ranks) < xp.sort(ranks, axis=-1)[..., -2:-1], ranks)
@@ -103,9 +90,9 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, shrinkag
         loadings=nan_unless(is_valid, [own * flips for own in loadings]),
         pair_correlations=nan_unless(is_valid, xp.moveaxis(pairs, -3, -1)),
         variances=nan_unless(is_valid, variances * gains**2),
-        means=[view.mean for view in views],
+        means=list(cut(sample.mean, shape.places, -1)),
         ranks=ranks,
-        n_obs=n_obs,
+        n_obs=sample.n_obs,
         shrinkage=shrinkage,
         converged=is_valid,
         internals=MultiviewInternals(),
@@ -113,78 +100,54 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, shrinkag
     return Solved(fit, crowded, varies)
 
 
-def _for_each_member(shrinkage: Sequence[Any], n_obs: Array, mean: Array) -> tuple[Array, Array]:
-    """The shrinkage (..., m) and the number of rows, with the batch axes of ``mean``."""
-    xp = namespace(mean)
-    zero = xp.zeros_like(stop_gradient(mean[..., 0]))
-    return xp.stack([c + zero for c in shrinkage], axis=-1), n_obs + zero
-
-
-def _of_moments(shape: Shape, joint: Moments, given: Sequence[Any]) -> tuple[Solved, Array]:
-    xp, where = namespace(joint.mean), places(shape.widths)
-    shrinkage, n_obs = _for_each_member(given, joint.n_obs, joint.mean)
-    finite = xp.isfinite(xp.sum(stop_gradient(joint.covariance), axis=(-2, -1)))
-    covariance = xp.where(finite[..., None, None], joint.covariance, 0.0)
-    inverse_sd = reciprocal_root(diagonal(covariance), stop_gradient(diagonal(covariance)) > 0)
-    correlation = covariance * outer(inverse_sd, inverse_sd)
-    whiteners = [
-        whiten(shrunken(correlation[..., own, own], shrinkage[..., i]), rank_cutoff(width, shape.eps), shape.eps)
-        for i, (own, width) in enumerate(zip(where, shape.widths, strict=True))
-    ]
-    weights = of_correlations(correlation, [whitener.matrix for whitener in whiteners], shape.k)
-
-    # (..., k, all columns, m): the covariance of each column with each view's variate.
-    with_variates = xp.stack(
-        [(part @ w).mT for part, w in zip(cut(correlation, where, -1), weights, strict=True)], axis=-1
-    )
-    by_view = cut(with_variates, where, -2)
-    covariances = xp.concat([w.mT[..., None, :] @ part for w, part in zip(weights, by_view, strict=True)], axis=-2)
+def _of_joint(joint: Joint, shape: Shape) -> Solved:
+    xp, blocks = namespace(joint.sample.mean), joint.whitened
+    coordinates = of_covariance(blocks.covariance, blocks.whiteners, shape.k)
+    # (..., k, all coordinates, m): the covariance of each with each view's variate.
+    parts = cut(blocks.covariance, shape.places, -1)
+    with_variates = xp.stack([(part @ a).mT for part, a in zip(parts, coordinates, strict=True)], axis=-1)
+    by_view = cut(with_variates, shape.places, -2)
+    covariances = xp.concat([a.mT[..., None, :] @ own for a, own in zip(coordinates, by_view, strict=True)], axis=-2)
+    weights = blocks.weights(xp.concat(coordinates, axis=-2))
+    with_columns = blocks.with_columns(xp.concat([own[..., i].mT for i, own in enumerate(by_view)], axis=-2))
     views = [
         _View(
-            joint.mean[..., own], inverse_sd[..., own], whitener.rank, w, by_view[i][..., i].mT, _rounding(w, shape.eps)
+            joint.margins[i],
+            blocks.ranks[i],
+            weights[..., own, :],
+            with_columns[..., own, :],
+            rounding_of(a, shape.eps),
         )
-        for i, (own, whitener, w) in enumerate(zip(where, whiteners, weights, strict=True))
+        for i, (own, a) in enumerate(zip(shape.places, coordinates, strict=True))
     ]
-    solved = _reported(shape, views, covariances, shrinkage, n_obs)
-    filled = may_fill_the_rows(xp.sum(solved.fit.ranks, axis=-1), len(views), stop_gradient(n_obs))
-    ill_conditioned = xp.any(xp.stack([whitener.rough for whitener in whiteners], axis=-1), axis=-1)
-    return solved, (ill_conditioned | filled & may_crowd(shrinkage)) & finite
+    return _reported(shape, views, covariances, joint.sample)
 
 
-class _Columns(NamedTuple):
-    mean: Array
-    inverse_sd: Array
-    z: Array  # The centred and weighted rows, in columns of unit length.
-
-    @classmethod
-    def of(cls, view: Centred) -> "_Columns":
-        inverse_sd = inverse_scale(sums_of_squares(view.rows), view.rounding)[0]
-        return cls(view.mean, inverse_sd, rescaled(view.rows, inverse_sd[..., None, :]))
-
-
-def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, given: Sequence[Any]) -> Solved:
+def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: Sequence[Any]) -> Solved:
     xp = namespace(weights)
     batch = np.broadcast_shapes(tuple(weights.shape[:-1]), *(tuple(block.shape[:-2]) for block in blocks))
     blocks = [xp.broadcast_to(block, (*batch, *block.shape[-2:])) for block in blocks]
-    columns = [_Columns.of(view) for view in centred(blocks, weights, n_obs, by_column=not shape.ignores_constants)]
-    shrinkage, n_obs = _for_each_member(given, n_obs, columns[0].mean)
+    rows, margins, sample = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
     bases, to_weights = zip(
-        *(basis_of(own.z, shrinkage[..., i], shape.eps) for i, own in enumerate(columns)), strict=True
+        *(basis_of(z, sample.shrinkage[..., i], shape.eps) for i, z in enumerate(rows)), strict=True
     )
-    coordinates = of_bases(bases, shape.k, shape.eps)
     views, variates = [], []
-    for own, basis, weights_of, a in zip(columns, bases, to_weights, coordinates, strict=True):
+    for i, (basis, a) in enumerate(zip(bases, of_bases(bases, shape.k, shape.eps), strict=True)):
         variates.append((basis.scores @ a).mT)
-        covariances, rounding = (variates[-1] @ own.z).mT, _rounding(basis.metric @ a, shape.eps)
-        views.append(_View(own.mean, own.inverse_sd, basis.whitener.rank, weights_of(a), covariances, rounding))
+        with_columns, rounding = (variates[i] @ rows[i]).mT, rounding_of(basis.metric @ a, shape.eps)
+        views.append(_View(margins[i], basis.whitener.rank, to_weights[i](a), with_columns, rounding))
     by_component = xp.stack(variates, axis=-1)
-    return _reported(shape, views, by_component.mT @ by_component, shrinkage, n_obs)
+    return _reported(shape, views, by_component.mT @ by_component, sample)
 
 
 @kernel
-def from_moments(joint: Moments, shrinkage: Sequence[Any], *, shape: Shape) -> tuple[Solved, Array]:
+def from_moments(
+    mean: Array, covariance: Array, n_obs: Array, shrinkage: Sequence[Any], *, shape: Shape
+) -> tuple[Solved, Array]:
     """Also returns whether the rows would give more digits."""
-    return _of_moments(shape, joint, shrinkage)
+    joint, rough = of_moments(shape, mean, covariance, n_obs, shrinkage)
+    filled = may_fill_the_rows(sum(joint.whitened.ranks), len(shape.widths), stop_gradient(n_obs))
+    return _of_joint(joint, shape), rough | filled & may_crowd(joint.sample.shrinkage)
 
 
 @kernel
@@ -194,8 +157,7 @@ def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: Sequ
 
 @kernel
 def from_either(
-    joint: Moments, weights: Array, blocks: list[Array], n_obs: Array, shrinkage: Sequence[Any], *, shape: Shape
+    moments: Moments, weights: Array | None, blocks: list[Array], shrinkage: Sequence[Any], *, shape: Shape
 ) -> Solved:
     """From the moments, or from their rows for the members of a batch to which those give more digits."""
-    solved, rough = _of_moments(shape, joint, shrinkage)
-    return when(rough, lambda: from_rows(weights, blocks, n_obs, shrinkage, shape=shape), solved)
+    return _of_joint(of_either(shape, moments, blocks, weights, shrinkage), shape)

@@ -1,22 +1,22 @@
 """Which kernel a CCA takes: that of the moments or of the rows, with or without a penalty."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from .._arrays.arrays import Array, is_array, is_traced, to_numpy
 from .._arrays.records import with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._moments.constants import constants_of, incomplete_moments, with_zeros
+from .._moments.constants import constants_of, with_zeros
 from .._moments.moments import Moments
 from .._moments.observations import Observations, variances
 from .arguments import Options
 from .constants import with_levels
 from .pairs import from_either, from_moments, from_rows
-from .scaling import Shape, Solved
+from .passes import Kernels, from_statistics, row_arguments, statistics_of
+from .scaling import Shape
 from .sparsity import broadcast, sparse_from_moments, sparse_from_rows, with_plain_members
+from .variates import Solved
 
 
 class Routed(NamedTuple):
@@ -59,25 +59,6 @@ def pairs_of_moments(joint: Moments, options: Options, shape: Shape) -> Solved:
     return _of_joint(joint, options, shape, lambda: from_moments(*given, shape=shape)[0])
 
 
-def _row_arguments(rows: Observations, options: Options) -> tuple[Array, list[Array], Array, tuple[Any, Any]]:
-    weights, n_obs = rows.weights_and_size()
-    return (
-        weights,
-        rows.blocks if rows.are_sparse else list(map(rows.work.array, rows.blocks)),
-        n_obs,
-        options.shrinkage,
-    )
-
-
-def resolve_sparingly(rows: Observations, missing: str) -> tuple[Observations, str]:
-    """Finite sums show that no cell is empty, which spares the copies that a search for them makes."""
-    if not is_traced(rows.blocks) and not rows.are_sparse:
-        with np.errstate(all="ignore"):
-            if all(rows.work.xp.isfinite(rows.work.xp.sum(rows.work.array(block))) for block in rows.blocks):
-                return rows, "complete"
-    return rows.resolve(missing)
-
-
 def fit_pairs(rows: Observations, options: Options, k: int, missing: str, *, resample: bool = False) -> Routed:
     """The pairs, by the route that the rows need.
 
@@ -102,37 +83,18 @@ def _fit_pairs(
         if rows.are_sparse and options.l1 is not None:
             raise ValueError("`l1` needs wide blocks to be dense. Use `.toarray()`, or `cca_from_moments`.")
         checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")
-        rows, how = resolve_sparingly(rows, missing)
-        if how == "complete":
-            given = _row_arguments(rows, options)
-            shape = shape._replace(keeps_within=not resample)
-            solved = _along_path(
-                options.l1,
-                lambda: sparse_from_rows(*given, options.l1, shape=shape),
-                lambda: from_rows(*given, shape=shape),
-            )
-            return Routed(solved, None, rows)
-        if how == "fiml" and rows.empty is not None:
-            rows.refuse(
-                rows.empty.reshape(-1, rows.empty.shape[-1]).any(axis=0),
-                "{argument} has empty cells in {columns}, and EM needs more rows than columns. "
-                'Use `missing="pairwise"` or "listwise".',
-            )
-    checks.square_limit(p + q, "Blocks with more columns than rows do not.")
-    resolved, how = (rows, "complete") if zeros is None else resolve_sparingly(rows, missing)
-    if how == "complete":
-        joint, rows, how = rows.estimate(missing, every_pair=not resample)
-    else:
-        joint, rows = incomplete_moments(resolved, zeros, missing, every_pair=not resample)
-    if rows.visible:
-        rows.check_variances(variances(joint), joint.n_obs, constant=True)
+    found = statistics_of(rows, shape, missing, zeros, every_pair=not resample)
+    if found.moments is None:
+        shape = shape._replace(keeps_within=not resample)
+    elif found.rows.visible:
+        found.rows.check_variances(variances(found.moments), found.moments.n_obs, constant=True)
 
     def plain() -> Solved:
-        # Concrete moments show whether the rows are needed, which spares compiling their route.
-        if how != "complete" or not is_traced(joint.covariance, options.shrinkage):
-            solved, rough = from_moments(joint.mean, joint.covariance, joint.n_obs, options.shrinkage, shape=shape)
-            if how != "complete" or rows.are_sparse or not (is_traced(rough) or to_numpy(rough).any()):
-                return solved
-        return from_either(joint, *_row_arguments(rows, options), shape=shape)
+        return from_statistics(Kernels(from_moments, from_rows, from_either), found, options.shrinkage, shape)
 
-    return Routed(_of_joint(joint, options, shape, plain), joint, rows)
+    def sparse() -> Solved:
+        return sparse_from_rows(*row_arguments(found.rows), options.shrinkage, options.l1, shape=shape)
+
+    if found.moments is None:
+        return Routed(_along_path(options.l1, sparse, plain), None, found.rows)
+    return Routed(_of_joint(found.moments, options, shape, plain), found.moments, found.rows)

@@ -74,10 +74,10 @@ def whitening_of(
     mean: Array, covariance: Array, pairs: CanonicalPairs, bias: Any, *, shape: Shape, spanned: tuple[bool, bool]
 ) -> Whitening:
     """``bias`` takes the ``covariance`` to the divisor n. A block ``spanned`` by its pairs needs no further axes."""
-    xp, p, size = namespace(mean), shape.p, shape.p + shape.q
+    xp, p, size = namespace(mean), shape.widths[0], shape.size
     bias = bias + 0 * pairs.n_obs[..., None, None]
     scatter = covariance * bias
-    scaled, margins, *_ = scaled_moments(shape, mean, scatter, pairs.n_obs, (0.0, 0.0))
+    scaled, _, margins, *_ = scaled_moments(shape, mean, scatter, pairs.n_obs, (0.0, 0.0))
     present = as_float(arange(shape.k, scatter), scatter) < xp.minimum(pairs.x_rank, pairs.y_rank)[..., None]
 
     def whitener(correlation: Array) -> Array:

@@ -1,67 +1,76 @@
-"""Both blocks with their confounders removed and their columns scaled, and the way from there back to a result."""
+"""The blocks of a CCA, of two views or more, with their confounders removed and their columns scaled."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.arrays import (
     Array,
-    arange,
     as_float,
     at_least,
     column_products,
     diagonal,
     epsilon,
-    is_array,
+    full,
     namespace,
-    nan_unless,
     outer,
 )
 from .._arrays.control import any_true
 from .._arrays.derivatives import is_constant, stop_gradient
-from .._rotation.arrangement import signs
-from .._solvers.matrix_functions import as_eigenvectors, reciprocal_root, root
+from .._solvers.matrix_functions import reciprocal_root, root
 from .._solvers.whitening import rank_cutoff, whiten
 from .bases import basis_of
-from .fitted import CanonicalInternals, CanonicalPairs, Within
 
-_COMPONENTS = 32  # That a wide block keeps for its density. All of them would be as large as the data.
+
+def places(widths: Sequence[int]) -> list[slice]:
+    """Of each block, when they stand side by side."""
+    return [slice(start, stop) for start, stop in pairwise(accumulate(widths, initial=0))]
+
+
+def block_diagonal(matrices: Sequence[Array]) -> Array:
+    xp, columns = namespace(matrices[0]), places([matrix.shape[-1] for matrix in matrices])
+    strips = []
+    for matrix, own in zip(matrices, columns, strict=True):
+        before, after = (full((*matrix.shape[:-1], n), 0.0, matrix) for n in (own.start, columns[-1].stop - own.stop))
+        strips.append(xp.concat([before, matrix, after], axis=-1))
+    return xp.concat(strips, axis=-2)
 
 
 class Shape(NamedTuple):
     """What is static in a kernel."""
 
-    p: int
-    q: int
+    widths: tuple[int, ...]  # Of the blocks, without any confounders.
     k: int
     eps: float  # The rounding unit of the caller's data.
-    standardized: tuple[bool, bool] = (True, True)
+    standardized: tuple[bool, ...] = (True, True)
     ignores_constants: bool = False
     keeps_within: bool = False  # Whether a fit of rows is to hold the covariance within each block.
 
+    @property
+    def size(self) -> int:
+        return sum(self.widths)
 
-class Solved(NamedTuple):
-    """The pairs, with what explains a failure to find them."""
-
-    pairs: CanonicalPairs
-    crowded: Array  # Whether unshrunk blocks fill the space of the rows, and so correlate perfectly whatever the data.
-    varies: Array  # Whether each column of x and y has any variance left after the confounders.
+    @property
+    def places(self) -> list[slice]:
+        return places(self.widths)
 
 
 class Sample(NamedTuple):
     """All with the batch axes of the result."""
 
-    mean: Array  # Of x, y and any confounders.
+    mean: Array  # Of the blocks and any confounders.
     n_obs: Array
-    shrinkage: Array  # (..., 2).
+    shrinkage: Array  # (..., blocks).
     confound_rank: Array
 
     @classmethod
-    def of(cls, mean: Array, n_obs: Array, shrinkage: tuple[Any, Any], confound_rank: Array) -> "Sample":
+    def of(cls, mean: Array, n_obs: Array, shrinkage: Sequence[Any], confound_rank: Array) -> "Sample":
         xp = namespace(mean)
         zero = xp.zeros_like(stop_gradient(mean[..., 0]))
-        both = xp.concat([c + zero[..., None] for c in shrinkage], axis=-1)
-        return cls(mean, n_obs + zero, both, confound_rank + zero)
+        by_block = xp.concat([c + zero[..., None] for c in shrinkage], axis=-1)
+        return cls(mean, n_obs + zero, by_block, confound_rank + zero)
 
 
 class Margins(NamedTuple):
@@ -88,8 +97,19 @@ class Margins(NamedTuple):
         return self.scale if self.sizes is None else self.scale / self.sizes
 
     @property
+    def factors(self) -> Array:
+        """What each column is multiplied by: zero if it does not vary."""
+        return as_float(self.varies, self.scale) / self.units
+
+    @property
     def n_varying(self) -> Array:
         return namespace(self.scale).sum(as_float(self.varies, stop_gradient(self.scale)), axis=-1)
+
+
+def rounding_of(coordinates: Array, eps: float) -> Array:
+    """The variance up to which a variate with these coefficients, on columns of about unit variance, has none."""
+    frozen = stop_gradient(coordinates)
+    return eps * (column_products(frozen, frozen)[..., 0, :] + 64 * eps)
 
 
 def inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
@@ -99,18 +119,19 @@ def inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, 
 
 
 class ScaledMoments(NamedTuple):
-    matrix: Array  # The covariance of the scaled x and y.
-    margins: tuple[Margins, Margins]
+    matrix: Array  # The covariance of the scaled blocks.
+    factors: Array  # That scaled their columns.
+    margins: list[Margins]
     sample: Sample
     rough: Array  # Whether the rows would give more digits.
     finite: Array
 
 
 def scaled_moments(
-    shape: Shape, mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any]
+    shape: Shape, mean: Array, covariance: Array, n_obs: Array, shrinkage: Sequence[Any]
 ) -> ScaledMoments:
-    """The variables are x, y and any confounders."""
-    xp, eps, size = namespace(covariance), shape.eps, shape.p + shape.q
+    """The variables are the blocks and any confounders."""
+    xp, eps, size = namespace(covariance), shape.eps, shape.size
     finite = xp.isfinite(xp.sum(stop_gradient(covariance), axis=(-2, -1)))
     covariance = xp.where(finite[..., None, None], covariance, 0.0)
     before, rough, slopes, rank = stop_gradient(diagonal(covariance))[..., :size], ~finite & finite, None, 0.0
@@ -126,23 +147,23 @@ def scaled_moments(
     inverse_sd, varies = inverse_scale(variances, 64 * eps * before)
     scale = root(variances, varies)
 
-    def margins(own: slice, standardized: bool) -> Margins:
-        return Margins.of(scale[..., own], varies[..., own], None if slopes is None else slopes[..., own], standardized)
-
-    x, y = margins(slice(0, shape.p), shape.standardized[0]), margins(slice(shape.p, size), shape.standardized[1])
+    margins = [
+        Margins.of(scale[..., own], varies[..., own], None if slopes is None else slopes[..., own], standardized)
+        for own, standardized in zip(shape.places, shape.standardized, strict=True)
+    ]
     if not all(shape.standardized):
-        inverse_sd = as_float(varies, scale) / xp.concat([x.units, y.units], axis=-1)
+        inverse_sd = xp.concat([own.factors for own in margins], axis=-1)
     scaled = covariance * outer(inverse_sd, inverse_sd)
-    return ScaledMoments(scaled, (x, y), Sample.of(mean, n_obs, shrinkage, rank), rough, finite)
+    return ScaledMoments(scaled, inverse_sd, margins, Sample.of(mean, n_obs, shrinkage, rank), rough, finite)
 
 
 class ScaledRows(NamedTuple):
-    rows: tuple[Array, Array]  # Centred, and such that their products are covariances of the scaled columns.
-    margins: tuple[Margins, Margins]
+    rows: list[Array]  # Centred, and such that their products are covariances of the scaled columns.
+    margins: list[Margins]
     sample: Sample
 
 
-def rescaled(scratch: Array, factors: Array, offset: Array | None = None) -> Array:
+def _rescaled(scratch: Array, factors: Array, offset: Array | None = None) -> Array:
     """(scratch − offset) × factors. NumPy overwrites ``scratch``: a fresh array costs more than the arithmetic."""
     if not is_constant(scratch) or np.broadcast_shapes(scratch.shape, factors.shape) != scratch.shape:
         return (scratch if offset is None else scratch - offset) * factors
@@ -152,11 +173,11 @@ def rescaled(scratch: Array, factors: Array, offset: Array | None = None) -> Arr
     return scratch
 
 
-def sums_of_squares(z: Array) -> Array:
+def _sums_of_squares(z: Array) -> Array:
     return column_products(z, z)[..., 0, :] if is_constant(z) else namespace(z).sum(z * z, axis=-2)
 
 
-class Centred(NamedTuple):
+class _Centred(NamedTuple):
     mean: Array
     rows: Array  # Weighted, so that their products are covariances.
 
@@ -166,7 +187,7 @@ class Centred(NamedTuple):
         return (epsilon(self.rows) * stop_gradient(self.mean)) ** 2 / 16
 
 
-def centred(blocks: list[Array], weights: Array, n_obs: Array, *, by_column: bool = True) -> list[Centred]:
+def _centred(blocks: list[Array], weights: Array, n_obs: Array, *, by_column: bool = True) -> list[_Centred]:
     """A column that is not finite counts as constant. Unless ``by_column``, so does the rest of its block."""
     xp, found = namespace(weights), []
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
@@ -179,7 +200,7 @@ def centred(blocks: list[Array], weights: Array, n_obs: Array, *, by_column: boo
             block, shift = xp.where(finite, block, 0.0), xp.where(finite, shift, 0.0)
         shifted = block - shift
         offset = share @ shifted  # What rounding left of the mean.
-        found.append(Centred((shift + offset)[..., 0, :], rescaled(shifted, roots, offset)))
+        found.append(_Centred((shift + offset)[..., 0, :], _rescaled(shifted, roots, offset)))
     return found
 
 
@@ -191,17 +212,17 @@ def is_crowded(ranks: tuple[Array, Array], shrinkage: tuple[Array, Array], spare
 
 
 def scaled_rows(
-    shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]
+    shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: Sequence[Any]
 ) -> ScaledRows:
-    """The blocks are x, y and any confounders."""
-    xp, eps = namespace(weights), shape.eps
+    """Any confounders are the last of the ``blocks``."""
+    xp, eps, m = namespace(weights), shape.eps, len(shape.widths)
     # A constant column leaves no answer or, where those are ignored, a block that is wholly constant does.
-    parts = centred(blocks, weights, n_obs, by_column=not shape.ignores_constants)
+    parts = _centred(blocks, weights, n_obs, by_column=not shape.ignores_constants)
     (means, rows), rounding = zip(*parts, strict=True), [part.rounding for part in parts]
     nuisance, rank = None, 0.0
-    if len(rows) > 2:
-        to_unit_length = inverse_scale(sums_of_squares(rows[2]), rounding[2])[0]
-        confounds, to_slopes = basis_of(rows[2] * to_unit_length[..., None, :], xp.zeros_like(weights[..., 0]), eps)
+    if len(rows) > m:
+        to_unit_length = inverse_scale(_sums_of_squares(rows[m]), rounding[m])[0]
+        confounds, to_slopes = basis_of(rows[m] * to_unit_length[..., None, :], xp.zeros_like(weights[..., 0]), eps)
         nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
 
@@ -211,106 +232,15 @@ def scaled_rows(
     def adjusted(side: int) -> tuple[Array, Margins]:
         z, least, slopes = rows[side], rounding[side], None
         if nuisance is not None:
-            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * sums_of_squares(stop_gradient(z))
+            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * _sums_of_squares(stop_gradient(z))
             slopes = to_slopes(confounds.whitener.matrix @ explained) * to_unit_length[..., None]
             z = z - nuisance @ explained
-        inverse_sd, varies = inverse_scale(sums_of_squares(z), least)
+        inverse_sd, varies = inverse_scale(_sums_of_squares(z), least)
         scale = 1 / xp.where(batched(varies), inverse_sd, 1.0)
         margins = Margins.of(scale, batched(varies), slopes, shape.standardized[side])
         factors = inverse_sd if margins.sizes is None else inverse_sd * margins.sizes
-        return rescaled(z, factors[..., None, :]), margins
+        return _rescaled(z, factors[..., None, :]), margins
 
-    (x, x_margins), (y, y_margins) = adjusted(0), adjusted(1)
+    scaled, margins = zip(*map(adjusted, range(m)), strict=True)
     sample = Sample.of(xp.concat(list(map(batched, means)), axis=-1), n_obs, shrinkage, rank)
-    return ScaledRows((x, y), (x_margins, y_margins), sample)
-
-
-def within_rows(z: Array, row_axes: Array | None) -> Within:
-    """Of a block's scaled rows, which are wide if they come with the eigenvectors of ZZ'."""
-    if row_axes is None:
-        return Within(z.mT @ z, None)
-    leading = row_axes[..., -min(_COMPONENTS, z.shape[-2]) :]
-    if is_array(z) and not is_constant(z):
-        leading = as_eigenvectors(leading, z @ z.mT)
-    return Within(None, (leading.mT @ z).mT)
-
-
-class Variates(NamedTuple):
-    """One block's variates, of unit variance, in terms of the scaled columns."""
-
-    weights: Array
-    covariances: Array  # Of the block's columns with them.
-    cross_covariances: Array  # Of the same columns with the variates of the other block.
-    rank: Array
-    within: Within | None = None
-
-
-class Found(NamedTuple):
-    variates: tuple[Variates, Variates]
-    correlations: Array
-    converged: Array
-    crowded: Array
-    rest: Array | None = None
-
-
-def reported(found: Found, margins: tuple[Margins, Margins], sample: Sample, shape: Shape) -> Solved:
-    """In the data's units, with the signs of convention, and NaN where there is no answer."""
-    xp, (x, y), shrinkage = namespace(found.correlations), found.variates, sample.shrinkage
-    varies = xp.concat([margins[0].varies, margins[1].varies], axis=-1)
-    if shape.ignores_constants:
-        usable = xp.any(margins[0].varies, axis=-1) & xp.any(margins[1].varies, axis=-1)
-    else:
-        usable = xp.all(varies, axis=-1)
-    is_valid = usable & ~found.crowded & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
-
-    def loadings(covariances: Array, side: int) -> Array:
-        sizes = margins[side].sizes
-        return covariances if sizes is None else covariances / sizes[..., None]
-
-    def weights(side: int) -> Array:
-        own = found.variates[side].weights / margins[side].units[..., None]
-        return xp.where(margins[side].varies[..., None], own, 0.0) if shape.ignores_constants else own
-
-    flips = signs(loadings(x.covariances, 0))[..., None, :]
-    correlations = xp.where(stop_gradient(found.correlations) > 1, 1.0, found.correlations)
-    if shape.ignores_constants:  # Shrinkage can give one block a variate where the other has no columns left for it.
-        most = xp.minimum(x.rank, y.rank)[..., None]
-        present = as_float(as_float(arange(shape.k, most), most) < most, most)
-        flips, correlations = flips * present[..., None, :], correlations * present
-
-    def signed(columns: Array) -> Array:
-        return nan_unless(is_valid, columns * flips)
-
-    mean, size = sample.mean, shape.p + shape.q
-    internals = CanonicalInternals(
-        confound_mean=mean[..., size:] if mean.shape[-1] > size else None,
-        confound_rank=sample.confound_rank,
-        x_slopes=margins[0].slopes,
-        y_slopes=margins[1].slopes,
-        x_scale=margins[0].scale,
-        y_scale=margins[1].scale,
-        x_varies=margins[0].varies if shape.ignores_constants else None,
-        y_varies=margins[1].varies if shape.ignores_constants else None,
-        x_within=x.within,
-        y_within=y.within,
-        rest=found.rest,
-        standardized=shape.standardized,
-    )
-    pairs = CanonicalPairs(
-        correlations=nan_unless(is_valid, correlations),
-        x_weights=signed(weights(0)),
-        y_weights=signed(weights(1)),
-        x_loadings=signed(loadings(x.covariances, 0)),
-        y_loadings=signed(loadings(y.covariances, 1)),
-        x_cross_loadings=signed(loadings(x.cross_covariances, 0)),
-        y_cross_loadings=signed(loadings(y.cross_covariances, 1)),
-        x_mean=mean[..., : shape.p],
-        y_mean=mean[..., shape.p : size],
-        x_rank=x.rank,
-        y_rank=y.rank,
-        n_obs=sample.n_obs,
-        shrinkage=shrinkage,
-        converged=found.converged & is_valid,
-        internals=internals,
-    )
-    return Solved(pairs, found.crowded, varies)
+    return ScaledRows(list(scaled), list(margins), sample)

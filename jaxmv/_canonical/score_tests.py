@@ -77,7 +77,7 @@ def _em_step(
     last: _Completion, rows: Array, shares: Array, earlier: Array, empty: np.ndarray | None, shape: Shape
 ) -> _Completion:
     """Under the hypothesis that only the ``earlier`` pairs correlate."""
-    pairs, p, size = last.pairs, shape.p, shape.p + shape.q
+    pairs, p, size = last.pairs, shape.widths[0], shape.size
     xp, internals, identity = namespace(rows), pairs.internals, eye(rows.shape[-1], rows)
     x, y = pairs.x_loadings * internals.x_scale[..., None], pairs.y_loadings * internals.y_scale[..., None]
     allowed = (x * (pairs.correlations * earlier)[..., None, :]) @ y.mT
@@ -92,7 +92,7 @@ def _em_step(
 
 
 def _of_completion(found: _Completion, piece: Piece, clusters: ClusterRows | None, shape: Shape) -> ScaledTests:
-    p, size = shape.p, shape.p + shape.q
+    p, size = shape.widths[0], shape.size
     whitening = whitening_of(found.mean, found.scatter, found.pairs, 1.0, shape=shape, spanned=(False, False))
     piece = piece._replace(blocks=[found.rows[..., :p], found.rows[..., p:size], found.rows[..., size:]])
     residuals = side_by_side(list(whitening.residuals(piece.blocks)[:2]))

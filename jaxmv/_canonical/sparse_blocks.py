@@ -1,7 +1,7 @@
 """SciPy's sparse rows in a CCA. A wide block is known through its products, and its Gram matrix in the rows."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,7 +78,7 @@ def sparse_basis(z: ScaledSparse | np.ndarray, shrinkage: Array, eps: float) -> 
 
 
 def scaled_sparse_rows(
-    shape: Shape, blocks: list[SparseRows], weights: Array, n_obs: Array, shrinkage: tuple[Any, Any]
+    shape: Shape, blocks: list[SparseRows], weights: Array, n_obs: Array, shrinkage: Sequence[Any]
 ) -> ScaledRows:
     """As ``scaled_rows``."""
     share, inflation = weights / weights.sum(), n_obs / (n_obs - 1)
@@ -106,12 +106,10 @@ def scaled_sparse_rows(
         left = variances[side] - np.sum(explained**2, axis=0)
         inverse_sd, varies = inverse_scale(left, 64 * shape.eps * variances[side])
         margins = Margins.of(1 / np.where(varies, inverse_sd, 1.0), varies, slopes, shape.standardized[side])
-        return dataclasses.replace(
-            centred[side], nuisance=nuisance, factors=varies / margins.units
-        ).unless_narrow(), margins
+        return dataclasses.replace(centred[side], nuisance=nuisance, factors=margins.factors).unless_narrow(), margins
 
     (x, x_margins), (y, y_margins) = adjusted(0), adjusted(1)
-    return ScaledRows((x, y), (x_margins, y_margins), Sample.of(np.concatenate(means), n_obs, shrinkage, rank))
+    return ScaledRows([x, y], [x_margins, y_margins], Sample.of(np.concatenate(means), n_obs, shrinkage, rank))
 
 
 def sparse_variates(fit: CanonicalPairs, side: str, tables: dict[str, Table]) -> np.ndarray | None:

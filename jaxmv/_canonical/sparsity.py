@@ -15,19 +15,8 @@ from .._solvers.sparse_pairs import sparse_pairs
 from .._solvers.two_blocks import Matrices, Rows, TwoBlocks
 from .bases import shrunken
 from .fitted import PER_PAIR, Within
-from .scaling import (
-    Found,
-    Margins,
-    Sample,
-    Shape,
-    Solved,
-    Variates,
-    inverse_scale,
-    reported,
-    scaled_moments,
-    scaled_rows,
-    within_rows,
-)
+from .scaling import Margins, Sample, Shape, inverse_scale, scaled_moments, scaled_rows
+from .variates import Found, Solved, Variates, reported, within_rows
 
 _OVERWHELMING = 1e9  # A strength that leaves no weights, and so costs the solver nothing.
 
@@ -45,7 +34,7 @@ def blocks_of_rows(x: Array, y: Array, shrinkage: Array) -> Rows:
 
 
 def _solve(
-    plain: TwoBlocks, shrunk: TwoBlocks, margins: tuple[Margins, Margins], sample: Sample, l1: Array, shape: Shape
+    plain: TwoBlocks, shrunk: TwoBlocks, margins: list[Margins], sample: Sample, l1: Array, shape: Shape
 ) -> Solved:
     """The metrics of ``plain`` are the covariances."""
     xp, own = namespace(l1), tuple(sample.n_obs.shape)
@@ -64,7 +53,7 @@ def _solve(
 
     x, y = variates(0), variates(1)
     found = Found((x, y), xp.sum(x.weights * x.cross_covariances, axis=-2), converged, converged & ~converged)
-    margins = _with_batch(margins[0], batch), _with_batch(margins[1], batch)
+    margins = [_with_batch(own, batch) for own in margins]
     # A strength that is traced cannot be refused, so a bad one is reported as a bad shrinkage is.
     checked = sample._replace(shrinkage=xp.where(expand(l1 >= 0, sample.shrinkage), sample.shrinkage, xp.nan))
     solved = reported(found, margins, checked, shape)
@@ -80,8 +69,9 @@ def _with_batch(margins: Margins, batch: tuple[int, ...]) -> Margins:
 def sparse_from_moments(
     mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], l1: Array, *, shape: Shape
 ) -> Solved:
-    scaled, margins, sample, _, _ = scaled_moments(shape, mean, covariance, n_obs, shrinkage)
-    p = shape.p
+    found = scaled_moments(shape, mean, covariance, n_obs, shrinkage)
+    scaled, margins, sample = found.matrix, found.margins, found.sample
+    p = shape.widths[0]
     plain = Matrices((scaled[..., :p, :p], scaled[..., p:, p:]), scaled[..., :p, p:])
     x, y = (shrunken(own, sample.shrinkage[..., side]) for side, own in enumerate(plain.metrics))
     return _solve(plain, plain._replace(metrics=(x, y)), margins, sample, l1, shape)

@@ -2,11 +2,23 @@
 
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, arange, as_float, epsilon, full, namespace, total
+from .._arrays.arrays import (
+    Array,
+    arange,
+    as_float,
+    column_products,
+    divided,
+    epsilon,
+    full,
+    greatest,
+    namespace,
+    summed,
+    total,
+)
 from .._arrays.control import when, while_any
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import eigh, inverse_factor, svd
-from .matrix_functions import as_singular_vectors, as_whitener, reciprocal_root, root
+from .matrix_functions import as_singular_vectors, as_whitener, root
 from .subspace import GUARDS, generic_basis, refine
 
 _PARTIAL_FROM = 256
@@ -24,22 +36,43 @@ def rank_cutoff(order: int, eps: float) -> float:
     return 8 * order**0.5 * eps
 
 
+def _by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    factor = inverse_factor(matrix)
+    inflation = greatest(column_products(factor, factor), (-2, -1))  # The largest variance inflation factor.
+    rough = ~(inflation < min(eps ** (-1 / 3), 0.1 / cutoff))
+    return Whitener(factor.mT, full(rough.shape, float(matrix.shape[-1]), matrix), rough)
+
+
+def _by_eigenvalues(matrix: Array, cutoff: float) -> tuple[Array, Array]:
+    xp, (values, vectors) = namespace(matrix), eigh(matrix)
+    kept = values > cutoff * values[..., -1:]
+    factor = divided(vectors, xp.sqrt(xp.where(kept, values, xp.inf))[..., None, :])
+    return factor, summed(as_float(kept, values))
+
+
 def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
     """For a positive semi-definite M of about unit diagonal, whose entries have the rounding unit ``eps``.
 
     Cholesky where that is safe. Otherwise eigenvalues under ``cutoff`` times the largest count as zero.
     """
-    xp, frozen = namespace(matrix), stop_gradient(matrix)
-    factor = inverse_factor(frozen).mT
-    rough = ~(xp.max(xp.sum(factor * factor, axis=-1), axis=-1) < min(eps ** (-1 / 3), 0.1 / cutoff))
-
-    def spectral() -> tuple[Array, Array]:
-        values, vectors = eigh(frozen)
-        kept = values > cutoff * values[..., -1:]
-        return vectors * reciprocal_root(values, kept)[..., None, :], xp.sum(as_float(kept, values), axis=-1)
-
-    factor, rank = when(rough, spectral, (factor, full(rough.shape, float(matrix.shape[-1]), frozen)))
+    frozen = stop_gradient(matrix)
+    factor, rank, rough = _by_cholesky(frozen, cutoff, eps)
+    factor, rank = when(rough, lambda: _by_eigenvalues(frozen, cutoff), (factor, rank))
     return Whitener(as_whitener(factor, matrix), rank, rough)
+
+
+def whiten_unless_rough(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    """The first way of ``whiten`` alone, for a caller that replaces the members that are ``rough``."""
+    factor, rank, rough = _by_cholesky(stop_gradient(matrix), cutoff, eps)
+    # A NaN would reach the derivative of what replaces it.
+    factor = namespace(factor).where(rough[..., None, None], 0.0, factor)
+    return Whitener(as_whitener(factor, matrix), rank, rough)
+
+
+def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
+    """The second way alone, for a matrix that is likely to be singular."""
+    factor, rank = _by_eigenvalues(stop_gradient(matrix), cutoff)
+    return Whitener(as_whitener(factor, matrix), rank, full(rank.shape, True, rank))
 
 
 def _leading_right_vectors(matrix: Array, count: int) -> tuple[Array, Array]:

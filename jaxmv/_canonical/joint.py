@@ -1,0 +1,142 @@
+"""Scaled blocks with fewer columns than rows, known through their joint covariance, each with its whitener.
+
+A block with the correlations R and the shrinkage c has the metric M = (1 − c) R + c I. Forming R squares the
+condition number of the rows. Where that has lost digits, the rows are taken to the axes that R gives, and their
+covariance there recovers them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._arrays.arrays import Array, as_float, divided, eye, full, namespace, plus_diagonal
+from .._arrays.control import on_any_sharding, when
+from .._arrays.derivatives import gram, stop_gradient
+from .._moments.moments import Moments
+from .._moments.sample import side_by_side
+from .._solvers.whitening import Whitener, rank_cutoff, whiten, whiten_by_eigenvalues, whiten_unless_rough
+from .bases import principal_axes, second_cutoff, shrunken
+from .scaling import Margins, Sample, ScaledMoments, Shape, block_diagonal, scaled_moments, scaled_rows
+
+
+class Axes(NamedTuple):
+    """Each block's principal axes, over the roots of their variances. A block-diagonal matrix holds them all."""
+
+    matrix: Array
+    variances: Array
+
+
+class Whitened(NamedTuple):
+    """In coordinates for the blocks' weights: along the ``axes``, or without those the scaled columns themselves."""
+
+    covariance: Array  # Of the coordinates' variates, block after block.
+    whiteners: list[Array]  # Of the metrics.
+    ranks: list[Array]
+    axes: Axes | None = None
+
+    def weights(self, coordinates: Array) -> Array:
+        """Of all the scaled columns."""
+        return coordinates if self.axes is None else self.axes.matrix @ coordinates
+
+    def with_columns(self, covariances: Array) -> Array:
+        """The covariances of some variates with all the scaled columns, from those with the coordinates."""
+        return covariances if self.axes is None else self.axes.matrix @ (self.axes.variances[..., None] * covariances)
+
+
+class Joint(NamedTuple):
+    whitened: Whitened
+    margins: list[Margins]
+    sample: Sample
+
+
+def _metrics(shape: Shape, scaled: ScaledMoments) -> list[Array]:
+    metrics = []
+    for block, own in enumerate(shape.places):
+        within = scaled.matrix[..., own, own]
+        if shape.ignores_constants:  # As uncorrelated columns, they leave the metric well conditioned.
+            within = plus_diagonal(within, as_float(~scaled.margins[block].varies, within))
+        metrics.append(shrunken(within, scaled.sample.shrinkage[..., block]))
+    return metrics
+
+
+def _whitened(
+    shape: Shape, scaled: ScaledMoments, metrics: list[Array], how: Callable[..., Whitener]
+) -> tuple[Whitened, Array]:
+    whiteners, ranks, rough = [], [], scaled.rough
+    for metric, width, margins in zip(metrics, shape.widths, scaled.margins, strict=True):
+        own = how(metric, rank_cutoff(width, shape.eps), shape.eps)
+        whiteners.append(own.matrix)
+        ranks.append(own.rank - width + margins.n_varying if shape.ignores_constants else own.rank)
+        rough = rough | own.rough
+    return Whitened(scaled.matrix, whiteners, ranks), rough & scaled.finite
+
+
+def of_moments(
+    shape: Shape, mean: Array, covariance: Array, n_obs: Array, shrinkage: Sequence[Any]
+) -> tuple[Joint, Array]:
+    """The variables are the blocks and any confounders. Also returns whether the rows would give more digits."""
+    scaled = scaled_moments(shape, mean, covariance, n_obs, shrinkage)
+    whitened, rough = _whitened(shape, scaled, _metrics(shape, scaled), whiten)
+    return Joint(whitened, scaled.margins, scaled.sample), rough
+
+
+def _axes_of(metrics: list[Array], eps: float) -> Axes:
+    xp, (values, vectors) = namespace(metrics[0]), zip(*(principal_axes(m, eps) for m in metrics), strict=True)
+    variances = xp.concat(values, axis=-1)
+    return Axes(divided(block_diagonal(vectors), xp.sqrt(variances)[..., None, :]), variances)
+
+
+def _whitened_again(shape: Shape, covariance: Array, axes: Axes, margins: list[Margins], shrinkage: Array) -> Whitened:
+    xp, whiteners, ranks = namespace(covariance), [], []
+    for block, own in enumerate(shape.places):
+        c, within = shrinkage[..., block, None, None], covariance[..., own, own]
+        penalty = divided(c * eye(within.shape[-1], within), axes.variances[..., None, own])
+        whitener, rank, _ = whiten_by_eigenvalues((1 - c) * within + penalty, second_cutoff(within, shape.eps))
+        whiteners.append(whitener)
+        # Shrinkage would count the constant columns.
+        ranks.append(xp.minimum(rank, margins[block].n_varying) if shape.ignores_constants else rank)
+    return Whitened(covariance, whiteners, ranks, axes)
+
+
+def _of_rows(shape: Shape, scaled: ScaledMoments, metrics: list[Array], rows: Array, weights: Array | None) -> Whitened:
+    """``rows`` holds the blocks side by side."""
+    xp, sample, axes = namespace(rows), scaled.sample, _axes_of(metrics, shape.eps)
+    scores = (rows - stop_gradient(sample.mean)[..., None, :]) * scaled.factors[..., None, :] @ axes.matrix
+    if weights is None:
+        n = rows.shape[-2]
+        offset, products = xp.sum(scores, axis=-2, keepdims=True) / n, gram(scores) / n
+    else:
+        share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
+        offset, products = share @ scores, (scores.mT * share) @ scores
+    # The offset is what rounding left of the mean.
+    covariance = divided(products - offset.mT * offset, (1 - 1 / sample.n_obs)[..., None, None])
+    return _whitened_again(shape, covariance, axes, scaled.margins, sample.shrinkage)
+
+
+def _of_residuals(
+    shape: Shape, blocks: list[Array], weights: Array | None, n_obs: Array, shrinkage: Sequence[Any]
+) -> Joint:
+    """Of a column that the confounders nearly explain, the moments have lost even the variance."""
+    weights = full((blocks[0].shape[-2],), 1.0, n_obs) if weights is None else weights
+    rows, margins, sample = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
+    axes = _axes_of([shrunken(z.mT @ z, sample.shrinkage[..., i]) for i, z in enumerate(rows)], shape.eps)
+    covariance = gram(side_by_side(rows) @ axes.matrix)
+    return Joint(_whitened_again(shape, covariance, axes, margins, sample.shrinkage), margins, sample)
+
+
+def of_either(
+    shape: Shape, moments: Moments, blocks: list[Array], weights: Array | None, shrinkage: Sequence[Any]
+) -> Joint:
+    """From the moments, or from their rows for the members of a batch to which those give more digits."""
+    scaled = scaled_moments(shape, moments.mean, moments.covariance, moments.n_obs, shrinkage)
+    xp, metrics = namespace(scaled.matrix), _metrics(shape, scaled)
+    quick, rough = _whitened(shape, scaled, metrics, whiten_unless_rough)
+    identity = xp.broadcast_to(eye(shape.size, scaled.matrix), scaled.matrix.shape)
+    quick = quick._replace(axes=Axes(identity, full(scaled.factors.shape, 1.0, identity)))
+    if len(blocks) == len(shape.widths):
+        given = scaled, metrics, on_any_sharding(side_by_side, blocks), weights
+        whitened = when(rough, lambda: on_any_sharding(partial(_of_rows, shape), *given), quick)
+        return Joint(whitened, scaled.margins, scaled.sample)
+    blocks = [xp.broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
+    of_residuals = partial(on_any_sharding, partial(_of_residuals, shape), blocks, weights, moments.n_obs, shrinkage)
+    return when(rough, of_residuals, Joint(quick, scaled.margins, scaled.sample))
