@@ -176,7 +176,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     """In the working library."""
     x, y, *_ = rows.tables.values()
     (n, p), q = x.shape[-2:], y.shape[-1]
-    k, clusters = n_pairs(n_components, min(p, q, n - 1)), rows.design.clusters
+    k = n_pairs(n_components, min(p, q, n - 1))
     try:
         solved, joint, rows = fit_pairs(rows, options, k, missing)
     except ValueError:
@@ -193,7 +193,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     fit = _finished(solved, options, x.names, y.names, trim=n_components is None, one_data_set=not rows.batch)
     if not may_be_tested(fit, options):
         return fit
-    return with_internals(fit, scaled=scaled_tests(without_names(fit), rows, clusters))
+    return with_internals(fit, scaled=scaled_tests(without_names(fit), rows))
 
 
 def _without_constants(rows: Observations, n_components: Any, options: Options, missing: str) -> CanonicalFit:

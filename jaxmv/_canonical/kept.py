@@ -76,7 +76,7 @@ def of_chunks(pairs: CanonicalPairs, chunks: Iterable[Chunk]) -> ScaledTests:
             return row_sums(whitening, Piece(chunk.blocks, single * chunk.counts[:, None], single))
 
         sums = reduce(partial(jax.tree.map, np.add), (sums_of(chunk) for chunk in chunks if len(chunk.weights)))
-        return work.give(tests_from(whitening, sums.null_moments(), whitening.covariance, False))
+        return work.give(tests_from(whitening, sums.null_moments(), False))
 
 
 def _dense_chunks(rows: Observations) -> Iterator[Chunk]:
@@ -95,30 +95,36 @@ def _shares(rows: Observations, work: Workspace) -> tuple[Array, Array]:
     return (relative / whole)[..., None], (squares / xp.where(relative > 0, relative, 1.0) / whole)[..., None]
 
 
-def scaled_tests(pairs: CanonicalPairs, rows: Observations, clusters: np.ndarray | None) -> ScaledTests:
+def _of_blocks(pairs: CanonicalPairs, blocks: list[Array], rows: Observations, work: Workspace) -> ScaledTests:
+    n, width, clusters = blocks[0].shape[-2], sum(block.shape[-1] for block in blocks), rows.design.clusters
+    xp, eps, joint = work.xp, rows.work.epsilon, pairs.internals.moments
+    assert joint is not None
+    glance = repays_a_glance(n, width) and clusters is None and rows.totals.relative is None
+    # NumPy promotes float32 rows as it goes, which spares a copy of them.
+    as_they_are = joint.kind == "sample" and xp is NUMPY and all(work.rows(a).dtype == np.float32 for a in blocks)
+    piece = Piece(list(map(work.rows if as_they_are else work.array, blocks)), *_shares(rows, work))
+    members = None if clusters is None else ClusterRows.of(clusters, n, piece.shares)
+    if joint.kind == "sample":
+        return of_complete_rows(_whitening(pairs, eps), piece, members, glance=glance)
+    found = None
+    if joint.kind == "em":
+        incomplete = of_traced_rows if rows.empty is None else partial(of_incomplete_rows, empty=rows.empty)
+        found = incomplete(joint, piece, members, shape=_shape_of(pairs, eps))
+    is_complete = has_classical_theory(joint)
+    if found is None or is_traced(is_complete) or xp.any(is_complete):
+        filled = piece._replace(blocks=[xp.where(xp.isnan(block), 0.0, block) for block in piece.blocks])
+        complete = of_complete_rows(_whitening(pairs, eps), filled, members, glance=False)
+        found = complete if found is None else select(is_complete, complete, found)
+    return found
+
+
+def scaled_tests(pairs: CanonicalPairs, rows: Observations) -> ScaledTests:
     """Of a fit in the working library, from its rows as it used them."""
-    n, width = rows.blocks[0].shape[-2], sum(block.shape[-1] for block in rows.blocks)
-    if rows.are_sparse and clusters is None:
+    if rows.are_sparse and rows.design.clusters is None:
         return of_chunks(pairs, _dense_chunks(rows))
     blocks = [block.dense(slice(None)) for block in rows.blocks] if rows.are_sparse else rows.blocks
-    with Workspace(pairs.correlations, also=(blocks, rows.totals), uncompiled=True) as work, np.errstate(all="ignore"):
-        pairs, xp, eps = work.take(pairs), work.xp, rows.work.epsilon
-        joint, whitening = pairs.internals.moments, _whitening(pairs, eps)
-        assert joint is not None
-        glance = repays_a_glance(n, width) and clusters is None and rows.totals.relative is None
-        # NumPy promotes float32 rows as it goes, and a glance needs no more digits.
-        as_they_are = glance and xp is NUMPY and all(work.rows(block).dtype == np.float32 for block in blocks)
-        piece = Piece(list(map(work.rows if as_they_are else work.array, blocks)), *_shares(rows, work))
-        members = None if clusters is None else ClusterRows.of(clusters, n, piece.shares)
-        if joint.kind == "sample":
-            return work.give(of_complete_rows(whitening, piece, members, glance=glance))
-        found = None
-        if joint.kind == "em":
-            incomplete = of_traced_rows if rows.empty is None else partial(of_incomplete_rows, empty=rows.empty)
-            found = incomplete(joint, piece, members, shape=_shape_of(pairs, eps))
-        is_complete = has_classical_theory(joint)
-        if found is None or is_traced(is_complete) or xp.any(is_complete):
-            filled = piece._replace(blocks=[xp.where(xp.isnan(block), 0.0, block) for block in piece.blocks])
-            complete = of_complete_rows(whitening, filled, members, glance=False)
-            found = complete if found is None else select(is_complete, complete, found)
-        return work.give(found)
+    with np.errstate(all="ignore"):
+        if rows.work.xp is NUMPY:
+            return _of_blocks(pairs, blocks, rows, rows.work)
+        with Workspace(pairs.correlations, also=(blocks, rows.totals), uncompiled=True) as work:
+            return work.give(_of_blocks(work.take(pairs), blocks, rows, work))

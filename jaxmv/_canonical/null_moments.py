@@ -14,11 +14,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, constant, epsilon, eye, namespace, outer, total
+from .._arrays.arrays import Array, at_least, constant, diagonal, epsilon, eye, namespace, outer, total
 from .._arrays.control import sum_over_rows
+from .._arrays.derivatives import gram, is_constant, stop_gradient
 from .._arrays.linalg import solve
 from .._moments.sample import side_by_side
+from .._solvers.matrix_functions import reciprocal_root
 
+_LONG_COLUMNS = 128  # From which a loop over the columns beats NumPy's own running sum, by up to eight times.
 _PAIRED = 200  # Of the largest clusters. Their 20,000 pairs give the variance of V to within about a tenth.
 
 
@@ -27,7 +30,9 @@ class WhiteRows(NamedTuple):
 
     u: Array
     v: Array
-    nuisance: Array  # Of unit variance and uncorrelated: a one, the confounders, and then the middle of each pair.
+    # Uncorrelated columns of unit variance, which are fitted along with the mean.
+    confounds: Array  # It may have none.
+    middles: Array  # Of the two variates of each pair but the last.
 
 
 class NullMoments(NamedTuple):
@@ -35,21 +40,21 @@ class NullMoments(NamedTuple):
     df: Array  # Of the multiple of a χ² that has this mean and the variance of V (Satterthwaite, 1946).
 
 
-def from_each_step(size: int, k: int, like: Array) -> Array:
-    """(size, k): ones for the columns of u or v that each step tests."""
-    return constant(np.tri(size, k), like)
+def from_each_step(values: Array, k: int) -> Array:
+    """For each j below k, the sum of the columns from j on. It may overwrite the ``values``."""
+    size = values.shape[-1]
+    if not is_constant(values):
+        return values @ constant(np.tri(size, k), values)
+    if values.size < _LONG_COLUMNS * size:
+        return np.add.accumulate(values[..., ::-1], axis=-1)[..., : -k - 1 : -1]
+    for j in reversed(range(size - 1)):
+        values[..., j] += values[..., j + 1]
+    return values[..., :k]
 
 
-def _before_each_step(nuisance: Array, k: int) -> Array:
-    """(columns, k): ones for the nuisance that is fitted at each step."""
-    size = nuisance.shape[-1]
-    return constant(1 - np.tri(size, k, k - size), nuisance)
-
-
-def trailing_sums(matrix: Array, k: int) -> Array:
-    """For each j below k, the sum of the entries from row j and column j on."""
-    rows, columns = (from_each_step(size, k, matrix) for size in matrix.shape[-2:])
-    return namespace(matrix).sum(rows * (matrix @ columns), axis=-2)
+def trailing_squares(matrix: Array, k: int) -> Array:
+    """For each j below k, the sum of the squares from row j and column j on."""
+    return diagonal(from_each_step(from_each_step(matrix * matrix, k).mT, k))
 
 
 def _ratio(above: Array, below: Array) -> Array:
@@ -67,8 +72,16 @@ class _Directions(NamedTuple):
 
     def squared_cosine(self) -> Array:
         """The mean over pairs of different rows."""
-        products = trailing_sums(self.scatter**2, self.lengths.shape[-1])
+        products = trailing_squares(self.scatter, self.lengths.shape[-1])
         return _ratio(products - self.fourth_powers, self.lengths**2 - self.fourth_powers)
+
+
+def _leverages(rows: WhiteRows) -> Array:
+    """Each row's squared length in what each step fits: the mean, the confounders and the earlier pairs."""
+    xp, k = namespace(rows.u), rows.middles.shape[-1] + 1
+    first = 1 + xp.sum(rows.confounds**2, axis=-1, keepdims=True)
+    squares = xp.concat([first.mT, rows.middles.mT**2], axis=-2).mT
+    return xp.flip(from_each_step(xp.flip(squares, axis=-1), k), axis=-1)
 
 
 class RowSums(NamedTuple):
@@ -83,22 +96,22 @@ class RowSums(NamedTuple):
     @classmethod
     def of(cls, rows: WhiteRows, shares: Array, single: Array, k: int) -> "RowSums":
         """A row with a count stands for several, each of which has the ``single`` share. Both are columns."""
-        xp, squared = namespace(shares), shares * single
-        x_lengths, y_lengths = ((a * a) @ from_each_step(a.shape[-1], k, a) for a in (rows.u, rows.v))
-        leverages = single * ((rows.nuisance**2) @ _before_each_step(rows.nuisance, k))
+        squared = shares * single
+        x_lengths, y_lengths = (from_each_step(a * a, k) for a in (rows.u, rows.v))
+        products = x_lengths * y_lengths
 
-        def summed(values: Array) -> Array:
-            return (squared.mT @ values)[..., 0, :]
+        def summed(values: Array, weights: Array = squared) -> Array:
+            return (weights.mT @ values)[..., 0, :]
 
         def directions(own: Array, lengths: Array, other: Array) -> _Directions:
-            both = lengths * other
-            return _Directions((own * (squared * other)).mT @ own, summed(both), summed((single * both) ** 2))
+            counted = squared * other
+            scatter = gram(own * (counted * reciprocal_root(counted, stop_gradient(counted) > 0)))
+            return _Directions(scatter, summed(lengths, counted), summed(lengths**2, counted * other * single**2))
 
-        products = x_lengths * y_lengths
         return cls(
-            mean=summed(products / at_least(1 - leverages, epsilon(shares) ** 0.5)),
+            mean=summed(products / at_least(1 - single * _leverages(rows), epsilon(shares) ** 0.5)),
             squares=summed(products),
-            fourth_powers=summed(xp.square(single * products)),
+            fourth_powers=summed(products**2, squared * single**2),
             x=directions(rows.u, x_lengths, y_lengths[..., :1]),
             y=directions(rows.v, y_lengths, x_lengths[..., :1]),
         )
@@ -155,8 +168,9 @@ def _pair_cosine(products: Array, k: int) -> Array:
 
 
 def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -> NullMoments:
-    xp, r, p = namespace(shares), rows.nuisance.shape[-1], rows.u.shape[-1]
-    columns = side_by_side([shares, rows.nuisance, rows.u, rows.v])
+    xp, p = namespace(shares), rows.u.shape[-1]
+    nuisance = [xp.ones_like(shares), rows.confounds, rows.middles]
+    r, columns = sum(a.shape[-1] for a in nuisance), side_by_side([shares, *nuisance, rows.u, rows.v])
     columns = xp.concat([columns, xp.zeros_like(columns[..., :1, :])], axis=-2)
 
     def scatters(table: Array) -> Array:
@@ -166,7 +180,7 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
         return (own[..., :1] * own[..., 1 : 1 + r + p]).mT @ own[..., 1:]
 
     def summed(scatter: Array) -> _ClusterSums:
-        squares = trailing_sums(scatter[..., r:, r + p :] ** 2, k)
+        squares = trailing_squares(scatter[..., r:, r + p :], k)
         slopes = xp.moveaxis(scatter[..., :r, :], -1, -3)
         return _ClusterSums(xp.sum(squares, axis=-2), xp.sum(squares * squares, axis=-2), slopes.mT @ slopes)
 
@@ -175,7 +189,7 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
     parts = [sum_over_rows(lambda some: summed(scatters(some)), table, size) for table in clusters.others]
     sums = jax.tree.map(lambda *terms: sum(terms), summed(largest), *parts)
 
-    fitted = _before_each_step(rows.nuisance, k)
+    fitted = constant(1 - np.tri(r, k, k - r - 1), shares)  # Ones for the nuisance that each step fits.
 
     def by_step(own: slice, counted: Array) -> Array:
         """The variances of the slopes that each step fits, summed over the columns that it counts."""
@@ -183,8 +197,8 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
         flat = counted.mT @ xp.reshape(variances, (*variances.shape[:-2], r * r))
         return xp.reshape(flat, (*flat.shape[:-1], r, r)) * outer(fitted.mT, fitted.mT)
 
-    x_slopes = by_step(slice(r, r + p), from_each_step(p, k, shares))
-    y_slopes = by_step(slice(r + p, None), from_each_step(rows.v.shape[-1], k, shares))
+    x_slopes = by_step(slice(r, r + p), constant(np.tri(p, k), shares))
+    y_slopes = by_step(slice(r + p, None), constant(np.tri(rows.v.shape[-1], k), shares))
     # The ridge is for confounders that are the clusters' own dummies, whose slopes then have no variance to restore.
     shown = (1 + epsilon(shares) ** 0.5) * eye(r, shares) - by_step(slice(0, r), fitted)
     mean = sums.squares + total(solve(shown, x_slopes) * y_slopes)

@@ -13,20 +13,24 @@ from .._arrays.arrays import (
     diagonal,
     namespace,
     outer,
+    total,
 )
 from .._arrays.control import on_any_sharding, sum_over_rows, when
-from .._arrays.derivatives import stop_gradient
+from .._arrays.derivatives import is_constant, stop_gradient
 from .._arrays.kernels import kernel
+from .._arrays.linalg import eigh
 from .._moments.sample import side_by_side
 from .._solvers.subspace import generic_basis
 from .._solvers.whitening import rank_cutoff, whiten
 from .fitted import CanonicalPairs, ScaledTests
-from .null_moments import ClusterRows, NullMoments, RowSums, WhiteRows, from_each_step, of_clusters, trailing_sums
+from .null_moments import ClusterRows, NullMoments, RowSums, WhiteRows, from_each_step, of_clusters, trailing_squares
 from .scaling import Shape, inverse_scale, scaled_moments
 
 _HARMLESS = 0.25  # Of the statistic's standard deviation. A mean that much too high takes a 5% test to 8%.
 _EVEN = 0.9  # Of the degrees of freedom. Unrelated normal rows seldom lose 2%, and unequal groups lose up to half.
 LEAST_ROWS = 512  # Of a piece, which adds to sums as large as the moments.
+
+_MANY_PAIRS = 0.25  # Of a block's columns. An eigenproblem then repays the products with the rows that it spares.
 
 _MUCH_WORK = 1e8  # Rows times squared columns, above which a glance at the rows comes first.
 _SAMPLED = 400  # Rows of that glance. For normal rows their standard error is under a third of a harmless shift.
@@ -47,6 +51,11 @@ class _Block(NamedTuple):
         return centred if confounds is None else centred - confounds @ self.slopes
 
 
+def _by_column(rows: Array, axes: Array) -> Array:
+    """The product, with each column in one run of memory. NumPy is slow along a short axis."""
+    return (axes.mT @ rows.mT).mT
+
+
 class Whitening(NamedTuple):
     """Variates have unit variance with the divisor n."""
 
@@ -54,8 +63,9 @@ class Whitening(NamedTuple):
     y: _Block
     confounds: _Block | None
     correlations: Array
-    covariance: Array  # Of x and y less the confounders, with the divisor n.
-    spare: Array  # The degrees of freedom that the mean and the confounders leave.
+    pillai: Array  # Of each step.
+    ranks: tuple[Array, Array]  # Of what each step tests in x and in y.
+    spare: Array  # The degrees of freedom that the mean, the confounders and the earlier pairs leave.
 
     def residuals(self, blocks: Sequence[Array]) -> tuple[Array, Array, Array | None]:
         confounds = None if self.confounds is None else self.confounds.residuals(blocks[2], None)
@@ -63,10 +73,25 @@ class Whitening(NamedTuple):
 
     def rows(self, blocks: Sequence[Array]) -> WhiteRows:
         (x, y, confounds), k = self.residuals(blocks), self.correlations.shape[-1]
-        xp, u, v = namespace(x), x @ self.x.axes, y @ self.y.axes
-        middles = (u[..., :k] + v[..., :k]) / xp.sqrt(2 + 2 * self.correlations[..., None, :])
-        white = [] if self.confounds is None else [confounds @ self.confounds.white]
-        return WhiteRows(u, v, side_by_side([xp.ones_like(middles[..., :1]), *white, middles]))
+        u, v = _by_column(x, self.x.axes), _by_column(y, self.y.axes)
+        middles = (u[..., : k - 1] + v[..., : k - 1]) * (2 + 2 * self.correlations[..., None, : k - 1]) ** -0.5
+        white = u[..., :0] if self.confounds is None else _by_column(confounds, self.confounds.white)
+        return WhiteRows(u, v, white, middles)
+
+
+def _whitener(covariance: Array, eps: float) -> Array:
+    inverse_sd = inverse_scale(diagonal(covariance))[0]
+    correlation = covariance * outer(inverse_sd, inverse_sd)
+    return whiten(correlation, rank_cutoff(correlation.shape[-1], eps), eps).matrix * inverse_sd[..., None]
+
+
+def _beyond_pairs(white: Array, pairs: Array, covariance: Array) -> Array:
+    """The white variates less their parts in the pairs. Where shapes may change, only as many as are left."""
+    rest = white - pairs @ (pairs.mT @ covariance @ white)
+    if not is_constant(rest) or pairs.shape[-1] < _MANY_PAIRS * rest.shape[-1]:
+        return rest
+    values, vectors = eigh(rest.mT @ covariance @ rest)  # Zeros and ones.
+    return rest @ vectors[..., (values > 0.5).reshape(-1, values.shape[-1]).any(axis=0)]
 
 
 @kernel
@@ -74,39 +99,37 @@ def whitening_of(
     mean: Array, covariance: Array, pairs: CanonicalPairs, bias: Any, *, shape: Shape, spanned: tuple[bool, bool]
 ) -> Whitening:
     """``bias`` takes the ``covariance`` to the divisor n. A block ``spanned`` by its pairs needs no further axes."""
-    xp, p, size = namespace(mean), shape.widths[0], shape.size
+    xp, size, internals = namespace(mean), shape.size, pairs.internals
     bias = bias + 0 * pairs.n_obs[..., None, None]
-    scatter = covariance * bias
-    scaled, _, margins, *_ = scaled_moments(shape, mean, scatter, pairs.n_obs, (0.0, 0.0))
-    present = as_float(arange(shape.k, scatter), scatter) < xp.minimum(pairs.x_rank, pairs.y_rank)[..., None]
+    step = as_float(arange(shape.k, mean), mean)
+    present = step < xp.minimum(pairs.x_rank, pairs.y_rank)[..., None]
+    correlations, n_pairs = xp.where(present, pairs.correlations, 0.0), from_each_step(as_float(present, mean), shape.k)
+    scaled = None if all(spanned) else scaled_moments(shape, mean, covariance * bias, pairs.n_obs, (0.0, 0.0))
 
-    def whitener(correlation: Array) -> Array:
-        return whiten(correlation, rank_cutoff(correlation.shape[-1], shape.eps), shape.eps).matrix
+    def block(side: int, weights: Array, slopes: Array | None) -> tuple[_Block, Array]:
+        """Also the rank of what each step tests."""
+        own, axes = shape.places[side], xp.where(present[..., None, :], weights / xp.sqrt(bias), 0.0)
+        if scaled is None or spanned[side]:
+            return _Block(mean[..., own], slopes, axes, axes), n_pairs
+        correlation, factors = scaled.matrix[..., own, own], scaled.factors[..., own, None]
+        white = whiten(correlation, rank_cutoff(correlation.shape[-1], shape.eps), shape.eps).matrix
+        rest = _beyond_pairs(white, axes * scaled.margins[side].scale[..., None], correlation)
+        rank = n_pairs + total(rest * (correlation @ rest))[..., None]
+        return _Block(mean[..., own], slopes, white * factors, side_by_side([axes, rest * factors])), rank
 
-    def block(side: int, own: slice, weights: Array) -> _Block:
-        scale, varies, slopes, _ = margins[side]
-        axes = weights * scale[..., None] / xp.sqrt(bias)
-        axes = white = xp.where(present[..., None, :], axes, 0.0)
-        if not spanned[side]:
-            white = whitener(scaled[..., own, own])
-            axes = side_by_side([axes, white - axes @ (axes.mT @ scaled[..., own, own] @ white)])
-        units = (as_float(varies, scale) / scale)[..., None]
-        return _Block(mean[..., own], slopes, white * units, axes * units)
-
+    x, x_rank = block(0, pairs.x_weights, internals.x_slopes)
+    y, y_rank = block(1, pairs.y_weights, internals.y_slopes)
+    if scaled is None:
+        pillai = from_each_step(correlations**2, shape.k)
+    else:  # Of the very axes that the rows are measured along, which can lack a direction that the fit had.
+        a, b = (own.axes * margins.scale[..., None] for own, margins in zip((x, y), scaled.margins, strict=True))
+        pillai = trailing_squares(a.mT @ scaled.matrix[..., shape.places[0], shape.places[1]] @ b, shape.k)
     confounds = None
-    if scatter.shape[-1] > size:
-        inverse_sd = inverse_scale(diagonal(scatter)[..., size:])[0]
-        white = whitener(scatter[..., size:, size:] * outer(inverse_sd, inverse_sd)) * inverse_sd[..., None]
+    if covariance.shape[-1] > size:
+        white = _whitener(covariance[..., size:, size:] * bias, shape.eps)
         confounds = _Block(mean[..., size:], None, white, white)
-    scale = xp.concat([margins[0].scale, margins[1].scale], axis=-1)
-    return Whitening(
-        x=block(0, slice(0, p), pairs.x_weights),
-        y=block(1, slice(p, size), pairs.y_weights),
-        confounds=confounds,
-        correlations=xp.where(present, pairs.correlations, 0.0),
-        covariance=scaled * outer(scale, scale),
-        spare=pairs.n_obs - 1 - pairs.internals.confound_rank,
-    )
+    spare = (pairs.n_obs - 1 - internals.confound_rank)[..., None] - step
+    return Whitening(x, y, confounds, correlations, pillai, (x_rank, y_rank), spare)
 
 
 class Piece(NamedTuple):
@@ -123,19 +146,15 @@ def row_sums(whitening: Whitening, piece: Piece) -> RowSums:
     def of(some: Piece) -> RowSums:
         return RowSums.of(whitening.rows(some.blocks), some.shares, some.single, k)
 
-    return sum_over_rows(of, piece, 8 * min(width * math.prod(whitening.spare.shape), LEAST_ROWS))
+    # A piece's dozen working arrays stay in the cache, unless its sums would cost more than its rows.
+    size = min(32 * width * math.prod(whitening.spare.shape[:-1]), 8 * LEAST_ROWS)
+    return sum_over_rows(of, piece, size)
 
 
 def null_moments_of(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> NullMoments:
     if clusters is None:
         return row_sums(whitening, piece).null_moments()
     return of_clusters(whitening.rows(piece.blocks), piece.shares, clusters, whitening.correlations.shape[-1])
-
-
-def _pillai(whitening: Whitening) -> Array:
-    p = whitening.x.mean.shape[-1]
-    cross = whitening.covariance[..., :p, p:]
-    return trailing_sums((whitening.x.axes.mT @ cross @ whitening.y.axes) ** 2, whitening.correlations.shape[-1])
 
 
 def _is_harmless(inflation: Array, df: Array, signal: Array) -> Array:
@@ -148,17 +167,9 @@ def _is_harmless(inflation: Array, df: Array, signal: Array) -> Array:
     return (inflation > 1 - slack) & (inflation < 1 + slack + 2 * signal / df)
 
 
-def tests_from(whitening: Whitening, null: NullMoments, scatter: Array, clustered: bool) -> ScaledTests:
-    """``scatter`` is that of the residuals of x and y in the rows, without the variance of their empty cells."""
-    xp, p, k = namespace(scatter), whitening.x.mean.shape[-1], whitening.correlations.shape[-1]
-
-    def rank(axes: Array, own: Array) -> Array:
-        return (xp.sum(axes * (own @ axes), axis=-2, keepdims=True) @ from_each_step(axes.shape[-1], k, own))[..., 0, :]
-
-    x_rank, y_rank = rank(whitening.x.axes, scatter[..., :p, :p]), rank(whitening.y.axes, scatter[..., p:, p:])
-    df = x_rank * y_rank
-    pillai, mean = _pillai(whitening), xp.where(null.mean > 0, null.mean, 1.0)
-    spare = whitening.spare[..., None] - as_float(arange(k, df), df)
+def tests_from(whitening: Whitening, null: NullMoments, clustered: bool) -> ScaledTests:
+    xp, pillai, spare, (x_rank, y_rank) = namespace(null.mean), whitening.pillai, whitening.spare, whitening.ranks
+    df, mean = x_rank * y_rank, xp.where(null.mean > 0, null.mean, 1.0)
     inflation = mean * spare / xp.where(df > 0, df, 1.0)
     # The degrees of freedom as a share of those of normal rows. Pairs that do correlate lower it for those too.
     evenness = null.df * (1 - x_rank / spare) * (1 - y_rank / spare) / xp.where(df > 0, df, 1.0)
@@ -168,9 +179,7 @@ def tests_from(whitening: Whitening, null: NullMoments, scatter: Array, clustere
 
 
 def _of_complete(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> ScaledTests:
-    return tests_from(
-        whitening, null_moments_of(whitening, piece, clusters), whitening.covariance, clusters is not None
-    )
+    return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
 
 
 def repays_a_glance(n: int, width: int) -> bool:
@@ -200,7 +209,7 @@ def _is_plain_at_a_glance(whitening: Whitening, blocks: list[Array]) -> Array:
     if whitening.confounds is not None and side.slopes is not None:
         probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
     is_near = xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / _PROBES
-    return is_near & _is_harmless(inflation, p * q + 0 * inflation, _pillai(whitening)[..., 0])
+    return is_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])
 
 
 @kernel

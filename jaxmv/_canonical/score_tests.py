@@ -29,7 +29,7 @@ from .._moments.incomplete import conditional_rows
 from .._moments.moments import Moments
 from .._moments.sample import side_by_side
 from .fitted import CanonicalPairs, ScaledTests
-from .null_moments import ClusterRows
+from .null_moments import ClusterRows, from_each_step
 from .pairs import from_moments
 from .scaled_tests import Piece, null_moments_of, tests_from, whitening_of
 from .scaling import Shape, inverse_scale
@@ -95,9 +95,10 @@ def _of_completion(found: _Completion, piece: Piece, clusters: ClusterRows | Non
     p, size = shape.widths[0], shape.size
     whitening = whitening_of(found.mean, found.scatter, found.pairs, 1.0, shape=shape, spanned=(False, False))
     piece = piece._replace(blocks=[found.rows[..., :p], found.rows[..., p:size], found.rows[..., size:]])
-    residuals = side_by_side(list(whitening.residuals(piece.blocks)[:2]))
-    null, scatter = null_moments_of(whitening, piece, clusters), (residuals * piece.shares).mT @ residuals
-    return tests_from(whitening, null, scatter, clusters is not None)
+    # The completed rows lack the variance of their empty cells, so they count for less than the blocks' ranks.
+    x, y = ((piece.shares.mT @ a**2)[..., 0, :] for a in whitening.rows(piece.blocks)[:2])
+    whitening = whitening._replace(ranks=(from_each_step(x, shape.k), from_each_step(y, shape.k)))
+    return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
 
 
 def of_incomplete_rows(
