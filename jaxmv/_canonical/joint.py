@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, as_float, divided, eye, full, namespace, plus_diagonal
-from .._arrays.control import on_any_sharding, when
+from .._arrays.control import on_any_sharding
 from .._arrays.derivatives import gram, stop_gradient
+from .._arrays.seldom import seldom
 from .._moments.moments import Moments
-from .._moments.sample import side_by_side
+from .._moments.sample import side_by_side, unbiased
 from .._solvers.whitening import Whitener, rank_cutoff, whiten, whiten_by_eigenvalues, whiten_unless_rough
 from .bases import principal_axes, second_cutoff, shrunken
 from .scaling import Margins, Sample, ScaledMoments, Shape, block_diagonal, scaled_moments, scaled_rows
@@ -98,18 +99,20 @@ def _whitened_again(shape: Shape, covariance: Array, axes: Axes, margins: list[M
     return Whitened(covariance, whiteners, ranks, axes)
 
 
-def _of_rows(shape: Shape, scaled: ScaledMoments, metrics: list[Array], rows: Array, weights: Array | None) -> Whitened:
-    """``rows`` holds the blocks side by side."""
-    xp, sample, axes = namespace(rows), scaled.sample, _axes_of(metrics, shape.eps)
-    scores = (rows - stop_gradient(sample.mean)[..., None, :]) * scaled.factors[..., None, :] @ axes.matrix
+def _of_rows(
+    shape: Shape, scaled: ScaledMoments, metrics: list[Array], blocks: list[Array], weights: Array | None
+) -> Whitened:
+    xp, sample, axes = namespace(scaled.matrix), scaled.sample, _axes_of(metrics, shape.eps)
+    mean, to_axes = stop_gradient(sample.mean)[..., None, :], scaled.factors[..., None] * axes.matrix
+    scores = (side_by_side(blocks) - mean) @ to_axes
     if weights is None:
-        n = rows.shape[-2]
-        offset, products = xp.sum(scores, axis=-2, keepdims=True) / n, gram(scores) / n
+        n = scores.shape[-2]
+        offset = xp.sum(scores, axis=-2, keepdims=True) / n  # What rounding left of the mean.
+        covariance = (gram(scores) - n * offset.mT * offset) / (n - 1)
     else:
         share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
-        offset, products = share @ scores, (scores.mT * share) @ scores
-    # The offset is what rounding left of the mean.
-    covariance = divided(products - offset.mT * offset, (1 - 1 / sample.n_obs)[..., None, None])
+        scores = scores - share @ scores
+        covariance = unbiased((scores.mT * share) @ scores, sample.n_obs)
     return _whitened_again(shape, covariance, axes, scaled.margins, sample.shrinkage)
 
 
@@ -134,9 +137,9 @@ def of_either(
     identity = xp.broadcast_to(eye(shape.size, scaled.matrix), scaled.matrix.shape)
     quick = quick._replace(axes=Axes(identity, full(scaled.factors.shape, 1.0, identity)))
     if len(blocks) == len(shape.widths):
-        given = scaled, metrics, on_any_sharding(side_by_side, blocks), weights
-        whitened = when(rough, lambda: on_any_sharding(partial(_of_rows, shape), *given), quick)
+        given = scaled, metrics, blocks, weights
+        whitened = seldom(rough, lambda: on_any_sharding(partial(_of_rows, shape), *given), quick)
         return Joint(whitened, scaled.margins, scaled.sample)
     blocks = [xp.broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
     of_residuals = partial(on_any_sharding, partial(_of_residuals, shape), blocks, weights, moments.n_obs, shrinkage)
-    return when(rough, of_residuals, Joint(quick, scaled.margins, scaled.sample))
+    return seldom(rough, of_residuals, Joint(quick, scaled.margins, scaled.sample))

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, is_traced, namespace, to_numpy
-from .._arrays.control import when
 from .._arrays.kernels import kernel
+from .._arrays.seldom import seldom
 from .._input import checks
 from .._moments.constants import incomplete_moments
 from .._moments.moments import Moments
@@ -72,7 +72,7 @@ def _from_rows_where(
     rough: Array, solved: Any, weights: Array, blocks: list[Array], *rest: Any, from_rows: Any, shape: Shape
 ) -> Any:
     blocks = [namespace(rough).broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
-    return when(rough, lambda: from_rows(weights, blocks, *rest, shape=shape), solved)
+    return seldom(rough, lambda: from_rows(weights, blocks, *rest, shape=shape), solved)
 
 
 def from_statistics(kernels: Kernels, statistics: Statistics, shrinkage: Sequence[Any], shape: Shape) -> Any:
