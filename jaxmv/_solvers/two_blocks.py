@@ -1,6 +1,7 @@
 """The metrics M of two blocks of columns and their cross-product C, held as matrices or known through rows.
 
 Weights are columns (..., p, count). Side 0 is the first block, and side 1 the second.
+Products are taken transposed, which leaves each column in one run of memory: NumPy is slow along a short axis.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,11 +53,11 @@ class Matrices(NamedTuple):
         return self.cross
 
     def metric(self, side: int, weights: Array) -> Array:
-        return self.metrics[side] @ weights
+        return (weights.mT @ self.metrics[side]).mT
 
     def pull(self, side: int, other: Array) -> Array:
         """The covariance of this side's columns with the variates of the ``other`` side's weights."""
-        return (self.cross.mT if side else self.cross) @ other
+        return (other.mT @ (self.cross if side else self.cross.mT)).mT
 
     def preconditioner(self, side: int, ridge: Array) -> Callable[[Array], Array]:
         """The map by (M + ridge I)⁻¹."""
