@@ -14,7 +14,8 @@ from .._arrays.control import when
 from .._arrays.derivatives import Step, change, implicit, is_constant, stop_gradient
 from .._arrays.linalg import eigh, inverse, inverse_factor, svd
 from .._solvers.matrix_functions import TIE_POWER, as_singular_vectors, as_whitener, polar, reciprocal, root
-from .._solvers.whitening import Whitener, rank_cutoff, whiten
+from .._solvers.two_blocks import padded
+from .._solvers.whitening import Whitener, rank_cutoff, whiten_by_eigenvalues, whiten_unless_rough
 
 # Gaps between correlations are about the shrinkage divided by the number of columns. This many widths of a tie
 # is every shrinkage in float32, and those under 4e-4 in float64.
@@ -106,6 +107,16 @@ def principal_axes(metric: Array, eps: float) -> tuple[Array, Array]:
     return namespace(values).maximum(values, _floor(metric, eps) * at_least(values[..., -1:], 1.0)), vectors
 
 
+def _whitener(metric: Array, cutoff: float) -> Whitener:
+    """Coordinates without any effect are set aside first, so that Cholesky's method can serve wide rows."""
+    frozen = stop_gradient(metric)
+    matrix, _, rough = whiten_unless_rough(padded(frozen), cutoff, epsilon(metric))
+    used = as_float(diagonal(frozen) != 0, frozen)
+    quick = matrix * used[..., None, :], namespace(used).sum(used, axis=-1)
+    matrix, rank = when(rough, lambda: whiten_by_eigenvalues(frozen, cutoff)[:2], quick)
+    return Whitener(as_whitener(matrix, metric), rank, rough)
+
+
 def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[Array], Array]]:
     """The basis, and the map from its coordinates to weights."""
     (n, p), c = z.shape[-2:], shrinkage[..., None, None]
@@ -113,7 +124,7 @@ def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[A
 
     def finished(scores: Array, penalty: Array, null: Array | None) -> Basis:
         metric = (1 - c) * (scores.mT @ scores) + penalty
-        return Basis(scores, metric, penalty, whiten(metric, second_cutoff(z, eps), epsilon(z)), c, null)
+        return Basis(scores, metric, penalty, _whitener(metric, second_cutoff(z, eps)), c, null)
 
     if p < n:
         values, vectors = principal_axes(shrunken(z.mT @ z, shrinkage), eps)

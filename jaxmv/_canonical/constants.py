@@ -12,6 +12,7 @@ from .._moments.constants import constants_of, in_places, moments_in_places, pic
 from .._moments.moments import variables_at
 from .._moments.observations import Observations
 from .fitted import CanonicalPairs, Within
+from .scaling import places
 
 Pairs = TypeVar("Pairs", bound=CanonicalPairs)
 
@@ -45,12 +46,20 @@ def check_no_constants(rows: Observations) -> None:
 
 
 def only_varying(tables: dict[str, Table], kept: np.ndarray) -> dict[str, Table]:
-    """With the columns of x and y in the mask ``kept``."""
-    masks = dict(zip("xy", np.split(kept, [tables["x"].shape[-1]]), strict=True))
-    for side, mask in masks.items():
-        if not mask.any():
-            raise ValueError(f"Every column of `{side}` is constant or empty, so it has no correlations.")
-    return {name: picked(table, masks[name]) if name in masks else table for name, table in tables.items()}
+    """With the columns in the mask ``kept``, which runs over all tables but the confounders."""
+    blocks, varying = {name: table for name, table in tables.items() if name != "confounds"}, dict(tables)
+    for (name, table), own in zip(blocks.items(), places([table.shape[-1] for table in blocks.values()]), strict=True):
+        if not kept[own].any():
+            raise ValueError(f"Every column of `{name}` is constant or empty, so it has no correlations.")
+        varying[name] = picked(table, kept[own])
+    return varying
+
+
+def notes_on_ignored(block: str, names: Names, varies: np.ndarray | None) -> list[str]:
+    """What a summary says of one block."""
+    if varies is None or varies.all():
+        return []
+    return [f"Ignored in {block}, as constant or empty: {columns(names, ~varies)}."]
 
 
 def _with_columns(fit: Pairs, side: str, change: Any) -> Pairs:

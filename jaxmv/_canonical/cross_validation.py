@@ -20,7 +20,7 @@ from .cca import cca
 from .constants import constants_of, only_varying
 from .result import CanonicalFit
 from .sparsity import blocks_of_rows
-from .spectra import Axes, complete_blocks, confound_basis, principal_axes, scaled_block
+from .spectra import Axes, complete_blocks, principal_axes, scaled_blocks, scaled_like
 
 _CONSTANT = 1e-12  # A variate whose spread is this small beside its size differs only by rounding.
 _TOLERANCE = 1e-7  # Of a sparse fit in a fold, far below the noise in a held-out correlation.
@@ -207,13 +207,14 @@ def cca_cv(
     sums, n_found = np.zeros((2, len(strengths), len(grids[0]), len(grids[1]), k))
     plain = strengths == 0
     for fold in progress(range(n_folds), "Folds"):
-        x_parts, y_parts, *rest = ((block[folds != fold], block[folds == fold]) for block in blocks)
-        nuisance = confound_basis(*rest[0], eps) if rest else None
-        x_parts, y_parts = (scaled_block(*parts, nuisance, eps, standardize) for parts in (x_parts, y_parts))
+        fitted = scaled_blocks([block[folds != fold] for block in blocks], (standardize, standardize), eps)
+        x_parts, y_parts = zip(
+            fitted.rows, scaled_like(fitted, [block[folds == fold] for block in blocks]), strict=True
+        )
         found = np.zeros(sums.shape)
         if plain.any():
             axes = [principal_axes(*parts, eps, exact=False) for parts in (x_parts, y_parts)]
-            spare = len(x_parts[0]) - 1 - (0 if nuisance is None else nuisance[0].shape[1])
+            spare = fitted.sample.n_obs - 1 - fitted.sample.confound_rank
             used_up = np.add.outer(*(len(a.values) * (grid == 0) for a, grid in zip(axes, grids, strict=True)))
             sums[plain[:, None, None] & (used_up >= spare)] = np.nan
             found[plain] = _held_out(axes[0], axes[1], grids[0], grids[1], k)

@@ -121,7 +121,7 @@ def _of_residuals(
 ) -> Joint:
     """Of a column that the confounders nearly explain, the moments have lost even the variance."""
     weights = full((blocks[0].shape[-2],), 1.0, n_obs) if weights is None else weights
-    rows, margins, sample = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
+    rows, margins, sample, _ = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
     axes = _axes_of([shrunken(z.mT @ z, sample.shrinkage[..., i]) for i, z in enumerate(rows)], shape.eps)
     covariance = gram(side_by_side(rows) @ axes.matrix)
     return Joint(_whitened_again(shape, covariance, axes, margins, sample.shrinkage), margins, sample)

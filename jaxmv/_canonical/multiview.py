@@ -10,11 +10,11 @@ from .._arrays.arrays import Array, is_array, is_traced, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
-from .._moments.constants import constants_of, in_places, moments_in_places, picked, with_zeros
+from .._moments.constants import constants_of, in_places, moments_in_places, with_zeros
 from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .arguments import CONSTANT, one_shrinkage
-from .constants import check_finite_variances
+from .constants import check_finite_variances, only_varying
 from .multiview_arguments import list_views, read_views, view_label
 from .multiview_kernels import Solved, from_either, from_moments, from_rows
 from .multiview_result import MultiviewFit
@@ -111,12 +111,9 @@ def _fit_ignoring_constants(rows: Observations, n_components: Any, shrinkage: li
     """One concrete data set is fitted without them. In a batch or under a trace they are zeros."""
     constants, where = constants_of(rows), places([block.shape[-1] for block in rows.blocks])
     if rows.visible:
-        kept, tables = ~to_numpy(constants.mask), {}
-        for (label, table), own in zip(rows.tables.items(), where, strict=True):
-            if not kept[own].any():
-                raise ValueError(f"Every column of `{label}` is constant or empty, so it has no correlations.")
-            tables[label] = picked(table, kept[own])
-        fit = _fit(dataclasses.replace(rows, tables=tables), n_components, shrinkage, missing, ignores=True)
+        kept = ~to_numpy(constants.mask)
+        varying = dataclasses.replace(rows, tables=only_varying(rows.tables, kept))
+        fit = _fit(varying, n_components, shrinkage, missing, ignores=True)
         fit = _with_all_columns(fit, [kept[own] for own in where])
     else:
         fit = _fit(
@@ -128,10 +125,12 @@ def _fit_ignoring_constants(rows: Observations, n_components: Any, shrinkage: li
 def _with_all_columns(fit: MultiviewFit, kept: list[np.ndarray]) -> MultiviewFit:
     """From the fit of the columns in each view's mask."""
 
-    def placed(parts: list[Array], axis: int) -> list[Array]:
-        return [in_places(part, mask, axis) for part, mask in zip(parts, kept, strict=True)]
+    def placed(parts: list[Array], axis: int, fill: Any = 0.0) -> list[Array]:
+        return [in_places(part, mask, axis, fill) for part, mask in zip(parts, kept, strict=True)]
 
     fit = updated(fit, weights=placed(fit.weights, -2), loadings=placed(fit.loadings, -2), means=placed(fit.means, -1))
+    assert fit.internals.varies is not None
+    fit = with_internals(fit, varies=placed(fit.internals.varies, -1, False))
     if (moments := fit.internals.moments) is None:
         return fit
     return with_internals(fit, moments=moments_in_places(moments, np.concatenate(kept)))

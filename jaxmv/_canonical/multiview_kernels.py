@@ -95,7 +95,9 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: 
         n_obs=sample.n_obs,
         shrinkage=shrinkage,
         converged=is_valid,
-        internals=MultiviewInternals(),
+        internals=MultiviewInternals(
+            varies=[view.margins.varies for view in views] if shape.ignores_constants else None
+        ),
     )
     return Solved(fit, crowded, varies)
 
@@ -127,7 +129,7 @@ def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, sh
     xp = namespace(weights)
     batch = np.broadcast_shapes(tuple(weights.shape[:-1]), *(tuple(block.shape[:-2]) for block in blocks))
     blocks = [xp.broadcast_to(block, (*batch, *block.shape[-2:])) for block in blocks]
-    rows, margins, sample = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
+    rows, margins, sample, _ = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
     bases, to_weights = zip(
         *(basis_of(z, sample.shrinkage[..., i], shape.eps) for i, z in enumerate(rows)), strict=True
     )

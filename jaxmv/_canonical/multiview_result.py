@@ -5,21 +5,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, epsilon, eye, is_traced, nan_unless, to_numpy
-from .._arrays.kernels import kernel
+from .._arrays.arrays import Array, constant, is_traced, nan_unless, to_numpy
 from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.checks import Names, columns
+from .._input.checks import Names
 from .._input.frames import make_frame
 from .._input.tables import Table, check_finite, read_new_rows, table_problems
-from .._moments.incomplete import completed_rows
-from .._moments.moments import Moments, data_notes, data_problems, variables_at
-from .._moments.sample import standardized
+from .._moments.moments import Moments, data_notes, data_problems
 from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, is_single, row_labels, whole
+from .constants import notes_on_ignored
 from .multiview_arguments import list_views, view_label
-from .result import pair_labels
+from .new_rows import completed, project, wide_error
+from .scaling import places
+from .table import pair_labels
 
 _SHOWN = 5  # Components whose loadings a summary prints.
 
@@ -29,6 +29,7 @@ class MultiviewInternals:
     """What the package keeps about how a fit was made. It is not part of the public interface."""
 
     moments: Moments | None = None  # Of all the views side by side; None if one is wide.
+    varies: list[Array] | None = None  # With constant="ignore", a mask of each view's columns that were used.
     library: str | None = static(default=None)
 
 
@@ -120,7 +121,7 @@ class MultiviewFit(Summarized):
 
     def _variates(self, view: int, table: Table, work: Workspace) -> Array:
         rows, mean, weights = (work.array(a) for a in (table.values, self.means[view], self.weights[view]))
-        variates = _project(rows, mean, weights)
+        variates = project(weights, None, [rows], [mean])
         if is_traced(variates) or np.isfinite(to_numpy(variates)).all():
             return variates
         check_finite(table, view_label(view))
@@ -131,16 +132,12 @@ class MultiviewFit(Summarized):
         if not (holes := empty[~blank].any(axis=0)).any():
             return nan_unless(constant(~blank, rows), centred @ weights)
         if self.internals.moments is None:
-            raise ValueError(
-                f"`{view_label(view)}` has empty cells in {columns(table.names, holes)}, and a wide fit holds no "
-                "covariance matrix to predict them from."
-            )
-        start, identity = sum(own.shape[-1] for own in self.means[:view]), eye(table.shape[-1], rows)
-        own = variables_at(work.take(self.internals.moments), list(range(start, start + table.shape[-1])))
-        correlation, scale = standardized(own.covariance + identity * constant(ignored.astype(float), rows))
-        ridge = epsilon(rows) ** 0.6 * identity  # Columns may depend on each other.
-        completed = completed_rows(centred / scale[..., None, :], correlation + ridge, empty) * scale[..., None, :]
-        return nan_unless(constant(~blank, rows), _project(completed, 0 * mean, weights))
+            raise wide_error(view_label(view), table, holes)
+        own = places([mean.shape[-1] for mean in self.means])[view]
+        covariance = work.array(self.internals.moments.covariance)[..., own, own]
+        return nan_unless(
+            constant(~blank, rows), project(weights, None, [completed(centred, covariance, empty)], [0 * mean])
+        )
 
     def _grid(self, what: str, count: int) -> Grid:
         """The first components of a field, with the views one above another."""
@@ -160,6 +157,8 @@ class MultiviewFit(Summarized):
         moments, k = self.internals.moments, self.n_components
         notes = [] if moments is None else data_notes(moments)
         notes += coding_notes(*(self.names or ()))
+        for i, varies in enumerate(self.internals.varies or ()):
+            notes += notes_on_ignored(f"view {i}", self._names_of(i), varies)
         if self.shrinkage.any():
             notes.append(f"Shrinkage of each view: {checks.listing(f'{c:g}' for c in self.shrinkage)}.")
         shown = min(k, 2 * _SHOWN)
@@ -176,8 +175,3 @@ class MultiviewFit(Summarized):
         n_variables = sum(map(len, self.means))
         sizes = f"{n_variables:,} variables in {self.n_views} views, {k} component{'s' * (k > 1)}"
         return Report(f"Multiview CCA: {sizes}, n = {whole(self.n_obs)}", parts, problems)
-
-
-@kernel
-def _project(rows: Array, mean: Array, weights: Array) -> Array:
-    return (rows - mean[..., None, :]) @ weights

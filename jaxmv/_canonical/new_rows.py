@@ -14,6 +14,7 @@ from .._input.tables import Table, check_finite, check_paired, read_new_rows, ta
 from .._moments.incomplete import completed_rows
 from .._moments.moments import variables_at
 from .._moments.sample import side_by_side, standardized
+from .._solvers.two_blocks import padded
 from .fitted import CanonicalPairs
 
 
@@ -88,11 +89,17 @@ def of_completed_rows(
         if holes.any() and nuisance is not None:
             raise wide_error("confounds", nuisance, holes[width:])
         return results
-    correlation, scale = standardized(variables_at(moments, own).covariance + eye(len(own), z) * 1e-30)
-    correlation, scale = correlation + epsilon(z) ** 0.6 * eye(len(own), z), scale[..., None, :]
-    z = completed_rows(z / scale, correlation, empty) * scale
+    z = completed(z, variables_at(moments, own).covariance, empty)
     blocks = [z[..., :width], z[..., width:]][: len(means)]
     return nan_unless(constant(~blank, z), function(blocks, [0 * mean for mean in means]))
+
+
+def completed(centred: Array, covariance: Array, empty: np.ndarray) -> Array:
+    """With the ``empty`` cells predicted. Columns may be constant, or depend on each other."""
+    identity = eye(covariance.shape[-1], centred)
+    correlation, scale = standardized(padded(covariance))
+    ridged, scale = correlation + epsilon(centred) ** 0.6 * identity, scale[..., None, :]
+    return completed_rows(centred / scale, ridged, empty) * scale
 
 
 @kernel

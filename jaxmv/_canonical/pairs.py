@@ -64,7 +64,9 @@ def _of_joint(joint: Joint, shape: Shape) -> Solved:
 
 def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, shrinkage: Sequence[Any]) -> Solved:
     is_sparse, xp = isinstance(blocks[0], SparseRows), namespace(weights)
-    rows, margins, sample = (scaled_sparse_rows if is_sparse else scaled_rows)(shape, blocks, weights, n_obs, shrinkage)
+    rows, margins, sample, _ = (scaled_sparse_rows if is_sparse else scaled_rows)(
+        shape, blocks, weights, n_obs, shrinkage
+    )
     basis_for = sparse_basis if is_sparse else basis_of
     (x, x_weights), (y, y_weights) = (basis_for(rows[i], sample.shrinkage[..., i], shape.eps) for i in (0, 1))
     within = [within_rows(z, own.row_axes) if shape.keeps_within else None for z, own in zip(rows, (x, y), strict=True)]

@@ -10,13 +10,12 @@ from .._arrays.kernels import kernel
 from .._arrays.records import record, updated, with_internals
 from .._arrays.workspace import Workspace, compute
 from .._input import checks
-from .._input.checks import columns
 from .._input.sparse import check_no_derivative
 from .._input.tables import Table
 from .._moments.moments import NO_THEORY, data_notes, data_problems, has_classical_theory
 from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, row_labels, whole, without_names
-from .constants import columns_used, only_varying
+from .constants import columns_used, notes_on_ignored, only_varying
 from .fitted import SELECTED, CanonicalPairs, is_sparse, mean_square, standardized_weights
 from .new_rows import of_completed_rows, project, read_new_blocks
 from .probabilistic import log_prob, predicted
@@ -181,7 +180,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
         Args:
             correction: With "auto", a step keeps its classical p-values where those moments are close to normal
                 theory's. Otherwise, and always with clusters, they are the scaled test's. None gives the classical
-                ones, as R does. A fit of ``Moments`` has only those.
+                ones, as R does. A fit of ``Moments`` has only those, and one of a repaired matrix has none.
 
         Returns:
             ``CanonicalTests``, with an entry (..., k) for each step.
@@ -199,15 +198,16 @@ class CanonicalFit(CanonicalPairs, Summarized):
         """
         if correction is not None and not (isinstance(correction, str) and correction == "auto"):
             raise ValueError(f'`correction` must be "auto", or None for the classical p-values, not {correction!r}.')
-        why = NO_THEORY.get(self.internals.kind, "")
+        moments, why = self.internals.moments, NO_THEORY.get(self.internals.kind, "")
+        if not why and moments is not None and not is_traced(moments.repair) and to_numpy(moments.repair).any():
+            why = "the matrix was repaired, which chose its least eigenvalues, and so the greatest correlations"
         if not is_traced(self.shrinkage) and to_numpy(self.shrinkage).any():
             why = "they do not hold under shrinkage; use `permutation_test`"
         if is_sparse(self):
             why = f"{SELECTED}; use `permutation_test`"
         if not why and not is_traced(self.converged) and not to_numpy(self.converged).any():
             why = "the pairs were not found"
-        moments = self.internals.moments
-        classical = self.converged if moments is None else has_classical_theory(moments)
+        classical = self.converged if moments is None else has_classical_theory(moments) & ~(moments.repair > 0)
         scaled = self.internals.scaled if correction else None
         bare = with_internals(self._without_density(), moments=None, scaled=scaled)
         return explained(compute(canonical_tests, bare, classical), why)
@@ -251,9 +251,8 @@ class CanonicalFit(CanonicalPairs, Summarized):
     def _notes(self) -> list[str]:
         notes = [] if self.internals.moments is None else data_notes(self.internals.moments)
         notes += coding_notes(self.x_names, self.y_names)
-        for side, names in (("x", self.x_names), ("y", self.y_names)):
-            if (varies := getattr(self.internals, f"{side}_varies")) is not None and not varies.all():
-                notes.append(f"Ignored in {side}, as constant or empty: {columns(names, ~varies)}.")
+        notes += notes_on_ignored("x", self.x_names, self.internals.x_varies)
+        notes += notes_on_ignored("y", self.y_names, self.internals.y_varies)
         if self.shrinkage.any():
             toward = "" if all(self.internals.standardized) else ", toward the mean variance"
             notes.append(f"Shrinkage {self.shrinkage[0]:g} for x and {self.shrinkage[1]:g} for y{toward}.")

@@ -161,6 +161,7 @@ class ScaledRows(NamedTuple):
     rows: list[Array]  # Centred, and such that their products are covariances of the scaled columns.
     margins: list[Margins]
     sample: Sample
+    nuisance: Array | None = None  # An orthonormal basis of the confounders, with zeros beyond their rank.
 
 
 def _rescaled(scratch: Array, factors: Array, offset: Array | None = None) -> Array:
@@ -243,4 +244,4 @@ def scaled_rows(
 
     scaled, margins = zip(*map(adjusted, range(m)), strict=True)
     sample = Sample.of(xp.concat(list(map(batched, means)), axis=-1), n_obs, shrinkage, rank)
-    return ScaledRows(list(scaled), list(margins), sample)
+    return ScaledRows(list(scaled), list(margins), sample, nuisance)

@@ -86,7 +86,9 @@ def _within(z: Array, batch: tuple[int, ...]) -> Within:
 def sparse_from_rows(
     weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], l1: Array, *, shape: Shape
 ) -> Solved:
-    rows, margins, sample = on_any_sharding(lambda *args: scaled_rows(shape, *args), blocks, weights, n_obs, shrinkage)
+    rows, margins, sample, _ = on_any_sharding(
+        lambda *args: scaled_rows(shape, *args), blocks, weights, n_obs, shrinkage
+    )
     plain, shrunk = (blocks_of_rows(rows[0], rows[1], c) for c in (0 * sample.shrinkage, sample.shrinkage))
     solved = _solve(plain, shrunk.cheapest(), margins, sample, l1, shape)
     if not shape.keeps_within:

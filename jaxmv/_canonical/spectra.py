@@ -6,6 +6,7 @@ import numpy as np
 
 from .._input.tables import Table, check_finite
 from .._moments.observations import Observations
+from .scaling import ScaledRows, Shape, places, scaled_rows
 
 
 class Axes(NamedTuple):
@@ -37,43 +38,22 @@ def complete_blocks(tables: dict[str, Table], what: str, **options: Any) -> tupl
     return rows, blocks if used.all() else [block[used] for block in blocks], used
 
 
-def _scaled(
-    train: np.ndarray, test: np.ndarray, least: np.ndarray | float = 0.0, standardize: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
-    """Columns of unit length, or of that in the mean of their squares; those with nothing in them become zero."""
-    squares = np.einsum("ij,ij->j", train, train)
-    varies = squares > least
-    if not standardize and varies.any():
-        squares = squares[varies].mean()
-    scale = np.where(varies, 1 / np.sqrt(np.where(varies, squares, 1)), 0)
-    return train * scale, test * scale
+def scaled_blocks(blocks: list[np.ndarray], standardized: tuple[bool, ...], eps: float) -> ScaledRows:
+    """Of x, y and any confounders."""
+    n, shape = len(blocks[0]), Shape((blocks[0].shape[1], blocks[1].shape[1]), 0, eps, standardized)
+    with np.errstate(all="ignore"):
+        return scaled_rows(shape, blocks, np.ones(n), np.asarray(float(n)), (0.0, 0.0))
 
 
-def centred(train: np.ndarray, test: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    shifted = train - train[0]
-    offset = shifted.mean(axis=0)
-    shifted -= offset
-    return shifted, test - (train[0] + offset)
-
-
-def confound_basis(train: np.ndarray, test: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
-    """An orthonormal basis of the centred confounders, and the same map applied to other rows."""
-    train, test = _scaled(*centred(train, test))
-    left, values, right = np.linalg.svd(train, full_matrices=False)
-    kept = values > eps ** (2 / 3) * values[0]
-    return left[:, kept], test @ (right[kept].T / values[kept])
-
-
-def scaled_block(
-    train: np.ndarray, test: np.ndarray, nuisance: tuple[np.ndarray, np.ndarray] | None, eps: float, standardize: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Both sets of rows without the means and the confounders, and scaled. Everything is fitted on ``train``."""
-    train, test = centred(train, test)
-    least: Any = 0.0
-    if nuisance is not None:
-        explained, least = nuisance[0].T @ train, eps ** (4 / 3) * np.einsum("ij,ij->j", train, train)
-        train, test = train - nuisance[0] @ explained, test - nuisance[1] @ explained
-    return _scaled(train, test, least, standardize)
+def scaled_like(fitted: ScaledRows, blocks: list[np.ndarray]) -> list[np.ndarray]:
+    """Other rows of x and y, with the means, slopes and units of those that were ``fitted``."""
+    centred = [
+        block - fitted.sample.mean[own] for block, own in zip(blocks, places([b.shape[1] for b in blocks]), strict=True)
+    ]
+    return [
+        (own if margins.slopes is None else own - centred[2] @ margins.slopes) * margins.factors
+        for own, margins in zip(centred, fitted.margins, strict=False)
+    ]
 
 
 def principal_axes(train: np.ndarray, test: np.ndarray, eps: float, exact: bool) -> Axes:

@@ -1,5 +1,6 @@
 """``permutation_test``: step-down inference for CCA (Winkler, Renaud, Smith and Nichols, 2020)."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .._arrays.records import record, static
 from .._canonical.fitted import is_sparse
 from .._canonical.result import CanonicalFit, pair_labels, read_blocks_for
 from .._canonical.sparsity import blocks_of_rows
-from .._canonical.spectra import complete_blocks, confound_basis, principal_axes, scaled_block
+from .._canonical.spectra import complete_blocks, principal_axes, scaled_blocks
 from .._input import checks
 from .._input.design import set_apart
 from .._input.tables import read_labels
@@ -74,8 +75,17 @@ def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:
     return -2 * np.cumsum(np.log(pivots), axis=-1)[..., ::-2][..., :steps]
 
 
-def _largest_root(cross: np.ndarray) -> np.ndarray:
-    return np.linalg.eigvalsh(cross.mT @ cross)[..., -1:]
+def _has_root(cross: np.ndarray, least: float) -> np.ndarray:
+    """Whether a squared singular value reaches ``least``. Cholesky's method tells far sooner than finding it."""
+    from scipy.linalg.lapack import dpotrf
+
+    shortfalls = least * np.eye(cross.shape[-1]) - cross.mT @ cross
+    return np.array([dpotrf(own.T, overwrite_a=True, clean=False)[1] > 0 for own in shortfalls])
+
+
+def _tied(observed: Any, slack: Any = _ROUNDING) -> Any:
+    """The least value that counts as reaching the ``observed`` one."""
+    return observed * (1 - 1e-10) - slack
 
 
 class _Permuter(NamedTuple):
@@ -83,10 +93,10 @@ class _Permuter(NamedTuple):
     n_resamples: int
     random: np.random.Generator
 
-    def test(
-        self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, statistic: Any, slack: Any = _ROUNDING
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """A statistic of u'v, and its p-values, in which values within ``slack`` of it count as ties.
+    def p_values(
+        self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, reaches: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """``reaches`` tells whether permuted u'v reach the observed statistic.
 
         What u and v owe to the blocks and the nuisance stays fixed.
         """
@@ -94,18 +104,19 @@ class _Permuter(NamedTuple):
         if nuisance.shape[1]:
             both, labels = exchangeable(np.hstack([u, v]), nuisance, labels)
             u, v = np.hsplit(both, [u.shape[1]])
-        fixed, observed, exceeded = whole - u.T @ v, statistic(whole), np.zeros(1)
+        fixed, exceeded = whole - u.T @ v, np.zeros(1)
         for where in progress(slices(self.n_resamples, 4 * max(u.shape) * v.shape[1]), "Permutations"):
             cross = fixed + u.T @ v.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
-            exceeded = exceeded + (statistic(cross) >= observed * (1 - 1e-10) - slack).sum(axis=0)
-        return observed, (1 + exceeded) / (1 + self.n_resamples)
+            exceeded = exceeded + reaches(cross).sum(axis=0)
+        return (1 + exceeded) / (1 + self.n_resamples)
 
     def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
         """Wide blocks span nearly all rows, so dropping a pair leaves the same hole in both, which would count as
         association. Earlier variates are therefore treated as confounders too."""
         statistic, p_value = np.array([(u[:, j] @ v[:, j]) ** 2 for j in range(steps)]), np.ones(steps)
         for j in range(steps):
-            p_value[j] = self.test(u[:, j:], v[:, j:], np.hstack([nuisance, u[:, :j], v[:, :j]]), _largest_root)[1][0]
+            earlier = np.hstack([nuisance, u[:, :j], v[:, :j]])
+            p_value[j] = self.p_values(u[:, j:], v[:, j:], earlier, partial(_has_root, least=_tied(statistic[j])))[0]
             if p_value[j] > _HOPELESS:
                 break
         return statistic, p_value
@@ -158,7 +169,8 @@ class _Permuter(NamedTuple):
         if fit.shrinkage.any():
             return self.shrunken(u, v, nuisance, steps)
         slack = _ROUNDING * v.shape[1] / (1 + _RIDGE - diagonal(u[:, :steps].T @ v[:, :steps]) ** 2)
-        return self.test(u, v, nuisance, partial(_wilks, steps=steps), slack)
+        statistic = _wilks(u.T @ v, steps)
+        return statistic, self.p_values(u, v, nuisance, lambda cross: _wilks(cross, steps) >= _tied(statistic, slack))
 
 
 def permutation_test(
@@ -224,10 +236,8 @@ def permutation_test(
         )
     eps, fit, permuter = rows.work.epsilon, refitter.fit, _Permuter(labels, n_resamples, random)
     assert isinstance(fit, CanonicalFit)
-    nuisance = confound_basis(data[2], data[2][:0], eps) if len(data) > 2 else None
-    x, y = (
-        scaled_block(data[side], data[side][:0], nuisance, eps, fit.internals.standardized[side])[0] for side in (0, 1)
-    )
-    basis = x[:, :0] if nuisance is None else nuisance[0]
+    scaled = scaled_blocks(data, fit.internals.standardized, eps)
+    x, y = scaled.rows
+    basis = x[:, :0] if scaled.nuisance is None else scaled.nuisance[:, scaled.nuisance.any(axis=0)]
     statistic, p_value = permuter.sparse(x, y, basis, fit) if is_sparse(fit) else permuter.dense(x, y, basis, fit, eps)
     return rows.work.give(PermutationTest(np.maximum.accumulate(p_value), statistic, fit.correlations, n_resamples))

@@ -53,7 +53,7 @@ def soft_threshold(x: Array, threshold: Array) -> Array:
 
 def _dots(a: Array, b: Array) -> Array:
     """Of columns that each lie in one run of memory."""
-    return np.vecdot(a, b, axis=-2)[..., None, :] if type(a) is np.ndarray else column_products(a, b)
+    return np.vecdot(a.mT, b.mT)[..., None, :] if type(a) is np.ndarray else column_products(a, b)
 
 
 def _over_length(weights: Array, image: Array) -> Array:

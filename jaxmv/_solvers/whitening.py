@@ -17,11 +17,12 @@ from .._arrays.arrays import (
 )
 from .._arrays.control import when, while_any
 from .._arrays.derivatives import stop_gradient
-from .._arrays.linalg import eigh, inverse_factor, svd
+from .._arrays.linalg import eigh, inverse_factor, last_eigenvectors, svd
 from .matrix_functions import as_singular_vectors, as_whitener, root
 from .subspace import GUARDS, generic_basis, refine
 
-_PARTIAL_FROM = 256
+_PARTIAL_FROM = 256  # The order from which a few singular vectors are found without the others.
+_ITERATED_FROM = 1024  # Below it, decomposing M'M costs less than a hundred products with it.
 _MAX_PASSES = 200
 
 
@@ -76,8 +77,12 @@ def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
 
 
 def _leading_right_vectors(matrix: Array, count: int) -> tuple[Array, Array]:
-    """By subspace iteration on M'M, and whether it converged."""
+    """As eigenvectors of M'M, and whether they converged."""
     xp, batch = namespace(matrix), matrix.shape[:-2]
+    if matrix.shape[-1] < _ITERATED_FROM:
+        finite = xp.isfinite(total(matrix))
+        matrix = xp.where(finite[..., None, None], matrix, 0.0)
+        return xp.flip(last_eigenvectors(matrix.mT @ matrix, count), axis=-1), finite
     size = xp.sqrt(total(matrix * matrix) / matrix.shape[-1])[..., None, None]
     matrix = matrix / xp.where(size > 0, size, 1.0)
     zero, tol = full(batch, 0.0, matrix), max(1e-10, 100 * epsilon(matrix))
@@ -99,6 +104,9 @@ def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, A
     """Left and right vectors as columns, differentiable at ties too, and whether they converged."""
     xp, frozen = namespace(matrix), stop_gradient(matrix)
     if min(matrix.shape[-2:]) >= max(_PARTIAL_FROM, 16 * count):
+        if matrix.shape[-2] < matrix.shape[-1]:
+            right, left, converged = leading_singular_vectors(matrix.mT, count)
+            return left, right, converged
         right, converged = _leading_right_vectors(frozen, count)
         left = frozen @ right
         squares = xp.sum(left * left, axis=-2, keepdims=True)
