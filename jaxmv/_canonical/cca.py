@@ -34,6 +34,7 @@ from .constants import (
 from .fitted import PER_PAIR, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
 from .kept import Chunk, may_be_tested, of_chunks, scaled_tests
+from .null_moments import check_cluster_memory
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
 from .significance import CanonicalTests
@@ -177,6 +178,8 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     x, y, *_ = rows.tables.values()
     (n, p), q = x.shape[-2:], y.shape[-1]
     k = n_pairs(n_components, min(p, q, n - 1))
+    if rows.design.clusters is not None and max(p, q) < n and may_be_tested(options):
+        check_cluster_memory(int(rows.design.clusters.max()) + 1, p, q, k)
     try:
         solved, joint, rows = fit_pairs(rows, options, k, missing)
     except ValueError:
@@ -191,7 +194,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
         if rows.visible:
             checks.warn(data_problems(joint))
     fit = _finished(solved, options, x.names, y.names, trim=n_components is None, one_data_set=not rows.batch)
-    if not may_be_tested(fit, options):
+    if joint is None or not may_be_tested(options):
         return fit
     return with_internals(fit, scaled=scaled_tests(without_names(fit), rows))
 
@@ -258,7 +261,7 @@ def _cca_of_dask(
     joined, widths = dask.array.concatenate(blocks, axis=1), [a.shape[1] for a in blocks]
     joint = moments(joined, weights=weights, counts=counts, missing=missing)
     fit = _of_moments(joint, widths[0], widths[1], n_components, options)
-    if fit.converged.ndim or not may_be_tested(fit, options):
+    if fit.converged.ndim or not may_be_tested(options):
         return fit
     weights, counts = (np.ones(len(joined)) if a is None else np.asarray(a, float) for a in (weights, counts))
 

@@ -34,10 +34,9 @@ from .scaling import Shape
 from .score_tests import of_incomplete_rows, of_traced_rows
 
 
-def may_be_tested(pairs: CanonicalPairs, options: Options) -> bool:
-    """Whether any member of a batch may have tests."""
-    is_penalised = any(a is not None and not is_traced(a) and to_numpy(a).all() for a in options.arrays)
-    return pairs.internals.moments is not None and not is_penalised
+def may_be_tested(options: Options) -> bool:
+    """Whether any member of a batch may be without shrinkage and ``l1``."""
+    return not any(a is not None and not is_traced(a) and to_numpy(a).all() for a in options.arrays)
 
 
 def _shape_of(pairs: CanonicalPairs, eps: float) -> Shape:

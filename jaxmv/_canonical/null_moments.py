@@ -9,6 +9,7 @@ Means, confounders and earlier pairs are fitted to all rows, which makes units d
 the mean is added. The last axis of each result runs over the steps.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from .._solvers.matrix_functions import reciprocal_root
 
 _LONG_COLUMNS = 128  # From which a loop over the columns beats NumPy's own running sum, by up to eight times.
 _PAIRED = 200  # Of the largest clusters. Their 20,000 pairs give the variance of V to within about a tenth.
+_MOST_BYTES = 6e9
 
 
 class WhiteRows(NamedTuple):
@@ -152,14 +154,25 @@ class _ClusterSums(NamedTuple):
     slope_variances: Array
 
 
+def check_cluster_memory(n_clusters: int, p: int, q: int, k: int) -> None:
+    """Raise unless the tests of one clustered fit have room. The factors count the working arrays, as measured."""
+    n_bytes = 8 * (4 * (p + q + k) * k * k + min(n_clusters, _PAIRED) * (3 * p * q + 2 * k * (p + q)))
+    if n_bytes > _MOST_BYTES:
+        raise ValueError(
+            f"With `clusters`, the tests of {k:,} pairs of {p:,} + {q:,} columns need {n_bytes / 1e9:.1f} GB, and the "
+            f"limit is {_MOST_BYTES / 1e9:.0f} GB. Ask for fewer `n_components`, or leave out `clusters`, which "
+            "change no estimate."
+        )
+
+
 def _pair_cosine(products: Array, k: int) -> Array:
     """The mean squared cosine of two different clusters, from their M (..., clusters, u, v)."""
     xp, (count, p, q) = namespace(products), products.shape[-3:]
-    upper = constant(np.triu(np.ones((p, q))), products)
     # Each entry belongs to the last step that tests it: by its row above the diagonal, and by its column below.
-    corner = products[..., k:, k:]
+    by_row = products[..., :k, :] * constant(1 - np.tri(k, q, -1), products)
+    by_column = products[..., :k].mT * constant(1 - np.tri(k, p), products)
+    own, corner = xp.concat([by_row, by_column], axis=-1), products[..., k:, k:]
     corner = xp.reshape(corner, (*corner.shape[:-2], (p - k) * (q - k)))
-    own = xp.concat([(products * upper)[..., :k, :], (products * (1 - upper))[..., :k].mT], axis=-1)
     own = xp.moveaxis(own, -3, -2)
     inner = xp.flip(xp.cumulative_sum(xp.flip(own @ own.mT, axis=-3), axis=-3), axis=-3)
     inner = inner + (corner @ corner.mT)[..., None, :, :]
@@ -173,21 +186,21 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
     r, columns = sum(a.shape[-1] for a in nuisance), side_by_side([shares, *nuisance, rows.u, rows.v])
     columns = xp.concat([columns, xp.zeros_like(columns[..., :1, :])], axis=-2)
 
-    def scatters(table: Array) -> Array:
-        """Of each cluster: (nuisance, u) by (nuisance, u, v)."""
+    def summed(table: Array) -> tuple[_ClusterSums, Array]:
+        """Also each cluster's M."""
         own = xp.take(columns, xp.reshape(table, (-1,)), axis=-2)
         own = xp.reshape(own, (*own.shape[:-2], *table.shape, own.shape[-1]))
-        return (own[..., :1] * own[..., 1 : 1 + r + p]).mT @ own[..., 1:]
+        weighted = own[..., :1] * own[..., 1 : 1 + r + p]
+        products = weighted[..., r:].mT @ own[..., 1 + r + p :]
+        squares = trailing_squares(products, k)
+        slopes = xp.moveaxis(own[..., 1:].mT @ weighted[..., :r], -2, -3)
+        return _ClusterSums(xp.sum(squares, axis=-2), xp.sum(squares * squares, axis=-2), slopes.mT @ slopes), products
 
-    def summed(scatter: Array) -> _ClusterSums:
-        squares = trailing_squares(scatter[..., r:, r + p :], k)
-        slopes = xp.moveaxis(scatter[..., :r, :], -1, -3)
-        return _ClusterSums(xp.sum(squares, axis=-2), xp.sum(squares * squares, axis=-2), slopes.mT @ slopes)
-
-    largest = xp.concat([scatters(table) for table in clusters.largest], axis=-3)
-    size = int(np.prod(columns.shape[:-2])) * columns.shape[-1] ** 2
-    parts = [sum_over_rows(lambda some: summed(scatters(some)), table, size) for table in clusters.others]
-    sums = jax.tree.map(lambda *terms: sum(terms), summed(largest), *parts)
+    parts, largest = zip(*map(summed, clusters.largest), strict=True)
+    for table in clusters.others:
+        size = math.prod(columns.shape[:-2]) * columns.shape[-1] * (columns.shape[-1] + table.shape[-1])
+        parts += (sum_over_rows(lambda some: summed(some)[0], table, size),)
+    sums = jax.tree.map(lambda *terms: sum(terms), *parts)
 
     fitted = constant(1 - np.tri(r, k, k - r - 1), shares)  # Ones for the nuisance that each step fits.
 
@@ -202,7 +215,7 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
     # The ridge is for confounders that are the clusters' own dummies, whose slopes then have no variance to restore.
     shown = (1 + epsilon(shares) ** 0.5) * eye(r, shares) - by_step(slice(0, r), fitted)
     mean = sums.squares + total(solve(shown, x_slopes) * y_slopes)
-    products = _pair_cosine(largest[..., r:, r + p :], k) * (sums.squares**2 - sums.fourth_powers)
+    products = _pair_cosine(xp.concat(largest, axis=-3), k) * (sums.squares**2 - sums.fourth_powers)
     # What the nuisance adds to the product of each two clusters is no variance.
     count = sum(table.shape[0] for table in (*clusters.largest, *clusters.others))
     products = xp.maximum(products - (mean - sums.squares) ** 2 / (count * (count - 1)), products / 2)

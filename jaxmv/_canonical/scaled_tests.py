@@ -4,7 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
+
 from .._arrays.arrays import (
+    NUMPY,
     Array,
     arange,
     as_float,
@@ -19,6 +23,7 @@ from .._arrays.control import on_any_sharding, sum_over_rows, when
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import eigh
+from .._arrays.members import over_members
 from .._moments.sample import side_by_side
 from .._solvers.subspace import generic_basis
 from .._solvers.whitening import rank_cutoff, whiten
@@ -141,14 +146,21 @@ class Piece(NamedTuple):
 
 
 def row_sums(whitening: Whitening, piece: Piece) -> RowSums:
-    k, width = whitening.correlations.shape[-1], sum(block.shape[-1] for block in piece.blocks)
+    xp, (*batch, k), n = namespace(piece.shares), whitening.correlations.shape, piece.shares.shape[-2]
+    width = sum(block.shape[-1] for block in piece.blocks)
 
-    def of(some: Piece) -> RowSums:
-        return RowSums.of(whitening.rows(some.blocks), some.shares, some.single, k)
+    def of_members(given: tuple[Whitening, Piece], _: None) -> RowSums:
+        members, rows = given
+        # A piece's dozen working arrays stay in the cache, unless its sums would cost more than its rows.
+        size = min(32 * width * math.prod(members.spare.shape[:-1]), 8 * LEAST_ROWS)
+        return sum_over_rows(
+            lambda some: RowSums.of(members.rows(some.blocks), some.shares, some.single, k), rows, size
+        )
 
-    # A piece's dozen working arrays stay in the cache, unless its sums would cost more than its rows.
-    size = min(32 * width * math.prod(whitening.spare.shape[:-1]), 8 * LEAST_ROWS)
-    return sum_over_rows(of, piece, size)
+    if xp is not NUMPY or not batch:
+        return of_members((whitening, piece), None)
+    piece = jax.tree.map(lambda a: np.broadcast_to(a, (*batch, *a.shape[-2:])), piece)
+    return over_members(of_members, tuple(batch), (whitening, piece), None, 16 * min(n, LEAST_ROWS) * width)
 
 
 def null_moments_of(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> NullMoments:

@@ -194,3 +194,26 @@ def test_shrinkage_does_not_scale_the_difference_of_two_equal_columns_up_to_a_va
         weights = mv.cca(x, y, shrinkage=0.1).x_weights
         assert_allclose(np.var(x @ weights, axis=0, ddof=1), np.arange(40) < 39, atol=tolerance)
         assert not weights[:, -1].any()
+
+
+def test_a_repaired_matrix_has_no_tests():
+    impossible = np.array([[1, 0, 0.71], [0, 1, 0.71], [0.71, 0.71, 1]])  # The squared multiple correlation is 1.008.
+    with quietly():
+        alone = mv.cca_from_moments(mv.Moments.from_covariance(impossible, 100), 2)
+        both = mv.cca_from_moments(
+            mv.Moments.from_covariance(np.stack([impossible, (impossible + np.eye(3)) / 2]), 100), 2
+        )
+    assert np.isnan([alone.tests().p_value[0], alone.tests().chi_square[0], alone.tests().pillai.p_value]).all()
+    assert "No classical tests: the matrix was repaired" in repr(alone)
+    assert np.isnan(both.tests().p_value[:, 0]).tolist() == [True, False]
+
+
+@pytest.mark.exhaustive
+def test_under_vmap_a_nearly_collinear_member_keeps_its_digits_and_its_gradient(x64):
+    x = np.stack([X, X])
+    x[1, :, 1] = X[:, 0] + 1e-7 * X[:, 1]
+    found = jax.jit(jax.vmap(jax.value_and_grad(lambda y, x: mv.cca(x, y).correlations[0]), (None, 0)))(Y, x)
+    step = 1e-5 * np.random.default_rng(0).normal(size=Y.shape)
+    slope = (by_qr(X, Y + step)[0] - by_qr(X, Y - step)[0]) / 2  # Both members span the columns of X.
+    assert_allclose(found[0], by_qr(X, Y)[0], atol=1e-8)
+    assert_allclose(np.sum(found[1] * step, axis=(1, 2)), slope, rtol=1e-5)

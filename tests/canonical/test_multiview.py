@@ -346,3 +346,11 @@ def test_components_beyond_the_columns_that_vary_are_zero():
     fit = member(mv.multiview_cca([(a * [1, 0])[None], b], 2, 0.3, constant="ignore"), 0)
     assert_allclose(fit.correlations, [*mv.cca(a[:, :1], b, shrinkage=0.3).correlations, 0])
     assert not fit.weights[1][:, 1].any() and not fit.variances[:, 1].any()
+
+
+@pytest.mark.parametrize("n", [50, 4])
+def test_the_summary_names_the_columns_that_were_ignored(n):
+    views = np.random.default_rng(0).normal(size=(3, n, 6))
+    views[1, :, 2] = 7.0
+    text = repr(mv.multiview_cca(views, 1, 0.5, constant="ignore"))
+    assert "Ignored in view 1, as constant or empty: column 2." in text and text.count("Ignored") == 1

@@ -184,3 +184,9 @@ def test_a_wide_column_whose_variance_overflows_is_not_called_constant():
     for call in (lambda: mv.multiview_cca([x, y], 1, 0.5), lambda: mv.cca(x, y, 1, shrinkage=0.5, constant="ignore")):
         with pytest.raises(ValueError, match="no finite variance in column 3"):
             call()
+
+
+def test_clustered_tests_that_would_not_fit_in_memory_are_refused():
+    x, y = np.random.default_rng(0).normal(size=(2, 1200, 500))
+    with pytest.raises(ValueError, match="fewer `n_components`"):
+        mv.cca(x, y, clusters=np.arange(1200) // 4)
