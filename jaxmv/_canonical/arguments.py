@@ -1,5 +1,6 @@
-"""The arguments that ``cca``, ``cca_loss`` and ``cca_cv`` share."""
+"""The arguments that the functions of CCA share, for two views or more."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import is_array
@@ -63,17 +64,52 @@ def n_pairs(n_components: Any, most: int) -> int:
     return most if n_components is None else int(n_components)
 
 
-def read_blocks(x: Any, y: Any, confounds: Any, *, sparse: bool = False) -> dict[str, Table]:
-    given = {"x": x, "y": y} | ({} if confounds is None else {"confounds": confounds})
+def _read_tables(given: dict[str, Any], hint: str = "", *, sparse: bool = False) -> dict[str, Table]:
+    """Each under the name by which errors call it. The ``hint`` says what takes chunks or moments."""
     for argument, block in given.items():
         if isinstance(block, Moments) or is_chunked(block):
-            raise TypeError(
-                f"`{argument}` must be one table of rows. For chunks or a matrix, use `moments` and `cca_from_moments`."
-            )
-    tables = {name: read_quietly(block, name, vector="column", sparse=sparse) for name, block in given.items()}
+            raise TypeError(f"`{argument}` must be one table of rows in memory, not chunks or their moments.{hint}")
+    return {name: read_quietly(block, name, vector="column", sparse=sparse) for name, block in given.items()}
+
+
+def warn_of_tables(given: dict[str, Any], tables: dict[str, Table]) -> None:
+    checks.warn([problem for name, table in tables.items() for problem in table_problems(given[name], table, name)])
+
+
+def read_blocks(x: Any, y: Any, confounds: Any, *, sparse: bool = False) -> dict[str, Table]:
+    given = {"x": x, "y": y} | ({} if confounds is None else {"confounds": confounds})
+    tables = _read_tables(given, " For those, use `moments` and `cca_from_moments`.", sparse=sparse)
     for argument in "xy":
         check_not_a_matrix(tables[argument], argument)
-    checks.warn([problem for name in given for problem in table_problems(given[name], tables[name], name)])
+    warn_of_tables(given, tables)
+    return tables
+
+
+def view_label(number: int) -> str:
+    return f"views[{number}]"
+
+
+def check_several(n_views: int) -> None:
+    if n_views < 2:
+        raise ValueError(f"`views` must hold at least 2 tables of the same rows, but it holds {n_views}.")
+
+
+def list_views(views: Any) -> list[Any]:
+    """From a list or a tuple, or from the first axis of an array."""
+    if isinstance(views, Mapping):  # JAX would sort its keys, so the views' order would change under jit.
+        raise TypeError("`views` must be a list of tables, not a dict. Pass `list(views.values())`.")
+    if is_array(views) and views.ndim > 2:
+        return [views[number, ...] for number in range(views.shape[0])]
+    if not isinstance(views, list | tuple):
+        raise TypeError(f"`views` must be a list of tables, such as [x, y, z], not one {type(views).__name__}.")
+    return list(views)
+
+
+def read_views(views: Sequence[Any]) -> dict[str, Table]:
+    check_several(len(views))
+    given = {view_label(number): view for number, view in enumerate(views)}
+    tables = _read_tables(given)
+    warn_of_tables(given, tables)
     return tables
 
 

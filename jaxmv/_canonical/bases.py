@@ -15,7 +15,7 @@ from .._arrays.derivatives import Step, change, implicit, is_constant, stop_grad
 from .._arrays.linalg import eigh, inverse, inverse_factor, svd
 from .._solvers.matrix_functions import TIE_POWER, as_singular_vectors, as_whitener, polar, reciprocal, root
 from .._solvers.two_blocks import padded
-from .._solvers.whitening import Whitener, rank_cutoff, whiten_by_eigenvalues, whiten_unless_rough
+from .._solvers.whitening import Whitener, rank_cutoff, whiten_by_cholesky, whiten_by_eigenvalues
 
 # Gaps between correlations are about the shrinkage divided by the number of columns. This many widths of a tie
 # is every shrinkage in float32, and those under 4e-4 in float64.
@@ -101,7 +101,7 @@ def second_cutoff(metric: Array, eps: float) -> float:
     return _least(eps) / _floor(metric, eps)
 
 
-def principal_axes(metric: Array, eps: float) -> tuple[Array, Array]:
+def floored_eigenpairs(metric: Array, eps: float) -> tuple[Array, Array]:
     """The eigenvalues, raised above their rounding, and the eigenvectors. No derivative, since any axes would do."""
     values, vectors = eigh(stop_gradient(metric))
     return namespace(values).maximum(values, _floor(metric, eps) * at_least(values[..., -1:], 1.0)), vectors
@@ -110,11 +110,11 @@ def principal_axes(metric: Array, eps: float) -> tuple[Array, Array]:
 def _whitener(metric: Array, cutoff: float) -> Whitener:
     """Coordinates without any effect are set aside first, so that Cholesky's method can serve wide rows."""
     frozen = stop_gradient(metric)
-    matrix, _, rough = whiten_unless_rough(padded(frozen), cutoff, epsilon(metric))
+    matrix, _, ill_conditioned = whiten_by_cholesky(padded(frozen), cutoff, epsilon(metric))
     used = as_float(diagonal(frozen) != 0, frozen)
     quick = matrix * used[..., None, :], namespace(used).sum(used, axis=-1)
-    matrix, rank = when(rough, lambda: whiten_by_eigenvalues(frozen, cutoff)[:2], quick)
-    return Whitener(as_whitener(matrix, metric), rank, rough)
+    matrix, rank = when(ill_conditioned, lambda: whiten_by_eigenvalues(frozen, cutoff)[:2], quick)
+    return Whitener(as_whitener(matrix, metric), rank, ill_conditioned)
 
 
 def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[Array], Array]]:
@@ -127,7 +127,7 @@ def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[A
         return Basis(scores, metric, penalty, _whitener(metric, second_cutoff(z, eps)), c, null)
 
     if p < n:
-        values, vectors = principal_axes(shrunken(z.mT @ z, shrinkage), eps)
+        values, vectors = floored_eigenpairs(shrunken(z.mT @ z, shrinkage), eps)
         axes = vectors * values[..., None, :] ** -0.5
         return finished(z @ axes, c * (axes.mT @ axes), None), lambda a: axes @ a
 
@@ -136,9 +136,9 @@ def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[A
 
     # Centring leaves one eigenvalue at zero. Any other small one has lost digits, which a small shrinkage needs.
     faint, small = epsilon(z) ** 0.5 * values[..., -1], stop_gradient(shrinkage)
-    rough = (values[..., min(n - 1, 1)] < faint) & (small > 0) & (small < _FAINT * faint)
+    ill_conditioned = (values[..., min(n - 1, 1)] < faint) & (small > 0) & (small < _FAINT * faint)
     quick = _by_gram(gram, values, vectors, max(rank_cutoff(n, epsilon(z)), least), c)
-    space = when(rough, lambda: _by_svd(z, least, c), quick)
+    space = when(ill_conditioned, lambda: _by_svd(z, least, c), quick)
 
     def weights(a: Array) -> Array:
         if is_constant(z):  # Without derivatives the null part adds nothing. This order of the product is quicker.
@@ -202,33 +202,54 @@ def _without_derivative(lost: Array, matrix: Array) -> Array:
     return implicit(stop_gradient(matrix), (matrix, scale), _scaling_step)
 
 
-def _with_null_parts(bases: tuple[Basis, Basis], coordinates: list[Array], spans: list[Array], eps: float) -> Any:
-    """Each block's coordinates, with their null part solved, and the tilt of its span that would include that part.
+def between_variates(variates: Sequence[Array]) -> Array:
+    """Their covariances, summed over the ordered pairs of different blocks."""
+    summed: Array = sum(variates)
+    return sum(own.mT @ (summed - own) for own in variates)
 
-    For variates U and V with U'V = Λ, the optimal weights Z'α have c α = V Λ⁻¹ − (1 − c) U.
+
+class Parts(NamedTuple):
+    """Of one block's coordinates."""
+
+    spanning: Array
+    null: Array
+
+
+def with_null_parts(bases: Sequence[Basis], coordinates: Sequence[Array], length: float, eps: float) -> list[Parts]:
+    """Solve the null parts of eigenvectors whose a'Ma add up to this ``length`` over the blocks.
+
+    A wide block's optimal weights Z'α have c α = (S − U) Λ⁻¹ − (1 − c) U, for its variates U and the sum S of all.
     """
-    variates = [basis.scores @ a for basis, a in zip(bases, coordinates, strict=True)]
-    values = variates[0].mT @ variates[1]  # Not diagonal once tied pairs move.
+    xp, variates = namespace(coordinates[0]), [basis.scores @ a for basis, a in zip(bases, coordinates, strict=True)]
+    summed, values = sum(variates), between_variates(variates) / length  # Not diagonal once tied pairs move.
     present = as_float(stop_gradient(diagonal(values)) > eps, values)
     both = outer(present, present)
-    back = inverse(values * both + eye(values.shape[-1], values) * (1 - both)) * both
+    back = inverse(padded(values * both)) * both
 
-    def solved(side: int) -> tuple[Array, Array | None]:
-        a, basis = coordinates[side], bases[side]
-        metric, c, null = basis.metric, basis.shrinkage, basis.null
+    def solved(basis: Basis, a: Array, own: Array) -> Parts:
+        c, null = basis.shrinkage, basis.null
         if null is None:
-            return a, None
-        pull = variates[1 - side] @ (back.mT if side else back) - (1 - c) * variates[side]
+            return Parts(a, xp.zeros_like(a))
+        pull = (summed - own) @ back - (1 - c) * own
         # In a direction that the rows barely span, α is a coordinate times a large scale, which would magnify the
         # coordinate's rounding. The condition for the optimum gives it anew, for a pair that correlates well.
         penalties = stop_gradient(diagonal(basis.penalty))[..., None]
         correction = stop_gradient(basis.scores.mT @ pull - basis.penalty @ a) * reciprocal(penalties, penalties > 0.9)
         a = a + correction * as_float(stop_gradient(diagonal(values)) > 0.5, a)[..., None, :]
-        part = null.mT @ pull * reciprocal(c, stop_gradient(c) > 0)
-        spanning = as_float(namespace(a).all(stop_gradient(null) == 0, axis=-2), a)[..., None]
-        return a * spanning + part, part @ (a.mT @ metric @ spans[side])
+        spans = as_float(xp.all(stop_gradient(null) == 0, axis=-2), a)[..., None]
+        return Parts(a * spans, null.mT @ pull * reciprocal(c, stop_gradient(c) > 0))
 
-    return solved(0), solved(1)
+    return list(map(solved, bases, coordinates, variates))
+
+
+def _with_tilts(bases: Sequence[Basis], coordinates: list[Array], spans: list[Array], eps: float) -> Any:
+    """Each block's whole coordinates, and the tilt of its span that would include their null part."""
+    return [
+        (own.spanning + own.null, None if basis.null is None else own.null @ (a.mT @ basis.metric @ span))
+        for basis, own, a, span in zip(
+            bases, with_null_parts(bases, coordinates, 2, eps), coordinates, spans, strict=True
+        )
+    ]
 
 
 def _tilting_step(eps: float, *_: Any) -> Step:
@@ -245,7 +266,7 @@ def _tilting_step(eps: float, *_: Any) -> Step:
         whitened = (bases[0].scores @ whiteners[0]).mT @ (bases[1].scores @ whiteners[1])
         spread = spread_apart(whitened, bases, whiteners)
         left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), spread)
-        return _with_null_parts(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
+        return _with_tilts(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
 
     return step
 
@@ -258,6 +279,6 @@ def beyond_the_span(bases: tuple[Basis, Basis], vectors: tuple[Array, Array], ep
     x, y = (basis._replace(whitener=stop_gradient(basis.whitener)) for basis in bases)
     frozen, vectors = stop_gradient((bases, vectors))
     spans = [basis.whitener.matrix for basis in frozen]
-    solution = _with_null_parts(frozen, [spans[0] @ vectors[0], spans[1] @ vectors[1]], spans, eps)
+    solution = _with_tilts(frozen, [spans[0] @ vectors[0], spans[1] @ vectors[1]], spans, eps)
     (a, _), (b, _) = implicit(solution, ((x, y), vectors), partial(_tilting_step, eps))
     return a, b

@@ -15,12 +15,12 @@ from .._arrays.derivatives import gram, stop_gradient
 from .._arrays.seldom import seldom
 from .._moments.moments import Moments
 from .._moments.sample import side_by_side, unbiased
-from .._solvers.whitening import Whitener, rank_cutoff, whiten, whiten_by_eigenvalues, whiten_unless_rough
-from .bases import principal_axes, second_cutoff, shrunken
+from .._solvers.whitening import Whitener, rank_cutoff, whiten, whiten_by_cholesky, whiten_by_eigenvalues
+from .bases import floored_eigenpairs, second_cutoff, shrunken
 from .scaling import Margins, Sample, ScaledMoments, Shape, block_diagonal, scaled_moments, scaled_rows
 
 
-class Axes(NamedTuple):
+class FirstAxes(NamedTuple):
     """Each block's principal axes, over the roots of their variances. A block-diagonal matrix holds them all."""
 
     matrix: Array
@@ -33,7 +33,7 @@ class Whitened(NamedTuple):
     covariance: Array  # Of the coordinates' variates, block after block.
     whiteners: list[Array]  # Of the metrics.
     ranks: list[Array]
-    axes: Axes | None = None
+    axes: FirstAxes | None = None
 
     def weights(self, coordinates: Array) -> Array:
         """Of all the scaled columns."""
@@ -63,13 +63,13 @@ def _metrics(shape: Shape, scaled: ScaledMoments) -> list[Array]:
 def _whitened(
     shape: Shape, scaled: ScaledMoments, metrics: list[Array], how: Callable[..., Whitener]
 ) -> tuple[Whitened, Array]:
-    whiteners, ranks, rough = [], [], scaled.rough
+    whiteners, ranks, ill_conditioned = [], [], scaled.ill_conditioned
     for metric, width, margins in zip(metrics, shape.widths, scaled.margins, strict=True):
         own = how(metric, rank_cutoff(width, shape.eps), shape.eps)
         whiteners.append(own.matrix)
         ranks.append(own.rank - width + margins.n_varying if shape.ignores_constants else own.rank)
-        rough = rough | own.rough
-    return Whitened(scaled.matrix, whiteners, ranks), rough & scaled.finite
+        ill_conditioned = ill_conditioned | own.ill_conditioned
+    return Whitened(scaled.matrix, whiteners, ranks), ill_conditioned & scaled.finite
 
 
 def of_moments(
@@ -77,17 +77,19 @@ def of_moments(
 ) -> tuple[Joint, Array]:
     """The variables are the blocks and any confounders. Also returns whether the rows would give more digits."""
     scaled = scaled_moments(shape, mean, covariance, n_obs, shrinkage)
-    whitened, rough = _whitened(shape, scaled, _metrics(shape, scaled), whiten)
-    return Joint(whitened, scaled.margins, scaled.sample), rough
+    whitened, ill_conditioned = _whitened(shape, scaled, _metrics(shape, scaled), whiten)
+    return Joint(whitened, scaled.margins, scaled.sample), ill_conditioned
 
 
-def _axes_of(metrics: list[Array], eps: float) -> Axes:
-    xp, (values, vectors) = namespace(metrics[0]), zip(*(principal_axes(m, eps) for m in metrics), strict=True)
+def _axes_of(metrics: list[Array], eps: float) -> FirstAxes:
+    xp, (values, vectors) = namespace(metrics[0]), zip(*(floored_eigenpairs(m, eps) for m in metrics), strict=True)
     variances = xp.concat(values, axis=-1)
-    return Axes(divided(block_diagonal(vectors), xp.sqrt(variances)[..., None, :]), variances)
+    return FirstAxes(divided(block_diagonal(vectors), xp.sqrt(variances)[..., None, :]), variances)
 
 
-def _whitened_again(shape: Shape, covariance: Array, axes: Axes, margins: list[Margins], shrinkage: Array) -> Whitened:
+def _whitened_again(
+    shape: Shape, covariance: Array, axes: FirstAxes, margins: list[Margins], shrinkage: Array
+) -> Whitened:
     xp, whiteners, ranks = namespace(covariance), [], []
     for block, own in enumerate(shape.places):
         c, within = shrinkage[..., block, None, None], covariance[..., own, own]
@@ -133,13 +135,13 @@ def of_either(
     """From the moments, or from their rows for the members of a batch to which those give more digits."""
     scaled = scaled_moments(shape, moments.mean, moments.covariance, moments.n_obs, shrinkage)
     xp, metrics = namespace(scaled.matrix), _metrics(shape, scaled)
-    quick, rough = _whitened(shape, scaled, metrics, whiten_unless_rough)
+    quick, ill_conditioned = _whitened(shape, scaled, metrics, whiten_by_cholesky)
     identity = xp.broadcast_to(eye(shape.size, scaled.matrix), scaled.matrix.shape)
-    quick = quick._replace(axes=Axes(identity, full(scaled.factors.shape, 1.0, identity)))
+    quick = quick._replace(axes=FirstAxes(identity, full(scaled.factors.shape, 1.0, identity)))
     if len(blocks) == len(shape.widths):
         given = scaled, metrics, blocks, weights
-        whitened = seldom(rough, lambda: on_any_sharding(partial(_of_rows, shape), *given), quick)
+        whitened = seldom(ill_conditioned, lambda: on_any_sharding(partial(_of_rows, shape), *given), quick)
         return Joint(whitened, scaled.margins, scaled.sample)
-    blocks = [xp.broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
+    blocks = [xp.broadcast_to(block, (*ill_conditioned.shape, *block.shape[-2:])) for block in blocks]
     of_residuals = partial(on_any_sharding, partial(_of_residuals, shape), blocks, weights, moments.n_obs, shrinkage)
-    return seldom(rough, of_residuals, Joint(quick, scaled.margins, scaled.sample))
+    return seldom(ill_conditioned, of_residuals, Joint(quick, scaled.margins, scaled.sample))

@@ -7,12 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    NUMPY,
-    Array,
-    is_traced,
-    to_numpy,
-)
+from .._arrays.arrays import NUMPY, Array, is_traced, to_numpy
 from .._arrays.control import select, slices
 from .._arrays.workspace import Workspace
 from .._moments.moments import has_classical_theory
@@ -25,7 +20,7 @@ from .scaled_tests import (
     Piece,
     Whitening,
     of_complete_rows,
-    repays_a_glance,
+    repays_screening,
     row_sums,
     tests_from,
     whitening_of,
@@ -98,13 +93,13 @@ def _of_blocks(pairs: CanonicalPairs, blocks: list[Array], rows: Observations, w
     n, width, clusters = blocks[0].shape[-2], sum(block.shape[-1] for block in blocks), rows.design.clusters
     xp, eps, joint = work.xp, rows.work.epsilon, pairs.internals.moments
     assert joint is not None
-    glance = repays_a_glance(n, width) and clusters is None and rows.totals.relative is None
+    screen = repays_screening(n, width) and clusters is None and rows.totals.relative is None
     # NumPy promotes float32 rows as it goes, which spares a copy of them.
     as_they_are = joint.kind == "sample" and xp is NUMPY and all(work.rows(a).dtype == np.float32 for a in blocks)
     piece = Piece(list(map(work.rows if as_they_are else work.array, blocks)), *_shares(rows, work))
     members = None if clusters is None else ClusterRows.of(clusters, n, piece.shares)
     if joint.kind == "sample":
-        return of_complete_rows(_whitening(pairs, eps), piece, members, glance=glance)
+        return of_complete_rows(_whitening(pairs, eps), piece, members, screen=screen)
     found = None
     if joint.kind == "em":
         incomplete = of_traced_rows if rows.empty is None else partial(of_incomplete_rows, empty=rows.empty)
@@ -112,7 +107,7 @@ def _of_blocks(pairs: CanonicalPairs, blocks: list[Array], rows: Observations, w
     is_complete = has_classical_theory(joint)
     if found is None or is_traced(is_complete) or xp.any(is_complete):
         filled = piece._replace(blocks=[xp.where(xp.isnan(block), 0.0, block) for block in piece.blocks])
-        complete = of_complete_rows(_whitening(pairs, eps), filled, members, glance=False)
+        complete = of_complete_rows(_whitening(pairs, eps), filled, members, screen=False)
         found = complete if found is None else select(is_complete, complete, found)
     return found
 

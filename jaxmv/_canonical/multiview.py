@@ -13,9 +13,8 @@ from .._input.tables import check_not_a_matrix
 from .._moments.constants import constants_of, in_places, moments_in_places, with_zeros
 from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
-from .arguments import CONSTANT, one_shrinkage
+from .arguments import CONSTANT, list_views, one_shrinkage, read_views, view_label
 from .constants import check_finite_variances, only_varying
-from .multiview_arguments import list_views, read_views, view_label
 from .multiview_kernels import Solved, from_either, from_moments, from_rows
 from .multiview_result import MultiviewFit
 from .passes import Kernels, from_statistics, statistics_of

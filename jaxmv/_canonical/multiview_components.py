@@ -14,8 +14,8 @@ from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, epsi
 from .._arrays.control import cut, when
 from .._arrays.derivatives import Step, change, implicit, stop_gradient
 from .._arrays.linalg import eigenvalues, eigh, inverse, inverse_factor, last_eigenvectors
-from .._solvers.matrix_functions import as_eigenvectors, as_whitener, polar, reciprocal
-from .bases import Basis, may_crowd
+from .._solvers.matrix_functions import as_eigenvectors, as_whitener, polar
+from .bases import Basis, between_variates, may_crowd, with_null_parts
 from .scaling import block_diagonal, places
 
 _NEAR = 0.9  # Of the greatest possible eigenvalue. Below it, spreading would widen no gap more than fivefold.
@@ -92,12 +92,6 @@ def _spread_apart(whitened: Array, whitener: Array, bases: Sequence[Basis]) -> A
     return axes @ factor @ polar(factor).mT @ axes.mT
 
 
-def _summed_covariance(variates: Sequence[Array]) -> Array:
-    """Over the ordered pairs of different views."""
-    summed: Array = sum(variates)
-    return sum(own.mT @ (summed - own) for own in variates)
-
-
 class _Solution(NamedTuple):
     coordinates: Array  # Stacked.
     tilt: Array  # What each eigenvector gains in null coordinates, so that the whitener's span holds the solution.
@@ -110,28 +104,10 @@ class _Problem(NamedTuple):
 
 
 def _with_null_parts(bases: Sequence[Basis], coordinates: Array, eps: float) -> tuple[Array, Array]:
-    """The coordinates with their null parts solved, and those parts alone.
-
-    A wide view's optimal weights Z'α have c α = (S − U) Λ⁻¹ − (1 − c) U, for its variates U and the sum S of all.
-    """
-    xp, scores = namespace(coordinates), [basis.scores for basis in bases]
-    variates = _times(scores, coordinates)
-    values = _summed_covariance(variates)  # Not diagonal once tied components move.
-    present = as_float(stop_gradient(diagonal(values)) > eps, values)
-    both = outer(present, present)
-    back = inverse(values * both + eye(values.shape[-1], values) * (1 - both)) * both
-    summed = sum(variates)
-    spanning, null_parts = [], []
-    for basis, a, own in zip(bases, _by_view(coordinates, scores), variates, strict=True):
-        null, c = basis.null, basis.shrinkage
-        if null is None:
-            spanning.append(a)
-            null_parts.append(xp.zeros_like(a))
-            continue
-        pull = (summed - own) @ back - (1 - c) * own
-        spanning.append(a * as_float(xp.all(stop_gradient(null) == 0, axis=-2), a)[..., None])
-        null_parts.append(null.mT @ pull * reciprocal(c, stop_gradient(c) > 0))
-    return _stack(spanning) + _stack(null_parts), _stack(null_parts)
+    """The coordinates with their null parts solved, and those parts alone."""
+    parts = with_null_parts(bases, _by_view(coordinates, [basis.scores for basis in bases]), 1, eps)
+    spanning, null = map(_stack, zip(*parts, strict=True))
+    return spanning + null, null
 
 
 def _tilting_step(eps: float, *_: Any) -> Step:
@@ -147,7 +123,7 @@ def _tilting_step(eps: float, *_: Any) -> Step:
         metric = span.mT @ _stack(_times([basis.metric for basis in bases], span))
         within_span = as_whitener(as_float(stop_gradient(metric) > 0.5, metric), metric)
         whitener = span @ within_span
-        whitened = _summed_covariance(_times([basis.scores for basis in bases], whitener))
+        whitened = between_variates(_times([basis.scores for basis in bases], whitener))
         if problem.crowded is not None:
             whitened = when(problem.crowded, partial(_spread_apart, whitened, whitener, bases), whitened)
         vectors = within_span @ as_eigenvectors(start, whitened)

@@ -12,7 +12,7 @@ from .._arrays.kernels import kernel
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.tables import check_paired
-from .multiview_arguments import check_several, list_views, read_views, view_label
+from .arguments import check_several, list_views, read_views, view_label
 from .multiview_objective import loss_and_gradients
 
 _LEAST_ROWS = 4  # A covariance takes two rows, and an unbiased product of two covariances takes two more.

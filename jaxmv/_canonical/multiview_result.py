@@ -15,8 +15,8 @@ from .._input.tables import Table, check_finite, read_new_rows, table_problems
 from .._moments.moments import Moments, data_notes, data_problems
 from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, is_single, row_labels, whole
+from .arguments import list_views, view_label
 from .constants import notes_on_ignored
-from .multiview_arguments import list_views, view_label
 from .new_rows import completed, project, wide_error
 from .scaling import places
 from .table import pair_labels

@@ -100,9 +100,9 @@ def from_moments(
     mean: Array, covariance: Array, n_obs: Array, shrinkage: Sequence[Any], *, shape: Shape
 ) -> tuple[Solved, Array]:
     """Also returns whether the rows would give more digits."""
-    joint, rough = of_moments(shape, mean, covariance, n_obs, shrinkage)
+    joint, ill_conditioned = of_moments(shape, mean, covariance, n_obs, shrinkage)
     filled = sum(joint.whitened.ranks) + joint.sample.confound_rank >= stop_gradient(n_obs)
-    return _of_joint(joint, shape), rough | filled & may_crowd(joint.sample.shrinkage)
+    return _of_joint(joint, shape), ill_conditioned | filled & may_crowd(joint.sample.shrinkage)
 
 
 @kernel

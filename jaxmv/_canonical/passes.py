@@ -69,10 +69,12 @@ class Kernels(NamedTuple):
 
 @kernel
 def _from_rows_where(
-    rough: Array, solved: Any, weights: Array, blocks: list[Array], *rest: Any, from_rows: Any, shape: Shape
+    ill_conditioned: Array, solved: Any, weights: Array, blocks: list[Array], *rest: Any, from_rows: Any, shape: Shape
 ) -> Any:
-    blocks = [namespace(rough).broadcast_to(block, (*rough.shape, *block.shape[-2:])) for block in blocks]
-    return seldom(rough, lambda: from_rows(weights, blocks, *rest, shape=shape), solved)
+    blocks = [
+        namespace(ill_conditioned).broadcast_to(block, (*ill_conditioned.shape, *block.shape[-2:])) for block in blocks
+    ]
+    return seldom(ill_conditioned, lambda: from_rows(weights, blocks, *rest, shape=shape), solved)
 
 
 def from_statistics(kernels: Kernels, statistics: Statistics, shrinkage: Sequence[Any], shape: Shape) -> Any:
@@ -86,11 +88,13 @@ def from_statistics(kernels: Kernels, statistics: Statistics, shrinkage: Sequenc
     )
     # Concrete moments show whether the rows are needed, which spares compiling their route.
     if not may_use_rows or fills_the_rows or not is_traced(moments.covariance, shrinkage):
-        solved, rough = kernels.from_moments(moments.mean, moments.covariance, moments.n_obs, shrinkage, shape=shape)
-        if not may_use_rows or not (is_traced(rough) or to_numpy(rough).any()):
+        solved, ill_conditioned = kernels.from_moments(
+            moments.mean, moments.covariance, moments.n_obs, shrinkage, shape=shape
+        )
+        if not may_use_rows or not (is_traced(ill_conditioned) or to_numpy(ill_conditioned).any()):
             return solved
         if fills_the_rows:  # Such blocks need their rows to the end.
             given = *row_arguments(rows), shrinkage
-            return _from_rows_where(rough, solved, *given, from_rows=kernels.from_rows, shape=shape)
+            return _from_rows_where(ill_conditioned, solved, *given, from_rows=kernels.from_rows, shape=shape)
     blocks = list(map(rows.work.array, rows.blocks))
     return kernels.from_either(moments, rows.totals.relative, blocks, shrinkage, shape=shape)

@@ -14,9 +14,7 @@ from .._arrays.arrays import (
     as_float,
     at_least,
     column_products,
-    diagonal,
     namespace,
-    outer,
     total,
 )
 from .._arrays.control import on_any_sharding, sum_over_rows, when
@@ -29,7 +27,7 @@ from .._solvers.subspace import generic_basis
 from .._solvers.whitening import rank_cutoff, whiten
 from .fitted import CanonicalPairs, ScaledTests
 from .null_moments import ClusterRows, NullMoments, RowSums, WhiteRows, from_each_step, of_clusters, trailing_squares
-from .scaling import Shape, inverse_scale, scaled_moments
+from .scaling import Shape, scaled_moments, whiten_covariance
 
 _HARMLESS = 0.25  # Of the statistic's standard deviation. A mean that much too high takes a 5% test to 8%.
 _EVEN = 0.9  # Of the degrees of freedom. Unrelated normal rows seldom lose 2%, and unequal groups lose up to half.
@@ -37,9 +35,9 @@ LEAST_ROWS = 512  # Of a piece, which adds to sums as large as the moments.
 
 _MANY_PAIRS = 0.25  # Of a block's columns. An eigenproblem then repays the products with the rows that it spares.
 
-_MUCH_WORK = 1e8  # Rows times squared columns, above which a glance at the rows comes first.
-_SAMPLED = 400  # Rows of that glance. For normal rows their standard error is under a third of a harmless shift.
-_PROBES = 4  # Directions along which the glance sees every row.
+_MUCH_WORK = 1e8  # Rows times squared columns, above which the rows are screened first.
+_SAMPLED = 400  # Rows of that screening. For normal rows their standard error is under a third of a harmless shift.
+_PROBES = 4  # Directions along which it sees every row.
 _RARELY = 1e4  # A χ²(4) passes 2 log(n times this) in some one of n normal rows about once in 500 tables.
 
 
@@ -84,12 +82,6 @@ class Whitening(NamedTuple):
         return WhiteRows(u, v, white, middles)
 
 
-def _whitener(covariance: Array, eps: float) -> Array:
-    inverse_sd = inverse_scale(diagonal(covariance))[0]
-    correlation = covariance * outer(inverse_sd, inverse_sd)
-    return whiten(correlation, rank_cutoff(correlation.shape[-1], eps), eps).matrix * inverse_sd[..., None]
-
-
 def _beyond_pairs(white: Array, pairs: Array, covariance: Array) -> Array:
     """The white variates less their parts in the pairs. Where shapes may change, only as many as are left."""
     rest = white - pairs @ (pairs.mT @ covariance @ white)
@@ -131,7 +123,7 @@ def whitening_of(
         pillai = trailing_squares(a.mT @ scaled.matrix[..., shape.places[0], shape.places[1]] @ b, shape.k)
     confounds = None
     if covariance.shape[-1] > size:
-        white = _whitener(covariance[..., size:, size:] * bias, shape.eps)
+        white = whiten_covariance(covariance[..., size:, size:] * bias, shape.eps).matrix
         confounds = _Block(mean[..., size:], None, white, white)
     spare = (pairs.n_obs - 1 - internals.confound_rank)[..., None] - step
     return Whitening(x, y, confounds, correlations, pillai, (x_rank, y_rank), spare)
@@ -194,11 +186,11 @@ def _of_complete(whitening: Whitening, piece: Piece, clusters: ClusterRows | Non
     return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
 
 
-def repays_a_glance(n: int, width: int) -> bool:
+def repays_screening(n: int, width: int) -> bool:
     return n * width**2 > _MUCH_WORK and n > 10 * _SAMPLED
 
 
-def _is_plain_at_a_glance(whitening: Whitening, blocks: list[Array]) -> Array:
+def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
     """Whether the rows' lengths in the two blocks are unrelated, at a small part of the cost of measuring them all.
 
     A sample of rows shows a dependence that runs through them. It would miss a few rows that lie far out, but those
@@ -225,12 +217,12 @@ def _is_plain_at_a_glance(whitening: Whitening, blocks: list[Array]) -> Array:
 
 
 @kernel
-def of_complete_rows(whitening: Whitening, piece: Piece, clusters: ClusterRows | None, *, glance: bool) -> ScaledTests:
+def of_complete_rows(whitening: Whitening, piece: Piece, clusters: ClusterRows | None, *, screen: bool) -> ScaledTests:
     def tests(whitening: Whitening, piece: Piece) -> ScaledTests:
-        if not glance:
+        if not screen:
             return _of_complete(whitening, piece, clusters)
         ones = namespace(piece.shares).ones_like(whitening.correlations)
-        plain = _is_plain_at_a_glance(*stop_gradient((whitening, piece.blocks)))
+        plain = _passes_screening(*stop_gradient((whitening, piece.blocks)))
         return when(~plain, lambda: _of_complete(whitening, piece, None), ScaledTests(ones, ones, ones, ones < 0))
 
     return on_any_sharding(tests, whitening, piece)

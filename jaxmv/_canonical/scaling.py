@@ -6,21 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    as_float,
-    at_least,
-    column_products,
-    diagonal,
-    epsilon,
-    full,
-    namespace,
-    outer,
-)
+from .._arrays.arrays import Array, as_float, at_least, column_products, diagonal, epsilon, full, namespace, outer
 from .._arrays.control import any_true
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._solvers.matrix_functions import reciprocal_root, root
-from .._solvers.whitening import rank_cutoff, whiten
+from .._solvers.whitening import Whitener, rank_cutoff, whiten
 from .bases import basis_of
 
 
@@ -118,12 +108,18 @@ def inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, 
     return reciprocal_root(variances, varies), varies
 
 
+def whiten_covariance(covariance: Array, eps: float) -> Whitener:
+    inverse_sd = inverse_scale(diagonal(covariance))[0]
+    found = whiten(covariance * outer(inverse_sd, inverse_sd), rank_cutoff(covariance.shape[-1], eps), eps)
+    return found._replace(matrix=found.matrix * inverse_sd[..., None])
+
+
 class ScaledMoments(NamedTuple):
     matrix: Array  # The covariance of the scaled blocks.
     factors: Array  # That scaled their columns.
     margins: list[Margins]
     sample: Sample
-    rough: Array  # Whether the rows would give more digits.
+    ill_conditioned: Array  # Whether the rows would give more digits.
     finite: Array
 
 
@@ -134,15 +130,14 @@ def scaled_moments(
     xp, eps, size = namespace(covariance), shape.eps, shape.size
     finite = xp.isfinite(xp.sum(stop_gradient(covariance), axis=(-2, -1)))
     covariance = xp.where(finite[..., None, None], covariance, 0.0)
-    before, rough, slopes, rank = stop_gradient(diagonal(covariance))[..., :size], ~finite & finite, None, 0.0
+    before, ill_conditioned, slopes, rank = stop_gradient(diagonal(covariance))[..., :size], ~finite & finite, None, 0.0
     if covariance.shape[-1] > size:
-        inverse_sd = inverse_scale(diagonal(covariance)[..., size:])[0]
-        nuisance = covariance[..., size:, size:] * outer(inverse_sd, inverse_sd)
-        matrix, rank, rough = whiten(nuisance, rank_cutoff(nuisance.shape[-1], eps), eps)
-        matrix = matrix * inverse_sd[..., None]
+        matrix, rank, ill_conditioned = whiten_covariance(covariance[..., size:, size:], eps)
         explained = matrix.mT @ covariance[..., size:, :size]
         covariance, slopes = covariance[..., :size, :size] - explained.mT @ explained, matrix @ explained
-        rough = rough | xp.any(stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before, axis=-1)
+        ill_conditioned = ill_conditioned | xp.any(
+            stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before, axis=-1
+        )
     variances = diagonal(covariance)
     inverse_sd, varies = inverse_scale(variances, 64 * eps * before)
     scale = root(variances, varies)
@@ -154,7 +149,7 @@ def scaled_moments(
     if not all(shape.standardized):
         inverse_sd = xp.concat([own.factors for own in margins], axis=-1)
     scaled = covariance * outer(inverse_sd, inverse_sd)
-    return ScaledMoments(scaled, inverse_sd, margins, Sample.of(mean, n_obs, shrinkage, rank), rough, finite)
+    return ScaledMoments(scaled, inverse_sd, margins, Sample.of(mean, n_obs, shrinkage, rank), ill_conditioned, finite)
 
 
 class ScaledRows(NamedTuple):

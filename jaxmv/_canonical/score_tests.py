@@ -10,18 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    arange,
-    as_float,
-    constant,
-    diagonal,
-    epsilon,
-    eye,
-    namespace,
-    outer,
-    scatter_sum,
-)
+from .._arrays.arrays import Array, arange, as_float, constant, diagonal, epsilon, eye, namespace, outer, scatter_sum
 from .._arrays.control import on_any_sharding, repeat
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel

@@ -3,14 +3,7 @@
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    as_float,
-    diagonal,
-    largest,
-    namespace,
-    to_numpy,
-)
+from .._arrays.arrays import Array, as_float, diagonal, largest, namespace, to_numpy
 from .._arrays.derivatives import stop_gradient
 from .._arrays.records import record, static, updated, with_internals
 from .._canonical.arguments import Options

@@ -29,7 +29,7 @@ _MAX_PASSES = 200
 class Whitener(NamedTuple):
     matrix: Array  # W, with W' M W = I but for zero columns beyond the rank.
     rank: Array
-    rough: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
+    ill_conditioned: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
 
 
 def rank_cutoff(order: int, eps: float) -> float:
@@ -40,8 +40,8 @@ def rank_cutoff(order: int, eps: float) -> float:
 def _by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
     factor = inverse_factor(matrix)
     inflation = greatest(column_products(factor, factor), (-2, -1))  # The largest variance inflation factor.
-    rough = ~(inflation < min(eps ** (-1 / 3), 0.1 / cutoff))
-    return Whitener(factor.mT, full(rough.shape, float(matrix.shape[-1]), matrix), rough)
+    ill_conditioned = ~(inflation < min(eps ** (-1 / 3), 0.1 / cutoff))
+    return Whitener(factor.mT, full(ill_conditioned.shape, float(matrix.shape[-1]), matrix), ill_conditioned)
 
 
 def _by_eigenvalues(matrix: Array, cutoff: float) -> tuple[Array, Array]:
@@ -57,17 +57,17 @@ def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
     Cholesky where that is safe. Otherwise eigenvalues under ``cutoff`` times the largest count as zero.
     """
     frozen = stop_gradient(matrix)
-    factor, rank, rough = _by_cholesky(frozen, cutoff, eps)
-    factor, rank = when(rough, lambda: _by_eigenvalues(frozen, cutoff), (factor, rank))
-    return Whitener(as_whitener(factor, matrix), rank, rough)
+    factor, rank, ill_conditioned = _by_cholesky(frozen, cutoff, eps)
+    factor, rank = when(ill_conditioned, lambda: _by_eigenvalues(frozen, cutoff), (factor, rank))
+    return Whitener(as_whitener(factor, matrix), rank, ill_conditioned)
 
 
-def whiten_unless_rough(matrix: Array, cutoff: float, eps: float) -> Whitener:
-    """The first way of ``whiten`` alone, for a caller that replaces the members that are ``rough``."""
-    factor, rank, rough = _by_cholesky(stop_gradient(matrix), cutoff, eps)
+def whiten_by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    """The first way of ``whiten`` alone, for a caller that replaces the members that are ``ill_conditioned``."""
+    factor, rank, ill_conditioned = _by_cholesky(stop_gradient(matrix), cutoff, eps)
     # A NaN would reach the derivative of what replaces it.
-    factor = namespace(factor).where(rough[..., None, None], 0.0, factor)
-    return Whitener(as_whitener(factor, matrix), rank, rough)
+    factor = namespace(factor).where(ill_conditioned[..., None, None], 0.0, factor)
+    return Whitener(as_whitener(factor, matrix), rank, ill_conditioned)
 
 
 def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
