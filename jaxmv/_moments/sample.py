@@ -17,7 +17,7 @@ from .._arrays.placement import placement
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
-_SHORT_ROW = 16  # Numbers, below which NumPy takes longer to start a loop than to run it.
+_SHORT_ROW = 8  # Numbers, below which NumPy takes longer to start a loop than to run it.
 _NARROW = 8  # Below this many columns XLA's product adds rows one by one, which costs float32 three digits.
 
 
@@ -31,7 +31,7 @@ def side_by_side(blocks: list[Array]) -> Array:
 
 def _shifted(parts: Sequence[Array], shift: Array) -> Array:
     """The parts side by side, less the shift, in its dtype. NumPy does that in one pass, along its longer runs."""
-    if not all(map(is_constant, parts)):
+    if len(parts) == 1 or not all(map(is_constant, parts)):
         return side_by_side([namespace(shift).astype(part, shift.dtype, copy=False) for part in parts]) - shift
     *batch, _, p = shift.shape
     n, start = parts[0].shape[-2], 0
