@@ -17,6 +17,15 @@ from .._moments.sample import side_by_side, standardized
 from .._solvers.two_blocks import padded
 from .fitted import CanonicalPairs
 
+# A prediction from a precision matrix can be off by the rounding unit over the square of this. At 4e-10, cells of
+# columns that determine each other were off by several standard deviations.
+LEAST_RIDGE = 2e-7
+
+
+def ridge_for(like: Array) -> float:
+    """What correlations need added, so that columns which depend on each other can predict an empty cell."""
+    return max(epsilon(like) ** 0.6, LEAST_RIDGE)
+
 
 def read_new_blocks(fit: CanonicalPairs, x: Any, y: Any, confounds: Any, *, sparse: bool = False) -> dict[str, Table]:
     """Rows for this fit, checked against its columns and against each other."""
@@ -98,7 +107,7 @@ def completed(centred: Array, covariance: Array, empty: np.ndarray) -> Array:
     """With the ``empty`` cells predicted. Columns may be constant, or depend on each other."""
     identity = eye(covariance.shape[-1], centred)
     correlation, scale = standardized(padded(covariance))
-    ridged, scale = correlation + epsilon(centred) ** 0.6 * identity, scale[..., None, :]
+    ridged, scale = correlation + ridge_for(centred) * identity, scale[..., None, :]
     return completed_rows(centred / scale, ridged, empty) * scale
 
 

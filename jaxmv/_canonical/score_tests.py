@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, arange, as_float, constant, diagonal, epsilon, eye, namespace, outer, scatter_sum
+from .._arrays.arrays import Array, arange, as_float, constant, diagonal, eye, namespace, outer, scatter_sum
 from .._arrays.control import on_any_sharding, repeat
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -18,6 +18,7 @@ from .._moments.incomplete import conditional_rows
 from .._moments.moments import Moments
 from .._moments.sample import side_by_side
 from .fitted import CanonicalPairs, ScaledTests
+from .new_rows import LEAST_RIDGE, ridge_for
 from .null_moments import ClusterRows, from_each_step
 from .pairs import from_moments
 from .scaled_tests import Piece, null_moments_of, tests_from, whitening_of
@@ -36,7 +37,7 @@ def _completed(z: Array, model: Array, shares: Array, empty: np.ndarray | None) 
     """Centred rows with their empty cells predicted, and the mean covariance of those cells about the predictions."""
     xp, size = namespace(z), z.shape[-1]
     inverse_sd, varies = inverse_scale(diagonal(model))
-    scale, ridge = 1 / xp.where(varies, inverse_sd, 1.0), xp.where(varies, epsilon(z) ** 0.6, 1.0 + 0 * inverse_sd)
+    scale, ridge = 1 / xp.where(varies, inverse_sd, 1.0), xp.where(varies, ridge_for(z), 1.0 + 0 * inverse_sd)
     correlation = model * outer(inverse_sd, inverse_sd) + eye(size, z) * ridge[..., None, :]
     empty = np.broadcast_to(True if empty is None else empty, z.shape)
     holes = xp.isnan(z)  # They are kept out of the division, whose derivative they would make NaN.
@@ -96,7 +97,8 @@ def of_incomplete_rows(
     """The steps that are not tested have NaN."""
     xp, rows = namespace(joint.mean), side_by_side(piece.blocks) + 0 * joint.mean[..., None, :]
     unknown, places = xp.nan * stop_gradient(joint.mean[..., : shape.k]), arange(shape.k, rows)
-    shape = shape._replace(k=min(shape.k, _MOST_TESTS), ignores_constants=True)
+    # The ridge lends a redundant column a variance of its own, which must not count as a direction to test.
+    shape = shape._replace(k=min(shape.k, _MOST_TESTS), eps=max(shape.eps, LEAST_RIDGE / 2), ignores_constants=True)
     scatter = joint.covariance * (1 - 1 / joint.n_obs)[..., None, None]
     pairs = from_moments(joint.mean, scatter, joint.n_obs, (0.0, 0.0), shape=shape)[0].pairs
     start = _Completion(rows, joint.mean, scatter, pairs)

@@ -190,3 +190,11 @@ def test_clustered_tests_that_would_not_fit_in_memory_are_refused():
     x, y = np.random.default_rng(0).normal(size=(2, 1200, 500))
     with pytest.raises(ValueError, match="fewer `n_components`"):
         mv.cca(x, y, clusters=np.arange(1200) // 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_column_that_confounders_make_redundant_changes_no_step_of_incomplete_rows(seed):
+    z = with_holes(np.random.default_rng(seed).normal(size=(200, 8)), 0.08, seed)
+    x, y, confounds = np.hsplit(z, [3, 6])
+    found = mv.cca(np.c_[x, x[:, 0] + 3 * confounds[:, 0]], y, confounds=confounds)
+    assert_allclose(found.tests().p_value, mv.cca(x, y, confounds=confounds).tests().p_value, atol=1e-5)
