@@ -1,7 +1,7 @@
 """The pass over complete rows: a mean and a covariance with the total weight as divisor."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,12 @@ import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
 from .._arrays.control import cut, on_any_sharding, slices
-from .._arrays.derivatives import gram, is_constant, stop_gradient
+from .._arrays.derivatives import gram, stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.placement import placement
 
 _HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
-_SHORT_ROW = 8  # Numbers, below which NumPy takes longer to start a loop than to run it.
 _NARROW = 8  # Below this many columns XLA's product adds rows one by one, which costs float32 three digits.
 
 
@@ -27,21 +26,6 @@ def side_by_side(blocks: list[Array]) -> Array:
     xp = namespace(blocks[0])
     batch = np.broadcast_shapes(*(tuple(block.shape[:-2]) for block in blocks))
     return xp.concat([xp.broadcast_to(block, (*batch, *block.shape[-2:])) for block in blocks], axis=-1)
-
-
-def _shifted(parts: Sequence[Array], shift: Array) -> Array:
-    """The parts side by side, less the shift, in its dtype. NumPy does that in one pass, along its longer runs."""
-    if len(parts) == 1 or not all(map(is_constant, parts)):
-        return side_by_side([namespace(shift).astype(part, shift.dtype, copy=False) for part in parts]) - shift
-    *batch, _, p = shift.shape
-    n, start = parts[0].shape[-2], 0
-    by_column = parts[0].shape[-1] < _SHORT_ROW or parts[0].strides[-2] < parts[0].strides[-1]
-    result = np.empty((*batch, p, n), shift.dtype).mT if by_column else np.empty((*batch, n, p), shift.dtype)
-    for part in parts:
-        own = (..., slice(start, start := start + part.shape[-1]))
-        views = part, shift[own], result[own]
-        np.subtract(*([a.mT for a in views] if by_column else views), order="C")
-    return result
 
 
 def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[Array, Array]:
@@ -65,7 +49,7 @@ def _in_blocks(blocks: list[Array], weights: Array | None, dtype: Any) -> tuple[
     pieces = slices(n, 16 * p * members, max(512, 2 * p), shift)
     shares = None if weights is None else cut(weights, pieces, -1)
     for number, parts in enumerate(zip(*(cut(block, pieces, -2) for block in blocks), strict=True)):
-        centred = _shifted(parts, shift)
+        centred = joined(parts) - shift
         share = xp.ones_like(centred[..., :, 0]) if shares is None else shares[number]
         part = gram(centred) if weights is None else (centred * share[..., None]).mT @ centred
         part, row = (xp.astype(a, xp.float64, copy=False) for a in (part, share[..., None, :] @ centred))
