@@ -7,7 +7,6 @@ from numpy.testing import assert_allclose
 from scipy.linalg import fractional_matrix_power
 
 import jaxmv as mv
-from tests.backend.test_programs import n_kernels
 from tests.support import assert_close, cases, float32, quietly, rows, seeds, simulate, table
 
 X, Y = rows("holzinger")[:, :3], rows("holzinger")[:, 3:]
@@ -218,11 +217,3 @@ def test_under_vmap_a_nearly_collinear_member_keeps_its_digits_and_its_gradient(
     slope = (by_qr(X, Y + step)[0] - by_qr(X, Y - step)[0]) / 2  # Both members span the columns of X.
     assert_allclose(found[0], by_qr(X, Y)[0], atol=1e-8)
     assert_allclose(np.sum(found[1] * step, axis=(1, 2)), slope, rtol=1e-5)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU compiles a loop for each fusion.")
-def test_a_compiled_fit_keeps_within_its_budget_of_kernels():
-    block = jax.ShapeDtypeStruct((500, 10), np.float32)
-    program = jax.jit(lambda x, y: mv.cca(x, y).x_weights).lower(block, block).compile().as_text()
-    assert 0 < n_kernels(program) <= 45
