@@ -9,17 +9,22 @@ Means, confounders and earlier pairs are fitted to all rows, which makes units d
 the mean is added. The last axis of each result runs over the steps.
 """
 
+import math
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, constant, epsilon, eye, namespace, outer, total
+from .._arrays.arrays import Array, at_least, constant, diagonal, epsilon, eye, namespace, outer, total
 from .._arrays.control import sum_over_rows
+from .._arrays.derivatives import gram, is_constant, stop_gradient
 from .._arrays.linalg import solve
 from .._moments.sample import side_by_side
+from .._solvers.matrix_functions import reciprocal_root
 
+_LONG_COLUMNS = 128  # From which a loop over the columns beats NumPy's own running sum, by up to eight times.
 _PAIRED = 200  # Of the largest clusters. Their 20,000 pairs give the variance of V to within about a tenth.
+_MOST_BYTES = 6e9
 
 
 class WhiteRows(NamedTuple):
@@ -27,7 +32,9 @@ class WhiteRows(NamedTuple):
 
     u: Array
     v: Array
-    nuisance: Array  # Of unit variance and uncorrelated: a one, the confounders, and then the middle of each pair.
+    # Uncorrelated columns of unit variance, which are fitted along with the mean.
+    confounds: Array  # It may have none.
+    middles: Array  # Of the two variates of each pair but the last.
 
 
 class NullMoments(NamedTuple):
@@ -35,21 +42,21 @@ class NullMoments(NamedTuple):
     df: Array  # Of the multiple of a χ² that has this mean and the variance of V (Satterthwaite, 1946).
 
 
-def from_each_step(size: int, k: int, like: Array) -> Array:
-    """(size, k): ones for the columns of u or v that each step tests."""
-    return constant(np.tri(size, k), like)
+def from_each_step(values: Array, k: int) -> Array:
+    """For each j below k, the sum of the columns from j on. It may overwrite the ``values``."""
+    size = values.shape[-1]
+    if not is_constant(values):
+        return values @ constant(np.tri(size, k), values)
+    if values.size < _LONG_COLUMNS * size:
+        return np.add.accumulate(values[..., ::-1], axis=-1)[..., : -k - 1 : -1]
+    for j in reversed(range(size - 1)):
+        values[..., j] += values[..., j + 1]
+    return values[..., :k]
 
 
-def _before_each_step(nuisance: Array, k: int) -> Array:
-    """(columns, k): ones for the nuisance that is fitted at each step."""
-    size = nuisance.shape[-1]
-    return constant(1 - np.tri(size, k, k - size), nuisance)
-
-
-def trailing_sums(matrix: Array, k: int) -> Array:
-    """For each j below k, the sum of the entries from row j and column j on."""
-    rows, columns = (from_each_step(size, k, matrix) for size in matrix.shape[-2:])
-    return namespace(matrix).sum(rows * (matrix @ columns), axis=-2)
+def trailing_squares(matrix: Array, k: int) -> Array:
+    """For each j below k, the sum of the squares from row j and column j on."""
+    return diagonal(from_each_step(from_each_step(matrix * matrix, k).mT, k))
 
 
 def _ratio(above: Array, below: Array) -> Array:
@@ -67,8 +74,16 @@ class _Directions(NamedTuple):
 
     def squared_cosine(self) -> Array:
         """The mean over pairs of different rows."""
-        products = trailing_sums(self.scatter**2, self.lengths.shape[-1])
+        products = trailing_squares(self.scatter, self.lengths.shape[-1])
         return _ratio(products - self.fourth_powers, self.lengths**2 - self.fourth_powers)
+
+
+def _leverages(rows: WhiteRows) -> Array:
+    """Each row's squared length in what each step fits: the mean, the confounders and the earlier pairs."""
+    xp, k = namespace(rows.u), rows.middles.shape[-1] + 1
+    first = 1 + xp.sum(rows.confounds**2, axis=-1, keepdims=True)
+    squares = xp.concat([first.mT, rows.middles.mT**2], axis=-2).mT
+    return xp.flip(from_each_step(xp.flip(squares, axis=-1), k), axis=-1)
 
 
 class RowSums(NamedTuple):
@@ -83,22 +98,22 @@ class RowSums(NamedTuple):
     @classmethod
     def of(cls, rows: WhiteRows, shares: Array, single: Array, k: int) -> "RowSums":
         """A row with a count stands for several, each of which has the ``single`` share. Both are columns."""
-        xp, squared = namespace(shares), shares * single
-        x_lengths, y_lengths = ((a * a) @ from_each_step(a.shape[-1], k, a) for a in (rows.u, rows.v))
-        leverages = single * ((rows.nuisance**2) @ _before_each_step(rows.nuisance, k))
+        squared = shares * single
+        x_lengths, y_lengths = (from_each_step(a * a, k) for a in (rows.u, rows.v))
+        products = x_lengths * y_lengths
 
-        def summed(values: Array) -> Array:
-            return (squared.mT @ values)[..., 0, :]
+        def summed(values: Array, weights: Array = squared) -> Array:
+            return (weights.mT @ values)[..., 0, :]
 
         def directions(own: Array, lengths: Array, other: Array) -> _Directions:
-            both = lengths * other
-            return _Directions((own * (squared * other)).mT @ own, summed(both), summed((single * both) ** 2))
+            counted = squared * other
+            scatter = gram(own * (counted * reciprocal_root(counted, stop_gradient(counted) > 0)))
+            return _Directions(scatter, summed(lengths, counted), summed(lengths**2, counted * other * single**2))
 
-        products = x_lengths * y_lengths
         return cls(
-            mean=summed(products / at_least(1 - leverages, epsilon(shares) ** 0.5)),
+            mean=summed(products / at_least(1 - single * _leverages(rows), epsilon(shares) ** 0.5)),
             squares=summed(products),
-            fourth_powers=summed(xp.square(single * products)),
+            fourth_powers=summed(products**2, squared * single**2),
             x=directions(rows.u, x_lengths, y_lengths[..., :1]),
             y=directions(rows.v, y_lengths, x_lengths[..., :1]),
         )
@@ -139,14 +154,25 @@ class _ClusterSums(NamedTuple):
     slope_variances: Array
 
 
+def check_cluster_memory(n_clusters: int, p: int, q: int, k: int) -> None:
+    """Raise unless the tests of one clustered fit have room. The factors count the working arrays, as measured."""
+    n_bytes = 8 * (4 * (p + q + k) * k * k + min(n_clusters, _PAIRED) * (3 * p * q + 2 * k * (p + q)))
+    if n_bytes > _MOST_BYTES:
+        raise ValueError(
+            f"With `clusters`, the tests of {k:,} pairs of {p:,} + {q:,} columns need {n_bytes / 1e9:.1f} GB, and the "
+            f"limit is {_MOST_BYTES / 1e9:.0f} GB. Ask for fewer `n_components`, or leave out `clusters`, which "
+            "change no estimate."
+        )
+
+
 def _pair_cosine(products: Array, k: int) -> Array:
     """The mean squared cosine of two different clusters, from their M (..., clusters, u, v)."""
     xp, (count, p, q) = namespace(products), products.shape[-3:]
-    upper = constant(np.triu(np.ones((p, q))), products)
     # Each entry belongs to the last step that tests it: by its row above the diagonal, and by its column below.
-    corner = products[..., k:, k:]
+    by_row = products[..., :k, :] * constant(1 - np.tri(k, q, -1), products)
+    by_column = products[..., :k].mT * constant(1 - np.tri(k, p), products)
+    own, corner = xp.concat([by_row, by_column], axis=-1), products[..., k:, k:]
     corner = xp.reshape(corner, (*corner.shape[:-2], (p - k) * (q - k)))
-    own = xp.concat([(products * upper)[..., :k, :], (products * (1 - upper))[..., :k].mT], axis=-1)
     own = xp.moveaxis(own, -3, -2)
     inner = xp.flip(xp.cumulative_sum(xp.flip(own @ own.mT, axis=-3), axis=-3), axis=-3)
     inner = inner + (corner @ corner.mT)[..., None, :, :]
@@ -155,27 +181,28 @@ def _pair_cosine(products: Array, k: int) -> Array:
 
 
 def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -> NullMoments:
-    xp, r, p = namespace(shares), rows.nuisance.shape[-1], rows.u.shape[-1]
-    columns = side_by_side([shares, rows.nuisance, rows.u, rows.v])
+    xp, p = namespace(shares), rows.u.shape[-1]
+    nuisance = [xp.ones_like(shares), rows.confounds, rows.middles]
+    r, columns = sum(a.shape[-1] for a in nuisance), side_by_side([shares, *nuisance, rows.u, rows.v])
     columns = xp.concat([columns, xp.zeros_like(columns[..., :1, :])], axis=-2)
 
-    def scatters(table: Array) -> Array:
-        """Of each cluster: (nuisance, u) by (nuisance, u, v)."""
+    def summed(table: Array) -> tuple[_ClusterSums, Array]:
+        """Also each cluster's M."""
         own = xp.take(columns, xp.reshape(table, (-1,)), axis=-2)
         own = xp.reshape(own, (*own.shape[:-2], *table.shape, own.shape[-1]))
-        return (own[..., :1] * own[..., 1 : 1 + r + p]).mT @ own[..., 1:]
+        weighted = own[..., :1] * own[..., 1 : 1 + r + p]
+        products = weighted[..., r:].mT @ own[..., 1 + r + p :]
+        squares = trailing_squares(products, k)
+        slopes = xp.moveaxis(own[..., 1:].mT @ weighted[..., :r], -2, -3)
+        return _ClusterSums(xp.sum(squares, axis=-2), xp.sum(squares * squares, axis=-2), slopes.mT @ slopes), products
 
-    def summed(scatter: Array) -> _ClusterSums:
-        squares = trailing_sums(scatter[..., r:, r + p :] ** 2, k)
-        slopes = xp.moveaxis(scatter[..., :r, :], -1, -3)
-        return _ClusterSums(xp.sum(squares, axis=-2), xp.sum(squares * squares, axis=-2), slopes.mT @ slopes)
+    parts, largest = zip(*map(summed, clusters.largest), strict=True)
+    for table in clusters.others:
+        size = math.prod(columns.shape[:-2]) * columns.shape[-1] * (columns.shape[-1] + table.shape[-1])
+        parts += (sum_over_rows(lambda some: summed(some)[0], table, size),)
+    sums = jax.tree.map(lambda *terms: sum(terms), *parts)
 
-    largest = xp.concat([scatters(table) for table in clusters.largest], axis=-3)
-    size = int(np.prod(columns.shape[:-2])) * columns.shape[-1] ** 2
-    parts = [sum_over_rows(lambda some: summed(scatters(some)), table, size) for table in clusters.others]
-    sums = jax.tree.map(lambda *terms: sum(terms), summed(largest), *parts)
-
-    fitted = _before_each_step(rows.nuisance, k)
+    fitted = constant(1 - np.tri(r, k, k - r - 1), shares)  # Ones for the nuisance that each step fits.
 
     def by_step(own: slice, counted: Array) -> Array:
         """The variances of the slopes that each step fits, summed over the columns that it counts."""
@@ -183,12 +210,12 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
         flat = counted.mT @ xp.reshape(variances, (*variances.shape[:-2], r * r))
         return xp.reshape(flat, (*flat.shape[:-1], r, r)) * outer(fitted.mT, fitted.mT)
 
-    x_slopes = by_step(slice(r, r + p), from_each_step(p, k, shares))
-    y_slopes = by_step(slice(r + p, None), from_each_step(rows.v.shape[-1], k, shares))
+    x_slopes = by_step(slice(r, r + p), constant(np.tri(p, k), shares))
+    y_slopes = by_step(slice(r + p, None), constant(np.tri(rows.v.shape[-1], k), shares))
     # The ridge is for confounders that are the clusters' own dummies, whose slopes then have no variance to restore.
     shown = (1 + epsilon(shares) ** 0.5) * eye(r, shares) - by_step(slice(0, r), fitted)
     mean = sums.squares + total(solve(shown, x_slopes) * y_slopes)
-    products = _pair_cosine(largest[..., r:, r + p :], k) * (sums.squares**2 - sums.fourth_powers)
+    products = _pair_cosine(xp.concat(largest, axis=-3), k) * (sums.squares**2 - sums.fourth_powers)
     # What the nuisance adds to the product of each two clusters is no variance.
     count = sum(table.shape[0] for table in (*clusters.largest, *clusters.others))
     products = xp.maximum(products - (mean - sums.squares) ** 2 / (count * (count - 1)), products / 2)

@@ -10,18 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    arange,
-    as_float,
-    constant,
-    diagonal,
-    epsilon,
-    eye,
-    namespace,
-    outer,
-    scatter_sum,
-)
+from .._arrays.arrays import Array, arange, as_float, constant, diagonal, eye, namespace, outer, scatter_sum
 from .._arrays.control import on_any_sharding, repeat
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -29,7 +18,8 @@ from .._moments.incomplete import conditional_rows
 from .._moments.moments import Moments
 from .._moments.sample import side_by_side
 from .fitted import CanonicalPairs, ScaledTests
-from .null_moments import ClusterRows
+from .new_rows import LEAST_RIDGE, ridge_for
+from .null_moments import ClusterRows, from_each_step
 from .pairs import from_moments
 from .scaled_tests import Piece, null_moments_of, tests_from, whitening_of
 from .scaling import Shape, inverse_scale
@@ -47,7 +37,7 @@ def _completed(z: Array, model: Array, shares: Array, empty: np.ndarray | None) 
     """Centred rows with their empty cells predicted, and the mean covariance of those cells about the predictions."""
     xp, size = namespace(z), z.shape[-1]
     inverse_sd, varies = inverse_scale(diagonal(model))
-    scale, ridge = 1 / xp.where(varies, inverse_sd, 1.0), xp.where(varies, epsilon(z) ** 0.6, 1.0 + 0 * inverse_sd)
+    scale, ridge = 1 / xp.where(varies, inverse_sd, 1.0), xp.where(varies, ridge_for(z), 1.0 + 0 * inverse_sd)
     correlation = model * outer(inverse_sd, inverse_sd) + eye(size, z) * ridge[..., None, :]
     empty = np.broadcast_to(True if empty is None else empty, z.shape)
     holes = xp.isnan(z)  # They are kept out of the division, whose derivative they would make NaN.
@@ -77,7 +67,7 @@ def _em_step(
     last: _Completion, rows: Array, shares: Array, earlier: Array, empty: np.ndarray | None, shape: Shape
 ) -> _Completion:
     """Under the hypothesis that only the ``earlier`` pairs correlate."""
-    pairs, p, size = last.pairs, shape.p, shape.p + shape.q
+    pairs, p, size = last.pairs, shape.widths[0], shape.size
     xp, internals, identity = namespace(rows), pairs.internals, eye(rows.shape[-1], rows)
     x, y = pairs.x_loadings * internals.x_scale[..., None], pairs.y_loadings * internals.y_scale[..., None]
     allowed = (x * (pairs.correlations * earlier)[..., None, :]) @ y.mT
@@ -92,12 +82,13 @@ def _em_step(
 
 
 def _of_completion(found: _Completion, piece: Piece, clusters: ClusterRows | None, shape: Shape) -> ScaledTests:
-    p, size = shape.p, shape.p + shape.q
+    p, size = shape.widths[0], shape.size
     whitening = whitening_of(found.mean, found.scatter, found.pairs, 1.0, shape=shape, spanned=(False, False))
     piece = piece._replace(blocks=[found.rows[..., :p], found.rows[..., p:size], found.rows[..., size:]])
-    residuals = side_by_side(list(whitening.residuals(piece.blocks)[:2]))
-    null, scatter = null_moments_of(whitening, piece, clusters), (residuals * piece.shares).mT @ residuals
-    return tests_from(whitening, null, scatter, clusters is not None)
+    # The completed rows lack the variance of their empty cells, so they count for less than the blocks' ranks.
+    x, y = ((piece.shares.mT @ a**2)[..., 0, :] for a in whitening.rows(piece.blocks)[:2])
+    whitening = whitening._replace(ranks=(from_each_step(x, shape.k), from_each_step(y, shape.k)))
+    return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
 
 
 def of_incomplete_rows(
@@ -106,7 +97,8 @@ def of_incomplete_rows(
     """The steps that are not tested have NaN."""
     xp, rows = namespace(joint.mean), side_by_side(piece.blocks) + 0 * joint.mean[..., None, :]
     unknown, places = xp.nan * stop_gradient(joint.mean[..., : shape.k]), arange(shape.k, rows)
-    shape = shape._replace(k=min(shape.k, _MOST_TESTS), ignores_constants=True)
+    # The ridge lends a redundant column a variance of its own, which must not count as a direction to test.
+    shape = shape._replace(k=min(shape.k, _MOST_TESTS), eps=max(shape.eps, LEAST_RIDGE / 2), ignores_constants=True)
     scatter = joint.covariance * (1 - 1 / joint.n_obs)[..., None, None]
     pairs = from_moments(joint.mean, scatter, joint.n_obs, (0.0, 0.0), shape=shape)[0].pairs
     start = _Completion(rows, joint.mean, scatter, pairs)

@@ -2,21 +2,34 @@
 
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, arange, as_float, epsilon, full, namespace, total
+from .._arrays.arrays import (
+    Array,
+    arange,
+    as_float,
+    column_products,
+    divided,
+    epsilon,
+    full,
+    greatest,
+    namespace,
+    summed,
+    total,
+)
 from .._arrays.control import when, while_any
 from .._arrays.derivatives import stop_gradient
-from .._arrays.linalg import eigh, inverse_factor, svd
-from .matrix_functions import as_singular_vectors, as_whitener, reciprocal_root, root
+from .._arrays.linalg import eigh, inverse_factor, last_eigenvectors, svd
+from .matrix_functions import as_singular_vectors, as_whitener, root
 from .subspace import GUARDS, generic_basis, refine
 
-_PARTIAL_FROM = 256
+_PARTIAL_FROM = 256  # The order from which a few singular vectors are found without the others.
+_ITERATED_FROM = 1024  # Below it, decomposing M'M costs less than a hundred products with it.
 _MAX_PASSES = 200
 
 
 class Whitener(NamedTuple):
     matrix: Array  # W, with W' M W = I but for zero columns beyond the rank.
     rank: Array
-    rough: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
+    ill_conditioned: Array  # Whether M is so ill conditioned that forming it has lost digits that matter.
 
 
 def rank_cutoff(order: int, eps: float) -> float:
@@ -24,27 +37,52 @@ def rank_cutoff(order: int, eps: float) -> float:
     return 8 * order**0.5 * eps
 
 
+def _by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    factor = inverse_factor(matrix)
+    inflation = greatest(column_products(factor, factor), (-2, -1))  # The largest variance inflation factor.
+    ill_conditioned = ~(inflation < min(eps ** (-1 / 3), 0.1 / cutoff))
+    return Whitener(factor.mT, full(ill_conditioned.shape, float(matrix.shape[-1]), matrix), ill_conditioned)
+
+
+def _by_eigenvalues(matrix: Array, cutoff: float) -> tuple[Array, Array]:
+    xp, (values, vectors) = namespace(matrix), eigh(matrix)
+    kept = values > cutoff * values[..., -1:]
+    factor = divided(vectors, xp.sqrt(xp.where(kept, values, xp.inf))[..., None, :])
+    return factor, summed(as_float(kept, values))
+
+
 def whiten(matrix: Array, cutoff: float, eps: float) -> Whitener:
     """For a positive semi-definite M of about unit diagonal, whose entries have the rounding unit ``eps``.
 
     Cholesky where that is safe. Otherwise eigenvalues under ``cutoff`` times the largest count as zero.
     """
-    xp, frozen = namespace(matrix), stop_gradient(matrix)
-    factor = inverse_factor(frozen).mT
-    rough = ~(xp.max(xp.sum(factor * factor, axis=-1), axis=-1) < min(eps ** (-1 / 3), 0.1 / cutoff))
+    frozen = stop_gradient(matrix)
+    factor, rank, ill_conditioned = _by_cholesky(frozen, cutoff, eps)
+    factor, rank = when(ill_conditioned, lambda: _by_eigenvalues(frozen, cutoff), (factor, rank))
+    return Whitener(as_whitener(factor, matrix), rank, ill_conditioned)
 
-    def spectral() -> tuple[Array, Array]:
-        values, vectors = eigh(frozen)
-        kept = values > cutoff * values[..., -1:]
-        return vectors * reciprocal_root(values, kept)[..., None, :], xp.sum(as_float(kept, values), axis=-1)
 
-    factor, rank = when(rough, spectral, (factor, full(rough.shape, float(matrix.shape[-1]), frozen)))
-    return Whitener(as_whitener(factor, matrix), rank, rough)
+def whiten_by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
+    """The first way of ``whiten`` alone, for a caller that replaces the members that are ``ill_conditioned``."""
+    factor, rank, ill_conditioned = _by_cholesky(stop_gradient(matrix), cutoff, eps)
+    # A NaN would reach the derivative of what replaces it.
+    factor = namespace(factor).where(ill_conditioned[..., None, None], 0.0, factor)
+    return Whitener(as_whitener(factor, matrix), rank, ill_conditioned)
+
+
+def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
+    """The second way alone, for a matrix that is likely to be singular."""
+    factor, rank = _by_eigenvalues(stop_gradient(matrix), cutoff)
+    return Whitener(as_whitener(factor, matrix), rank, full(rank.shape, True, rank))
 
 
 def _leading_right_vectors(matrix: Array, count: int) -> tuple[Array, Array]:
-    """By subspace iteration on M'M, and whether it converged."""
+    """As eigenvectors of M'M, and whether they converged."""
     xp, batch = namespace(matrix), matrix.shape[:-2]
+    if matrix.shape[-1] < _ITERATED_FROM:
+        finite = xp.isfinite(total(matrix))
+        matrix = xp.where(finite[..., None, None], matrix, 0.0)
+        return xp.flip(last_eigenvectors(matrix.mT @ matrix, count), axis=-1), finite
     size = xp.sqrt(total(matrix * matrix) / matrix.shape[-1])[..., None, None]
     matrix = matrix / xp.where(size > 0, size, 1.0)
     zero, tol = full(batch, 0.0, matrix), max(1e-10, 100 * epsilon(matrix))
@@ -66,6 +104,9 @@ def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, A
     """Left and right vectors as columns, differentiable at ties too, and whether they converged."""
     xp, frozen = namespace(matrix), stop_gradient(matrix)
     if min(matrix.shape[-2:]) >= max(_PARTIAL_FROM, 16 * count):
+        if matrix.shape[-2] < matrix.shape[-1]:
+            right, left, converged = leading_singular_vectors(matrix.mT, count)
+            return left, right, converged
         right, converged = _leading_right_vectors(frozen, count)
         left = frozen @ right
         squares = xp.sum(left * left, axis=-2, keepdims=True)
