@@ -6,7 +6,7 @@ matrix UV then has the eigenvalues of Z'Z − S'S, which is a matrix between uni
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -132,7 +132,8 @@ def sandwich(
     spread_of_first = np.zeros_like(spread) if count > 1 else spread
     (first, own, crossed), variances = np.zeros((3, 2)), np.zeros(weights.size)
     for statistics, z, counts, is_first in parts:
-        s, where = weighted[statistics].T.astype(z.dtype) @ z, np.s_[:, :]
+        s = weighted[statistics].T.astype(z.dtype) @ z
+        where: tuple[Any, ...] = np.s_[:, :]
         if by_group:  # S S' is summed before the root is applied, since a group moves only its own parameters.
             moved = np.unique(weighted[statistics].indices)
             s, where = s[moved].astype(float), np.ix_(moved, moved)
