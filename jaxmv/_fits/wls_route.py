@@ -14,7 +14,7 @@ from .._arrays.records import updated, with_internals
 from .._influence.sandwich import Information
 from .._influence.scores import equilibrated
 from .._influence.sparse_tables import corrected_traces, shown_inflation
-from .._influence.wls import sandwich
+from .._influence.wls import Traces, sandwich
 from .._input.tables import check_finite
 from .._model.estimator import Parameters, Sample, Solution, Warm
 from .._moments.groups import stacked
@@ -30,7 +30,7 @@ from .._structured.matrices import values_of
 from .._structured.starts import other_starts, with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
 from .._structured.wls_search import Found, WeightedSample, derived_cells, first_values, is_derived, least_squares
-from .._structured.wls_structure import Implied, cells_of, weighted_products
+from .._structured.wls_structure import Cells, Implied, cells_of, weighted_products
 from .fitted import FitStatistics, Fitted, Kept, with_statistics
 from .kept import on_host
 from .pipeline import as_reported, is_replicate
@@ -39,6 +39,7 @@ from .wls_rows import (
     codes_of,
     groups_of,
     influences_of,
+    jackknifed,
     rows_on_host,
     sizes_of,
     target_of,
@@ -99,11 +100,17 @@ def _estimates(
         loadings, is_zero = echelon(model.loadings)
         guess[: p * m], pinned[: p * m] = loadings.T.ravel(), is_zero.T.ravel()
         guess[layout.numbers[0, layout.variance_rows[:p]]] = model.uniquenesses
-    starts = (
-        guess * other_starts(layout)[: 1 if is_replicate(warm) or estimator.rotates else None]
-    )  # Minres has its own.
+    is_enough = is_replicate(warm) or estimator.rotates  # Minres has tried its own starts.
+    starts = guess * other_starts(layout)[: 1 if is_enough else None]
     found = least_squares(layout, target, sizes - 1, starts, pinned, limits)
     return found._replace(x=with_usual_signs(layout, units, found.x, guess if is_replicate(warm) else None)), pinned
+
+
+def _srmr(target: WeightedSample, residuals: np.ndarray, cells: Cells) -> np.ndarray:
+    """Of each group."""
+    deviations = np.sqrt(target.statistics[:, cells.place.diagonal()])
+    relative = np.triu(residuals[:, cells.place] / outer(deviations, deviations))
+    return np.sqrt(np.sum(relative**2, axis=(1, 2)) / (len(cells.first) - len(cells.signs)))
 
 
 def _with_inference(
@@ -114,7 +121,14 @@ def _with_inference(
     implied = Implied.of(layout, units.values(layout, found.x))
     jacobian, movable = implied.jacobian(units), ~(derived | found.held | pinned)
     root = root_of_inverse(weighted_products(jacobian, weights, jacobian), movable)
-    spread, traces = sandwich(influences_of(groups, units_of(target, estimator)), weights, jacobian, root, cells)
+
+    def sandwich_of(groups: list[Group], root: np.ndarray) -> tuple[np.ndarray, Traces]:
+        return sandwich(influences_of(groups, units_of(target, estimator)), weights, jacobian, root, cells)
+
+    measured = [jackknifed(group, estimator.codes) for group in groups]
+    has_heavy_rows = any(own is not group for own, group in zip(measured, groups, strict=True))
+    spread, traces = sandwich_of(measured, root)
+    lavaans = sandwich_of(groups, root)[1] if has_heavy_rows else traces
 
     # Matrices of this order can take most of the memory, so each is let go once it is used.
     spread = cholesky(plus_diagonal(spread, np.full(len(spread), 1e-14 * np.trace(spread))))
@@ -128,26 +142,24 @@ def _with_inference(
     residuals = target.statistics - implied.fitted
     squares = np.array([found.weights * residuals**2, found.weights * cells.is_pair * target.statistics**2])
     misfits = squares.sum(axis=-1) * (sizes - 1)
-    model, baseline = map(Statistic, misfits.sum(axis=-1), traces.first, traces.own + traces.crossed)
-    deviations = np.sqrt(target.statistics[:, cells.place.diagonal()])
-    relative = np.triu(residuals[:, cells.place] / outer(deviations, deviations))
-    srmr = sizes @ np.sqrt(np.sum(relative**2, axis=(1, 2)) / (len(cells.first) - len(cells.signs))) / sizes.sum()
+    model, baseline = map(Statistic, misfits.sum(axis=-1), lavaans.first, lavaans.own + lavaans.crossed)
+
+    inflation = shown_inflation(np.array([group.inflation for group in measured]), sizes, layout.table.p)
+    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in measured])
+    df, light = degrees_of_freedom(estimator), sizes / sizes_of(measured)
     clustered = groups[0].influence.clusters is not None
-    inflation = shown_inflation(np.array([group.inflation for group in groups]), sizes, layout.table.p)
-    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in groups])
-    df = degrees_of_freedom(estimator)
-    corrected = corrected_traces(traces, cells, df, unevenness, inflation, clustered=clustered)
+    corrected = corrected_traces(traces, cells, df, unevenness, light, inflation, clustered=clustered)
     in_data_units = jacobian.multiply(1 / units.size).tocsr()
     wls = WLSInternals(
-        member.wls.values,
-        target._replace(weights=found.weights),
-        movable,
-        weighted_products(in_data_units, weights * ~cells.is_unit, in_data_units),
-        model,
-        Statistic(model.value, *corrected),
-        baseline,
-        srmr,
-        np.float64(inflation),
+        values=member.wls.values,
+        target=target._replace(weights=found.weights),
+        movable=movable,
+        information=weighted_products(in_data_units, weights * ~cells.is_unit, in_data_units),
+        model=model,
+        corrected=Statistic(model.value, *corrected),
+        baseline=baseline,
+        srmr=sizes @ _srmr(target, residuals, cells) / sizes.sum(),
+        inflation=np.float64(inflation),
     )
     statistics = FitStatistics(misfits[0] / sizes, misfits[1] / sizes, sizes * np.nan)
     return member._replace(statistics=statistics, wls=wls, kept=Kept(errors * units.size, None, None))

@@ -25,6 +25,9 @@ from .._structured.wls_structure import cells_of
 # Of a Pearson correlation of 0.99, for one observation. A statistic that no row moves would have an infinite weight.
 _LEAST_VARIANCE = 4e-4
 
+# A row is heavy above both this share of all weight and this multiple of the mean weight. Both are from simulations.
+_HEAVY_SHARE, _HEAVY_MULTIPLE = 0.015, 3.0
+
 
 def rows_on_host(rows: Observations) -> Observations:
     def own(a: np.ndarray | None) -> np.ndarray | None:
@@ -137,6 +140,45 @@ def _group(rows: Observations, categories: Codes, missing: str, *, first: bool) 
 def groups_of(rows: Observations, categories: Codes, missing: str, *, first: bool = True) -> list[Group]:
     """Of one table on the host. In the ``first`` fit of some rows, a pair of columns that share too few is refused."""
     return in_each_group(lambda part: _group(part, categories, missing, first=first), rows)
+
+
+def _capped(weights: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Such that no row is heavy among the results."""
+    share, cap = max(_HEAVY_SHARE, _HEAVY_MULTIPLE / counts.sum()), np.inf
+    while (lower := share * counts @ np.minimum(weights, cap)) < 0.999 * cap:
+        cap = lower
+    return np.minimum(weights, cap)
+
+
+def jackknifed(group: Group, categories: Codes) -> Group:
+    """For the variances of a ``group``: that of its rows with capped weights, and the actual effects of heavy rows.
+
+    Influence is a first-order term. A heavy row moves the thresholds of its own categories, and then moves a
+    correlation several times as far as that says. So its effect is measured, by capping its weight alone.
+    """
+    if group.rows.weights is None:
+        return group
+    used = np.flatnonzero(group.rows.totals.relative)
+    own = group.rows.weights[used]
+    counts = (group.influence.weights / group.influence.sizes) ** 2
+    capped = _capped(own, counts)
+    if not len(heavy := np.flatnonzero(capped < own)):
+        return group
+
+    def with_capped(some: np.ndarray) -> Group:
+        weights = np.array(group.rows.weights)
+        weights[used[some]] = capped[some]
+        return _group(dataclasses.replace(group.rows, weights=weights), categories, "auto", first=False)
+
+    light = with_capped(heavy)
+    others = [light] if len(heavy) == 1 else map(with_capped, heavy[:, None])
+    moves = np.array([group.statistics - other.statistics for other in others]).T / light.influence.weights[heavy]
+    share = counts @ capped / (counts @ own)
+
+    def of(rows: np.ndarray) -> np.ndarray:
+        return share * light.influence.of(rows) + moves @ (heavy[:, None] == rows)
+
+    return light._replace(influence=light.influence._replace(of=of))
 
 
 def sizes_of(groups: Sequence[Group]) -> np.ndarray:

@@ -186,6 +186,25 @@ def test_the_default_test_holds_its_size_with_uneven_weights_or_many_items(p, sh
     assert not 0.02 <= lavaans <= 0.09
 
 
+@pytest.mark.exhaustive
+def test_the_default_test_holds_its_size_beside_one_heavy_row():
+    weights, found = np.r_[30.0, np.ones(299)], []
+    with quietly():
+        for seed in range(100):
+            fit = mv.cfa(*items(300, 12, seed, stats.norm.ppf([0.75, 0.9, 0.97])), ordinal=True, weights=weights)
+            found.append([fit.goodness_of_fit(correction=name).p_value for name in ("auto", "scaled_shifted")])
+    default, lavaans = np.mean(np.array(found) < 0.05, axis=0)
+    assert 0.01 <= default <= 0.12 and lavaans > 0.3
+
+
+def test_heavy_rows_have_the_same_test_in_any_order_beside_empty_cells_and_counts():
+    (x, pattern), weights, counts = items(300, 9), np.r_[40.0, 40, 15, 0, np.ones(296)], 1 + np.arange(300) // 200
+    x[::7, 2] = np.nan
+    forward = mv.cfa(x, pattern, ordinal=True, weights=weights, counts=counts)
+    backward = mv.cfa(x.repeat(counts, 0)[::-1], pattern, ordinal=True, weights=weights.repeat(counts)[::-1])
+    assert_allclose(forward.goodness_of_fit().p_value, backward.goodness_of_fit().p_value, rtol=1e-5, equal_nan=False)
+
+
 @pytest.mark.parametrize("ordinal", [None, [0]])
 def test_the_error_of_a_heavy_tailed_variance_is_that_of_a_mean_of_squares(ordinal):
     x = latent_rows(2000, 3, 0, m=1)[0]
