@@ -146,7 +146,7 @@ def fit_indices(chi_square: Array, df: Array, baseline: Array, baseline_df: Arra
     )
 
 
-class Misfit(NamedTuple):
+class Ratios(NamedTuple):
     """What the test and the indices follow from."""
 
     chi_square: Array
@@ -157,8 +157,8 @@ class Misfit(NamedTuple):
     srmr: Array
 
 
-def from_misfit(
-    misfit: Misfit, log_likelihood: Array, n_parameters: Array, n_obs: Array, gain: Any = 0.0
+def from_ratios(
+    misfit: Ratios, log_likelihood: Array, n_parameters: Array, n_obs: Array, gain: Any = 0.0
 ) -> GoodnessOfFit:
     """AIC and BIC take the log-likelihood plus the ``gain``."""
     chi_square, df, baseline, baseline_df, size, srmr = misfit
@@ -245,6 +245,6 @@ def goodness(
     )
     srmr = _srmr(fit, n_pairs, has_means)
     srmr = srmr if n_groups == 1 else over_groups(fit, sizes * srmr) / n
-    misfit = Misfit(chi_square, df, baseline, baseline_df, over_groups(fit, multipliers) / n_groups, srmr)
+    misfit = Ratios(chi_square, df, baseline, baseline_df, over_groups(fit, multipliers) / n_groups, srmr)
     log_likelihood = over_groups(fit, sizes * statistics.log_likelihood) if has_likelihood else xp.full_like(n, xp.nan)
-    return from_misfit(misfit, log_likelihood, n_parameters + n_groups * p * of_first_group(fit, has_means), n, gain)
+    return from_ratios(misfit, log_likelihood, n_parameters + n_groups * p * of_first_group(fit, has_means), n, gain)

@@ -4,11 +4,11 @@ The ratio's mean is the variance of the wider model's scores in the directions t
 wider fit (Satorra, 2000). An exploratory fit keeps no such matrix, and then it is the difference of the two fits' t.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, at_most, constant, diagonal, eye, namespace, take, total
+from .._arrays.arrays import Array, at_least, at_most, constant, diagonal, eye, full, namespace, take, total
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import solve
 from .._influence.residuals import Whitening
@@ -112,40 +112,50 @@ def _restricts_only_factors(table: ParameterTable) -> bool:
     return not table.has_means and layout.of_parameters(layout.is_uniqueness).sum() == table.p
 
 
+def difference_of(first: Misfit, second: Misfit, ratio: Array, df: Any, narrow_df: Any, incomplete: bool) -> Misfit:
+    """The difference of two t is noisy, so its scale is at least that of normal rows, or that of the ``first``.
+
+    With empty cells, t is not on the scale of the ``ratio``, and the difference of the two T is tested instead.
+    """
+    value = at_least(first.value - second.value, 0.0) if incomplete else ratio
+    return Misfit(value, at_least(first.mean - second.mean, at_most(first.mean / narrow_df, 1.0) * df))
+
+
+def difference_by_spare_factors(first: Misfit, second: Misfit, df: Array, wide_df: Array) -> Array:
+    """A spare factor chases outlying rows. It then takes as much from t as from T, so each fit keeps its own scale."""
+    left = namespace(df).where(wide_df > 0, second.as_chi_square(at_least(wide_df, 1.0)), 0.0)
+    return at_least(first.as_chi_square(wide_df + df) - left, 0.0)
+
+
+def _misfits(narrow: Fitted, wide: Fitted, pair: Pair) -> tuple[Misfit, Misfit]:
+    first = misfit_of(narrow, float(pair.wide_df + pair.df), pair.narrow, pair.rounding)
+    return first, misfit_of(wide, float(pair.wide_df), pair.wide, pair.rounding)
+
+
 def _by_means(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) -> Misfit:
-    """The difference of two t is noisy, so it is held to the scales that the added directions can have."""
+    """Against unrestricted loadings, the scale is held between those of the residuals and of the loadings."""
     xp, spread, (p, m) = namespace(ratio), wide.internals.spread, wide.loadings.shape[-2:]
     assert spread is not None
-    first = misfit_of(narrow, float(pair.wide_df + pair.df), pair.narrow, pair.rounding)
-    second = misfit_of(wide, float(pair.wide_df), pair.wide, pair.rounding)
-    value = at_least(first.value - second.value, 0.0) if narrow.internals.full_information else ratio
-    of_residuals, scale = first.mean / max(pair.wide_df + pair.df, 1), (first.mean - second.mean) / pair.df
+    (first, second), narrow_df = _misfits(narrow, wide, pair), max(pair.wide_df + pair.df, 1)
+    found = difference_of(first, second, ratio, pair.df, narrow_df, narrow.internals.full_information)
     if pair.wide is not None or pair.narrow is None or not _restricts_only_factors(pair.narrow):
-        return Misfit(value, at_least(scale, at_most(of_residuals, 1.0)) * pair.df)
+        return found
+    of_residuals, scale = first.mean / narrow_df, (first.mean - second.mean) / pair.df
     of_loadings = xp.where(spread.mean == 0, 1.0, spread.slopes / (m * (p - m)))
     least, most = _LEEWAY * xp.minimum(of_residuals, of_loadings), xp.maximum(of_residuals, of_loadings)
-    return Misfit(value, xp.minimum(xp.maximum(scale, least), most) * pair.df)
-
-
-def _of_spare_factors(narrow: Fitted, wide: Fitted, pair: Pair) -> Array:
-    """A spare factor chases outlying rows. It then takes as much from t as from T, so each fit keeps its own scale."""
-    xp, zero = namespace(wide.n_obs), 0 * over_groups(wide, wide.n_obs)
-    first, second = (
-        misfit_of(fit, float(df), table, pair.rounding).as_chi_square(zero + df) if df > 0 else zero
-        for fit, table, df in ((narrow, pair.narrow, pair.wide_df + pair.df), (wide, pair.wide, pair.wide_df))
-    )
-    return xp.maximum(first - second, zero)
+    return Misfit(found.value, xp.minimum(xp.maximum(scale, least), most) * pair.df)
 
 
 def scaled_difference(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) -> Array:
     """The statistic that stands for the likelihood ``ratio``, on the scale of χ²."""
     (narrow, wide, frozen), spread = stop_gradient((narrow, wide, ratio)), wide.internals.spread
     assert spread is not None
+    df, wide_df = (full(frozen.shape, float(each), frozen) for each in (pair.df, pair.wide_df))
     if pair.has_spare_factors:
-        return moving_with(_of_spare_factors(narrow, wide, pair), ratio)
+        return moving_with(difference_by_spare_factors(*_misfits(narrow, wide, pair), df, wide_df), ratio)
     same_means = len({table is not None and table.has_means for table in (pair.narrow, pair.wide)}) == 1
     misfit = (_by_scores if spread.scores is not None and same_means else _by_means)(narrow, wide, frozen, pair)
     # As in Bartlett's correction, each group loses a row to its means, and one to each loading of a variable.
     lost = 1 + wide.loadings.shape[-1] if pair.wide is None else 2 * pair.wide.n_groups
     misfit = misfit._replace(value=misfit.value * (1 - lost / over_groups(wide, wide.n_obs)))
-    return moving_with(misfit.as_chi_square(namespace(ratio).full_like(frozen, float(pair.df))), ratio)
+    return moving_with(misfit.as_chi_square(df), ratio)

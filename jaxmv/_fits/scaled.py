@@ -22,8 +22,10 @@ from .._arrays.arrays import (
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.records import updated
+from .._influence.spread import Spread
 from .._model.algebra import n_variables, varying
 from .._model.parameter_table import ParameterTable
+from .._moments.moments import Moments
 from .._solvers.distributions import chi_square_tail
 from .._structured.confirmatory import bordered
 from .._structured.estimates import to_divisor_n
@@ -31,6 +33,7 @@ from .fitted import Fitted, fit_statistics, of_first_group, over_groups, with_gr
 from .goodness import GoodnessOfFit, bartlett_multiplier
 from .spread import Estimates, whitening_of
 
+SCALED, ASSUMING_NORMAL = "scaled residuals", ", assuming normal rows"
 _ROUNDING = 0.1  # Of a residual's standard error. Moments that are rounded more coarsely cannot show T.
 
 
@@ -41,13 +44,21 @@ def has_rows(fit: Fitted) -> bool:
 
 
 def named(name: str, *fits: Fitted) -> str:
-    return name if all(map(has_rows, fits)) else f"{name}, assuming normal rows"
+    return name if all(map(has_rows, fits)) else name + ASSUMING_NORMAL
 
 
 class Misfit(NamedTuple):
     value: Array  # T.
     mean: Array  # t.
     degrees: Array | None = None  # Of the χ² whose shape T has, where the residuals vary unequally.
+
+    @classmethod
+    def of(cls, value: Array, spread: Spread, df: Any, bias: Array, evenness: Array | None) -> "Misfit":
+        """On the scale on which normal rows give it a mean of ``df``: fitting the means raises T by the ``bias``."""
+        mean = namespace(value).where(spread.mean == 0, df, spread.mean / bias)
+        if spread.variance is not None:
+            return cls(value, mean, 2 * spread.mean**2 / spread.variance)
+        return cls(value, mean, None if evenness is None else df * evenness)
 
     def as_chi_square(self, df: Array) -> Array:
         """The same quantile of χ² on ``df``, by the cube roots of Wilson and Hilferty (1931)."""
@@ -59,47 +70,55 @@ class Misfit(NamedTuple):
         return df * at_least(root, 0.0) ** 3
 
 
-def _evenness(fit: Fitted) -> Array:
-    """With empty cells, a residual's variance follows the share of rows that show its pair of columns."""
-    shares = fit.internals.shared / fit.n_obs[..., None, None] * (1 - eye(fit.loadings.shape[-2], fit.n_obs))
-    if (varies := varying(fit)) is not None:
-        shares = shares * outer(as_float(varies, shares), as_float(varies, shares))
-    count, first, second = (over_groups(fit, total(a)) for a in (as_float(shares > 0, shares), shares, shares * shares))
+def evenness_of(shares: Array) -> Array:
+    """With empty cells, a residual's variance follows the share (..., groups, p, p) of rows that show its pair."""
+    xp, shares = namespace(shares), shares * (1 - eye(shares.shape[-1], shares))
+    count, first, second = (xp.sum(total(a), axis=-1) for a in (as_float(shares > 0, shares), shares, shares * shares))
     return stop_gradient(first * first / (second * count))
 
 
-def _of_moments(fit: Fitted, matrix: Array, bias: Array, rounding: float) -> Array:
-    xp, n_obs, (p, m) = namespace(fit.n_obs), with_group_axis(fit, fit.n_obs), fit.loadings.shape[-2:]
-    moments = fit.internals.moments
-    assert moments is not None
-    sample = moments.covariance * to_divisor_n(fit.n_obs)[..., None, None]
-    sample = with_group_axis(fit, sample if matrix.shape[-1] == p else bordered(sample, moments.mean - fit.mean), 2)
+def _shares_of_pairs(fit: Fitted) -> Array:
+    shares = fit.internals.shared / fit.n_obs[..., None, None]
+    if (varies := varying(fit)) is not None:
+        shares = shares * outer(as_float(varies, shares), as_float(varies, shares))
+    return with_group_axis(fit, shares, 2)
+
+
+def misfit_of_moments(
+    moments: Moments, mean: Array, matrix: Array, bias: Array, ratio: Array, rounding: float
+) -> Array:
+    """T of each group, with the fitted ``mean`` and the whitening ``matrix``.
+
+    Where columns nearly determine each other, whitening magnifies the ``rounding`` of float32. The fit has taken its
+    likelihood ``ratio`` before that, which then stands for T.
+    """
+    xp, n_obs = namespace(mean), moments.n_obs
+    sample = moments.covariance * to_divisor_n(n_obs)[..., None, None]
+    sample = sample if matrix.shape[-1] == mean.shape[-1] else bordered(sample, moments.mean - mean)
     residuals = matrix @ sample @ matrix.mT - eye(matrix.shape[-1], matrix)
-    value = n_obs * total(residuals * residuals) / (2 * bias[..., None])
-    # Where columns nearly determine each other, whitening magnifies the rounding of float32. The fit has taken its
-    # discrepancy before that.
     magnified = rounding * xp.max(xp.sum(matrix * matrix, axis=-2) * diagonal(sample), axis=-1)
-    ratio = with_group_axis(fit, bartlett_multiplier(fit.n_obs, n_variables(fit), m) * fit_statistics(fit).discrepancy)
-    return xp.sum(xp.where(magnified * xp.sqrt(n_obs) < _ROUNDING, value, ratio), axis=-1)
+    return xp.where(magnified * xp.sqrt(n_obs) < _ROUNDING, n_obs * total(residuals * residuals) / (2 * bias), ratio)
 
 
 def misfit_of(fit: Fitted, df: Any, pattern: ParameterTable | None, rounding: float) -> Misfit:
-    """On the scale on which normal rows give it a mean of ``df``. The fit has been rounded to the unit ``rounding``."""
-    xp, spread, n = namespace(fit.n_obs), fit.internals.spread, over_groups(fit, fit.n_obs)
-    assert spread is not None
-    bias = n / (n - (1 + fit.loadings.shape[-1] if pattern is None else pattern.n_groups))
+    """The fit has been rounded to the unit ``rounding``."""
+    xp, spread, moments, m = namespace(fit.n_obs), fit.internals.spread, fit.internals.moments, fit.n_factors
+    assert spread is not None and moments is not None
+    n, sizes = over_groups(fit, fit.n_obs), with_group_axis(fit, fit.n_obs)
+    bias = n / (n - (1 + m if pattern is None else pattern.n_groups))
     whitening = whitening_of(Estimates.of(fit), pattern=pattern)
     if spread.kept is not None and pattern is not None:
-        information = stop_gradient(whitening).information(stop_gradient(with_group_axis(fit, fit.n_obs)), pattern)
-        spread = spread.completed(information, rounding)
-    if spread.residual is None:
-        value = _of_moments(fit, whitening.matrix, bias, rounding)
+        spread = spread.completed(stop_gradient(whitening).information(stop_gradient(sizes), pattern), rounding)
+    if spread.residual is not None:
+        value = xp.vecdot(sizes, total(spread.residual**2)) / (2 * bias)
     else:
-        value = xp.sum(with_group_axis(fit, fit.n_obs) * total(spread.residual**2), axis=-1) / (2 * bias)
-    mean = xp.where(spread.mean == 0, df, spread.mean / bias)
-    if spread.variance is not None:
-        return Misfit(value, mean, 2 * spread.mean**2 / spread.variance)
-    return Misfit(value, mean, df * _evenness(fit) if fit.internals.full_information else None)
+        ratio = bartlett_multiplier(fit.n_obs, n_variables(fit), m) * fit_statistics(fit).discrepancy
+        matrix, own = whitening.matrix, bias[..., None]
+        if fit.internals.n_groups == 1:
+            matrix, own = matrix[..., 0, :, :], bias
+        value = over_groups(fit, misfit_of_moments(moments, fit.mean, matrix, own, ratio, rounding))
+    evenness = evenness_of(_shares_of_pairs(fit)) if fit.internals.full_information else None
+    return Misfit.of(value, spread, df, bias, evenness)
 
 
 def moving_with(statistic: Array, ratio: Array) -> Array:

@@ -17,7 +17,7 @@ from .._arrays.records import with_internals
 from .._influence.reading import RowReader
 from .._influence.residuals import Whitening
 from .._influence.sandwich import Local
-from .._influence.spread import Spread, spread_of_clusters, spread_of_rows
+from .._influence.spread import Spread, spread_of
 from .._influence.unrestricted import spread_of_unrestricted
 from .._model.algebra import low_rank, varying
 from .._model.estimator import Estimator, Parameters
@@ -66,11 +66,6 @@ def _with_factors(estimates: Estimates, *, pattern: ParameterTable | None) -> Wh
     return whitening.with_factors_of(pattern)
 
 
-@kernel
-def _without_scores(spread: Spread, whitening: Whitening, n_obs: Array, *, table: ParameterTable) -> Spread:
-    return spread.completed(whitening.information(n_obs, table))._replace(scores=None, n_units=None)
-
-
 def _keeps_scores(estimator: Estimator) -> bool:
     return estimator.pattern is not None and 0 < estimator.pattern.n_free <= _MOST_PARAMETERS
 
@@ -99,10 +94,7 @@ def _of_members(estimates: Estimates, rows: list[RowReader], clusters: list[Any]
         return spread_of_unrestricted(estimates.model, rows[0], n_obs[..., 0])
     whitening = _with_factors(estimates, pattern=pattern)
     table = pattern or unrotated_table(rows[0].values.shape[-1], 0)
-    if clusters[0] is None:
-        return spread_of_rows(whitening, rows, n_obs, table, keeps_scores=_keeps_scores(estimator))
-    found = spread_of_clusters(whitening, rows, clusters, n_obs, table)
-    return found if _keeps_scores(estimator) else _without_scores(found, whitening, n_obs, table=table)
+    return spread_of(whitening, rows, clusters, n_obs, table, keeps_scores=_keeps_scores(estimator))
 
 
 def _of_batch(estimates: Estimates, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:

@@ -86,9 +86,9 @@ class StructureFit(StructureFitted, Summarized):
         χ² is n F for ML and (n − 1) F for GLS. Other methods have SRMR, but no χ².
 
         Args:
-            rows: The fit's own. The named corrections and the robust indices need them, complete.
-            correction: "auto" for the scaled test that a fit of complete rows by ML keeps; None for the classical
-                one; "satorra_bentler" or "yuan_bentler" for lavaan's MLM or MLR.
+            rows: The fit's own. The named corrections and the robust indices need them.
+            correction: "auto" for the scaled test of a fit by ML, as in ``cfa``; None for the classical one;
+                "satorra_bentler" or "yuan_bentler" for lavaan's MLM or MLR.
             weights, counts, clusters: Those of the fit, when its rows are given.
         """
         return goodness_of_fit(self, rows, correction, Sampling(weights, counts, None, clusters))
@@ -185,7 +185,7 @@ def _fitted(found: Estimate, sample: Sample, form: Form, options: _Options, end:
         deviations=end.xp.sqrt(variances),
         statistics=statistics,
         moments=moments,
-        scaled=Scaled(n_obs * math.nan, n_obs * math.nan),
+        scaled=Scaled(*[n_obs * math.nan] * 3),
         errors=theta * math.nan,
         stopping=options.stopping,
         form=form,

@@ -7,21 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.arrays import Array, epsilon, is_traced, namespace, to_numpy
 from .._arrays.linalg import inverse_factor
 from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace, compute
+from .._influence.corrections import Correction, Normal, Restricted
 from .._influence.rows import SampledRows
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
-from .._structured.user_information import (
-    slopes_of,
-)
-from .._structured.user_model import Implied, dense
+from .._structured.user_information import slopes_of
+from .._structured.user_model import Implied
 from .diagnosis import NOT_CONVERGED, REPAIRED, SIZE_UNKNOWN
-from .goodness import GoodnessOfFit, explained, fit_indices
+from .goodness import GoodnessOfFit, explained
 from .kept import on_host
 from .routes import Sampling
+from .scaled import ASSUMING_NORMAL, SCALED, Misfit
 from .structure_errors import errors_of_one, influence_by_unit
 from .structure_fitted import (
     MAX_RANK,
@@ -38,16 +38,17 @@ from .structure_fitted import (
 )
 from .structure_sample import Sample, jax_workspace
 from .structure_statistics import (
-    SCALED,
     Scaled,
     Tested,
     can_scale,
     goodness_of,
+    misfit_of_normal_rows,
     scaled_statistic,
-    spread_of_whitened,
+    second_moments,
+    slopes_of_moments,
     with_statistic,
 )
-from .testing import NAMED, Correction, read_correction
+from .testing import NAMED, correction_by, name_for_indices, read_correction, with_correction
 
 _MOST_KEPT = 600  # Parameters, up to which a fit of empty cells or clusters finds its errors as it is made.
 NONE_FOR_CLUSTERS = "none that allows for the clusters; pass the rows and a `correction`"
@@ -58,22 +59,26 @@ def beside(a: np.ndarray, fit: StructureFitted) -> Array:
     return Workspace(fit.n_obs, host=True).give(np.asarray(a, float))
 
 
+def _slopes(fit: StructureFitted, theta: np.ndarray) -> Implied:
+    structure = structure_of(fit, "goodness_of_fit")
+    with jax.enable_x64(structure.dtype == np.float64):
+        return on_host(slopes_of(jax.device_put(theta.astype(structure.dtype)), structure.in_dtype(structure.dtype)))
+
+
 def _scaled_of_one(fit: StructureFitted, rows: Observations) -> Scaled:
     own = fit.internals
     if not to_numpy(fit.converged) or not to_numpy(fit.n_obs) > max(own.form.p, 3):
-        return Scaled(np.float64(math.nan), np.float64(math.nan))
-    theta, structure = own.form.tree.ravel(fit.params), structure_of(fit, "goodness_of_fit")
-    with jax.enable_x64(structure.dtype == np.float64):
-        slopes = slopes_of(jax.device_put(theta.astype(structure.dtype)), structure.in_dtype(structure.dtype))
-    fitted, sampled, slopes = on_host((Implied(fit.mean, own.covariance), SampledRows.of([rows])[0], slopes))
+        return Scaled(*np.full(3, math.nan))
+    theta = own.form.tree.ravel(fit.params)
+    fitted, moments = on_host((Implied(fit.mean, own.covariance), own.moments))
     reach = 1 + np.abs(theta) + to_numpy(own.deviations).max() ** 2
     with np.errstate(all="ignore"):
-        return Scaled(*map(np.float64, scaled_statistic(sampled, float(fit.n_obs), fitted, slopes, reach)))
+        return Scaled(*map(np.float64, scaled_statistic(rows, moments, fitted, _slopes(fit, theta), reach)))
 
 
 def _scaled_from(fit: StructureFitted, rows: Observations) -> Scaled:
     own = fit.internals
-    if own.fiml or own.kind != "sample" or rows.are_sparse or not can_scale(own.form, rows.blocks[0].shape[-2]):
+    if own.moments is None or own.kind != "sample" or not can_scale(own.form, rows):
         return own.scaled
     found = for_each_member(_scaled_of_one, fit, rows)
     return Scaled(*(beside(a, fit) for a in found))
@@ -92,36 +97,38 @@ def with_what_rows_give(fit: F, sample: Sample) -> F:
 
 
 def _correction_of_one(fit: StructureFitted, rows: Observations, name: str) -> Correction:
-    """The means of χ², and of the baseline's, are tr(A₁⁻¹B₁) − tr(A⁻¹B), as in ``_influence/corrections.py``."""
-    own, rows, n = fit.internals, as_used(fit, rows), float(to_numpy(fit.n_obs))
-    assert own.moments is not None
+    own, rows, n = fit.internals, as_used(fit, rows), on_host(fit.n_obs)
+    ratios = n * on_host(own.statistics.discrepancy), n * on_host(own.statistics.baseline)
+    if not (to_numpy(fit.converged) and np.isfinite(ratios[0])):
+        return Correction(*np.full(3, math.nan))
     with jax_workspace(fit.n_obs, fit) as work:
-        at, observed = AtFit.of(fit, work, "goodness_of_fit"), name == "yuan_bentler"
+        at = AtFit.of(fit, work, "goodness_of_fit")
         at = at._replace(identification=at.identification._replace(on_edge=at.identification.on_edge & False))
-        gradients, solver = on_host(influence_by_unit(fit, at, rows, work, observed))
-    sampled, sample, fitted = on_host((SampledRows.of([rows])[0], own.moments.covariance, own.covariance))
-
-    def spread(covariance: np.ndarray) -> tuple[np.ndarray, float]:
-        return spread_of_whitened(sampled, inverse_factor(covariance * (1 - 1 / n)), own.form.has_means)
-
-    whole, (z, of_margins) = spread(sample if observed else dense(fitted))[1], spread(np.diag(sample.diagonal()))
-    z = z[:, : own.form.p]
-    of_baseline = np.c_[(z * z - 1) / 2**0.5, z * own.form.has_means]
-    baseline = (whole if observed else of_margins) - np.sum(sampled.by_unit(of_baseline, slice(None)) ** 2)
-    expected = n * (whole - np.sum(gradients @ solver * gradients) / 2)
-    chi_square, baseline_chi_square = (n * to_numpy(a) for a in own.statistics[:2])
-    return Correction(expected, chi_square - expected, baseline_chi_square - n * baseline)
+        gradients, solver = on_host(influence_by_unit(fit, at, rows, work, name != "satorra_bentler"))
+    groups, moments, fitted = on_host((SampledRows.of([rows]), own.moments, Implied(fit.mean, own.covariance)))
+    normal, taken = Normal(fitted.mean, second_moments(fitted, n, False)), np.sum(gradients @ solver * gradients) / 2
+    if own.clustered and not (own.form.has_means or own.fiml):  # As in lavaan, the means then count as parameters.
+        whitened = (groups[0].values - fitted.mean) @ inverse_factor(normal.covariance).T
+        taken += np.sum(groups[0].by_unit(whitened, slice(None)) ** 2)
+    restricted = Restricted(
+        moments=[normal],
+        has_means=own.form.has_means or own.fiml or own.clustered,
+        n_obs=n[None],
+        taken=n * taken,
+        slopes=lambda cells: slopes_of_moments(_slopes(fit, to_numpy(at.theta)), n)[:, cells.a, cells.b].T[None],
+    )
+    return correction_by(name, restricted, groups, moments, ratios)
 
 
 def _can_correct(fit: StructureFitted) -> bool:
-    own = fit.internals
-    return own.form.method == "ml" and not own.fiml and own.moments is not None and not is_traced(fit)
+    return fit.internals.form.method == "ml" and fit.internals.moments is not None and not is_traced(fit)
 
 
-def correction_of(fit: StructureFitted, rows: Observations, name: str) -> Correction:
+def correction_of(fit: StructureFitted, rows: Observations, correction: str | None) -> Correction:
     if not _can_correct(fit):
-        raise ValueError(f'For a structure, `correction="{name}"` needs a concrete fit of complete rows by ML.')
+        raise ValueError(f'For a structure, `correction="{correction}"` needs a concrete fit by ML, and no wide rows.')
     with np.errstate(all="ignore"):
+        name = name_for_indices(correction, fit.internals.fiml)
         found = for_each_member(partial(_correction_of_one, name=name), fit, rows)
     return Correction(*(beside(a, fit) for a in found))
 
@@ -159,24 +166,41 @@ def _classical(fit: StructureFitted) -> GoodnessOfFit:
     return explained(result, _no_test(fit, result))
 
 
+def is_kept(fit: StructureFitted) -> bool:
+    """Whether it has taken its test from its rows. Under a trace that cannot be seen."""
+    return not is_traced(fit.internals.scaled) and bool(np.isfinite(to_numpy(fit.internals.scaled.expected)).any())
+
+
+def structure_misfit(fit: StructureFitted, df: Array) -> Misfit | None:
+    """As it was kept, or else for normal rows. None where moments cannot give that."""
+    own = fit.internals
+    if is_kept(fit):
+        return Misfit(*own.scaled)
+    if own.form.method != "ml" or own.moments is None or own.fiml or own.clustered or no_theory(fit):
+        return None
+    given = own.moments, Implied(fit.mean, own.covariance), fit.n_obs * own.statistics.discrepancy
+    return Misfit(compute(misfit_of_normal_rows, *given, has_means=own.form.has_means, rounding=epsilon(fit.n_obs)), df)
+
+
+def is_testable(fit: StructureFitted) -> Array:
+    """With empty cells, whether or not an unrestricted model has a maximum."""
+    has_ratio = namespace(fit.n_obs).isfinite(fit.internals.statistics.discrepancy)
+    return fit.converged & (fit.n_obs > fit.internals.form.p) & (has_ratio | fit.internals.fiml)
+
+
 def goodness_of_fit(fit: StructureFitted, rows: tuple[Any, ...], correction: Any, sampling: Sampling) -> GoodnessOfFit:
-    own, correction = fit.internals, read_correction(correction, rows, sampling)
-    result, scaled = _classical(fit), own.scaled
+    correction, result = read_correction(correction, rows, sampling), _classical(fit)
     if rows and not no_theory(fit) and (correction in NAMED or _can_correct(fit)):
         read = read_own_rows(fit, rows, sampling)
-        found = correction_of(fit, read, correction if correction in NAMED else "satorra_bentler")
-        df, baseline_df = result.df, result.baseline_df
-        with np.errstate(all="ignore"):
-            robust = fit_indices(found.excess + df, df, found.baseline_excess + baseline_df, baseline_df, fit.n_obs)
-        robust = nan_unless(namespace(df).isfinite(result.chi_square), robust)
-        result = updated(result, robust_cfi=robust.cfi, robust_tli=robust.tli, robust_rmsea=robust.rmsea)
-        if correction in NAMED:
-            return with_statistic(result, Scaled(result.chi_square, found.expected), NAMED[correction])
-        scaled = scaled if is_kept(scaled) else _scaled_from(fit, read.resolve(missing_of(fit))[0])
-    if correction == "auto" and (is_kept(scaled) or own.clustered):
-        return with_statistic(result, scaled, SCALED if is_kept(scaled) else NONE_FOR_CLUSTERS)
+        result = with_correction(result, result, correction_of(fit, read, correction), correction, fit.n_obs, 1)
+        if correction == "auto" and not is_kept(fit):
+            fit = with_internals(fit, scaled=_scaled_from(fit, read.resolve(missing_of(fit))[0]))
+    if correction != "auto":
+        return result
+    if (misfit := structure_misfit(fit, result.df)) is not None:
+        test = SCALED if is_kept(fit) else SCALED + ASSUMING_NORMAL
+        return updated(compute(with_statistic, result, misfit, is_testable(fit)), test=test)
+    if fit.internals.clustered:
+        nan = result.df * math.nan
+        return updated(result, scaled_chi_square=nan, p_value=nan, test=NONE_FOR_CLUSTERS)
     return result
-
-
-def is_kept(scaled: Scaled) -> bool:
-    return not is_traced(scaled) and bool(np.isfinite(to_numpy(scaled.expected)).any())

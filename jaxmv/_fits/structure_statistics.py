@@ -3,23 +3,39 @@
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, diagonal, namespace, nan_unless, outer, total
-from .._arrays.control import slices
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    at_least,
+    diagonal,
+    is_array,
+    namespace,
+    nan_unless,
+    outer,
+    to_numpy,
+    total,
+)
 from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse, inverse_factor, solve
 from .._arrays.records import updated
-from .._influence.rows import SampledRows, spread_of_products
+from .._influence.reading import RowReader
+from .._influence.residuals import Whitening
+from .._influence.spread import spread_of
 from .._moments.moments import Moments
+from .._moments.observations import Observations
 from .._moments.sample import standardized
 from .._solvers.distributions import chi_square_tail
-from .._structured.user_information import generalized_inverse, identification_from
+from .._structured.confirmatory import bordered
+from .._structured.estimates import to_divisor_n
+from .._structured.specification import unrotated_table
+from .._structured.user_information import identification_from
 from .._structured.user_model import Form, Implied, dense
 from .fitted import FitStatistics
-from .goodness import GoodnessOfFit, Misfit, from_misfit, srmr_from
-
-SCALED = "scaled least squares"
+from .goodness import GoodnessOfFit, Ratios, from_ratios, srmr_from
+from .scaled import Misfit, evenness_of, misfit_of_moments
 
 _MOST_SLOPES, _MOST_WORK = 2**23, 2e10  # Numbers, and multiplications: 64 MB, and about a second.
 
@@ -29,42 +45,57 @@ class Scaled(NamedTuple):
 
     misfit: Array  # T.
     expected: Array  # t: what T would be on average, in rows like these, if the model held.
+    degrees: Array | None = None  # As in a ``Misfit``.
 
 
-def can_scale(form: Form, n: int) -> bool:
+def can_scale(form: Form, rows: Observations) -> bool:
     slopes = form.tree.size * form.p**2
-    return form.method == "ml" and slopes <= _MOST_SLOPES and slopes * (n + form.tree.size) <= _MOST_WORK
+    work = slopes * (rows.blocks[0].shape[-2] + form.tree.size)
+    return form.method == "ml" and not rows.are_sparse and slopes <= _MOST_SLOPES and work <= _MOST_WORK
 
 
-def spread_of_whitened(rows: SampledRows, whitener: np.ndarray, has_means: bool) -> tuple[np.ndarray, float]:
-    """The centred rows y, with a column of ones if means count; and the summed variances of the mean of y y'/√2."""
-    y = (rows.values - rows.mean()) @ whitener.T
-    y = np.c_[y, np.ones(len(y))] if has_means else y
-    return y, spread_of_products(y, rows)
+def second_moments(fitted: Implied, n_obs: Array, has_means: bool) -> Array:
+    """With divisor n, about the fitted mean. With means they have a row and a column for the constant."""
+    covariance = dense(fitted.covariance) * to_divisor_n(n_obs)[..., None, None]
+    return bordered(covariance, 0 * fitted.mean) if has_means else covariance
 
 
-def scaled_statistic(rows: SampledRows, n: float, fitted: Implied, slopes: Implied, reach: np.ndarray) -> Scaled:
-    """On the host, for complete rows. ``slopes`` are the derivatives of the ``fitted`` moments.
+def slopes_of_moments(slopes: Implied, n_obs: np.ndarray) -> np.ndarray:
+    """(parameters, p, p), on the host: those of ``second_moments``, from those of the mean and of Σ."""
+    found = slopes.covariance * to_divisor_n(n_obs)
+    if slopes.mean is not None:
+        found = np.pad(found, ((0, 0), (0, 1), (0, 1)))
+        found[:, -1, :-1] = found[:, :-1, -1] = slopes.mean
+    return found
 
-    With y the centred rows, whitened by Σ, T = (n − 1) ‖S − I‖²/2 is Browne's (1974) reweighted least-squares
-    statistic. Its mean is the variation of y y' less that of the rows' scores, without its bias (Browne, 1984).
-    """
-    whitener, p, has_means = inverse_factor(dense(fitted.covariance)), rows.values.shape[1], slopes.mean is not None
-    y, whole = spread_of_whitened(rows, whitener, has_means)
-    tangents: Array = np.zeros((len(reach), y.shape[1], y.shape[1]))
-    tangents[:, :p, :p] = whitener @ slopes.covariance @ whitener.T
-    if has_means:
-        tangents[:, p, :p] = tangents[:, :p, p] = slopes.mean @ whitener.T
-    tangents, scatter = tangents.reshape(len(reach), -1), (y.T * rows.shares) @ y
-    pieces = [outer(y[s], y[s]).reshape(-1, scatter.size) @ tangents.T for s in slices(len(y), scatter.size)]
-    scores = rows.by_unit((np.concatenate(pieces) - tangents @ scatter.ravel()) / 2, slice(None))
-    information = tangents @ tangents.T / 2
-    found = identification_from(information, reach)
-    solver = generalized_inverse(information, found._replace(on_edge=found.on_edge & False))
-    df, biased = p * (p + 1) / 2 + p * has_means - found.rank, n * (whole - total(scores @ solver * scores))
-    gap, residuals = whitener @ (rows.mean() - fitted.mean), scatter[:p, :p] * n / (n - 1) - np.eye(p)
-    expected = (n * (n - 1) * biased - n * df) / ((n - 2) * (n - 3))
-    return Scaled((n - 1) * total(residuals**2) / 2 + n * gap @ gap, expected if df else 0.0)
+
+def scaled_statistic(rows: Observations, moments: Moments, fitted: Implied, slopes: Implied, reach: Array) -> Scaled:
+    """As for ``cfa``, on the host. ``slopes`` are the derivatives of the ``fitted`` moments."""
+    n, p, has_means, incomplete = moments.n_obs, len(fitted.mean), slopes.mean is not None, rows.empty is not None
+    matrix = inverse_factor(second_moments(fitted, n, has_means))
+    tangents = (matrix @ slopes_of_moments(slopes, n) @ matrix.T).reshape(len(reach), -1)
+    found = identification_from(tangents @ tangents.T / 2, reach)
+    none = np.zeros((1, p, 0))
+    whitening = Whitening(fitted.mean[None], matrix[None], none, none, slopes=tangents[None, found.units > 0])
+    table = unrotated_table(p, 0).with_means if has_means else unrotated_table(p, 0)
+    reader = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, RowReader.of(rows, incomplete=incomplete))
+    spread = spread_of(whitening, [reader], [rows.design.clusters], n[None], table)
+    spread, bias = spread.completed(whitening.information(n[None], table)), n / (n - 1)
+    shares = moments.internals.shared / n if incomplete else np.ones((p, p))
+    if spread.residual is None:
+        value = misfit_of_moments(moments, fitted.mean, matrix, bias, math.nan, 0.0)
+    else:
+        value = n * np.sum(spread.residual**2) / (2 * bias)
+    df = (np.count_nonzero(shares) + p) / 2 + p * has_means - found.rank
+    return Scaled(*Misfit.of(value, spread, df, bias, evenness_of(shares[None]))) if df > 0 else Scaled(0.0, 0.0, 1.0)
+
+
+@kernel
+def misfit_of_normal_rows(
+    moments: Moments, fitted: Implied, ratio: Array, *, has_means: bool, rounding: float
+) -> Array:
+    n, matrix = moments.n_obs, inverse_factor(second_moments(fitted, moments.n_obs, has_means))
+    return misfit_of_moments(moments, fitted.mean, matrix, n / (n - 1), ratio, rounding)
 
 
 def _independence_by_gls(moments: Moments) -> Array:
@@ -111,12 +142,12 @@ def goodness_of(fit: Tested, *, form: Form, fiml: bool, clustered: bool) -> Good
         nan_unless(fit.is_valid & (df > 0) & (n > p), size * at_least(a, 0.0))
         for a in (fit.statistics.discrepancy, baseline)
     )
-    misfit = Misfit(chi_square, df, baseline, n_pairs, size, srmr)
-    return from_misfit(misfit, n * fit.statistics.log_likelihood, restricted + p * counts_means, n)
+    misfit = Ratios(chi_square, df, baseline, n_pairs, size, srmr)
+    return from_ratios(misfit, n * fit.statistics.log_likelihood, restricted + p * counts_means, n)
 
 
-def with_statistic(result: GoodnessOfFit, by: Scaled, name: str) -> GoodnessOfFit:
-    with np.errstate(all="ignore"):
-        is_valid = namespace(result.df).isfinite(result.chi_square) & (by.expected > 0)
-        scaled = nan_unless(is_valid, by.misfit * result.df / by.expected)
-    return updated(result, scaled_chi_square=scaled, p_value=chi_square_tail(scaled, result.df), test=name)
+@kernel
+def with_statistic(result: GoodnessOfFit, misfit: Misfit, is_valid: Array) -> GoodnessOfFit:
+    df = at_least(result.df, 1.0)
+    scaled = nan_unless(is_valid & (result.df > 0), misfit.as_chi_square(df))
+    return updated(result, scaled_chi_square=scaled, p_value=chi_square_tail(scaled, df))

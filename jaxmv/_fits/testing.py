@@ -1,45 +1,38 @@
 """``goodness_of_fit``: which statistic a fit is tested by, and lavaan's corrections from the rows."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, epsilon, is_traced, to_numpy
+from .._arrays.arrays import Array, constant, epsilon, is_traced, nan_unless, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.records import updated
 from .._arrays.workspace import compute
-from .._influence.corrections import Normal, satorra_bentler, yuan_bentler
+from .._influence.corrections import Correction, Normal, Restricted, satorra_bentler, yuan_bentler
 from .._influence.rows import SampledRows
 from .._input import checks
 from .._model.estimator import Estimator
+from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .._report.summary import without_names
 from .._solvers.distributions import chi_square_tail
 from .._structured.estimates import to_divisor_n
 from . import diagnosis
-from .fitted import Fitted, over_groups, with_group_axis
+from .fitted import Fitted, over_groups
 from .goodness import GoodnessOfFit, explained, fit_indices, goodness
 from .kept import on_host
 from .own_rows import checked_groups, read_own_table, refuse_new_clusters
 from .repetition import treatment_of_empty_cells
 from .routes import Sampling
-from .scaled import named, with_scaled_test
+from .scaled import SCALED, named, with_scaled_test
 from .tabled import counts_means, local_of
 from .wls_tests import wls_goodness
 
-SCALED = "scaled residuals"
 NAMED = {"satorra_bentler": "Satorra–Bentler", "yuan_bentler": "Yuan–Bentler"}
 _OF_NORMAL_ROWS = "normal"  # With empty cells, the robust indices that lavaan gives beside the classical test.
-
-
-class Correction(NamedTuple):
-    """Of a fit and of its baseline."""
-
-    expected: Array  # The mean of the likelihood ratio, if the model holds.
-    excess: Array  # How far the ratio of complete rows is above its mean.
-    baseline_excess: Array
 
 
 def read_correction(correction: Any, rows: tuple[Any, ...], sampling: Sampling, *others: str) -> str | None:
@@ -51,30 +44,42 @@ def read_correction(correction: Any, rows: tuple[Any, ...], sampling: Sampling, 
     return correction
 
 
+def name_for_indices(correction: str | None, incomplete: bool) -> str:
+    """The correction behind the robust indices."""
+    if correction in NAMED:
+        if correction == "satorra_bentler" and incomplete:
+            raise ValueError(
+                '`correction="satorra_bentler"` needs complete rows. With empty cells, use "yuan_bentler".'
+            )
+        return correction
+    return "satorra_bentler" if not incomplete else "yuan_bentler" if correction == "auto" else _OF_NORMAL_ROWS
+
+
+def correction_by(
+    name: str, fit: Restricted, groups: Sequence[SampledRows], moments: Moments, ratios: tuple[float, float]
+) -> Correction:
+    """Of one fit on the host."""
+    if name == "satorra_bentler":
+        return satorra_bentler(fit, groups, ratios)
+    p = moments.mean.shape[-1]
+    covariances = moments.covariance.reshape(-1, p, p) * to_divisor_n(fit.n_obs)[:, None, None]
+    samples = list(map(Normal, moments.mean.reshape(-1, p), covariances))
+    return yuan_bentler(fit, groups, ratios, samples, is_normal=name == _OF_NORMAL_ROWS)
+
+
 def _of_one(
     fit: Fitted, estimator: Estimator, parts: list[Observations], name: str, result: GoodnessOfFit
 ) -> Correction:
-    local, groups, moments = local_of(fit, estimator), SampledRows.of(parts), fit.internals.moments
+    groups, moments = SampledRows.of(parts), fit.internals.moments
     assert moments is not None
-    excess = None
-    if name == "satorra_bentler":
-        expected = satorra_bentler(local, groups)
-    else:
-        covariances = with_group_axis(fit, moments.covariance, 2) * to_divisor_n(local.n_obs)[:, None, None]
-        samples = list(map(Normal, with_group_axis(fit, moments.mean, 1), covariances))
-        expected, excess = yuan_bentler(local, groups, samples, is_normal=name == _OF_NORMAL_ROWS)
-    if excess is not None:
-        return Correction(expected.model, *excess)
-    return Correction(
-        expected.model, result.chi_square - expected.model, result.baseline_chi_square - expected.baseline
-    )
+    restricted = Restricted.of_table(local_of(fit, estimator), groups, observed=name != "satorra_bentler")
+    return correction_by(name, restricted, groups, moments, (result.chi_square, result.baseline_chi_square))
 
 
-def correction_from(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling, name: str) -> Correction:
+def correction_from(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling, correction: str | None) -> Correction:
     """NaN for a fit that has no likelihood ratio."""
     recipe, result = fit.internals.recipe, classical(fit, bartlett=False)
-    if name == "satorra_bentler" and fit.internals.full_information:
-        raise ValueError('`correction="satorra_bentler"` needs complete rows. With empty cells, use "yuan_bentler".')
+    name = name_for_indices(correction, fit.internals.full_information)
     table, design = read_own_table(fit, rows, sampling)
     read = Observations.read({"data": table}, sampling.weights, sampling.counts, also=fit, host=True)
     read, batch = dataclasses.replace(read, design=design), tuple(result.df.shape)
@@ -109,7 +114,7 @@ def classical(fit: Fitted, *, bartlett: bool) -> GoodnessOfFit:
 @kernel
 def _corrected(result: GoodnessOfFit, correction: Correction, n_obs: Array, *, n_groups: int) -> GoodnessOfFit:
     df, baseline_df = result.df, result.baseline_df
-    scaled = result.chi_square * df / correction.expected
+    scaled = nan_unless(correction.expected > 0, result.chi_square * df / correction.expected)
     robust = fit_indices(
         correction.excess + df, df, correction.baseline_excess + baseline_df, baseline_df, n_obs / n_groups
     )
@@ -120,6 +125,23 @@ def _corrected(result: GoodnessOfFit, correction: Correction, n_obs: Array, *, n
         robust_cfi=robust.cfi,
         robust_tli=robust.tli,
         robust_rmsea=robust.rmsea,
+    )
+
+
+def with_correction(
+    result: GoodnessOfFit,
+    lavaans: GoodnessOfFit,
+    found: Correction,
+    correction: str | None,
+    n_obs: Array,
+    n_groups: int,
+) -> GoodnessOfFit:
+    """The ``result`` with robust indices. A named correction replaces it by the classical test, ``lavaans``, scaled."""
+    lavaans = compute(_corrected, lavaans, found, n_obs, n_groups=n_groups)
+    if correction in NAMED:
+        return updated(lavaans, test=NAMED[correction])
+    return updated(
+        result, robust_cfi=lavaans.robust_cfi, robust_tli=lavaans.robust_tli, robust_rmsea=lavaans.robust_rmsea
     )
 
 
@@ -135,13 +157,8 @@ def goodness_of(fit: Fitted, rows: tuple[Any, ...], correction: Any, sampling: S
         options = {"pattern": estimator.pattern, "rounding": epsilon(fit.loadings)}
         result = updated(compute(with_scaled_test, result, without_names(fit), **options), test=named(SCALED, fit))
     if rows and not diagnosis.no_theory(fit):
-        name = correction if correction in NAMED else "satorra_bentler"
-        if correction not in NAMED and fit.internals.full_information:
-            name = "yuan_bentler" if correction == "auto" else _OF_NORMAL_ROWS
-        found = correction_from(fit, rows, sampling, name)
+        found = correction_from(fit, rows, sampling, correction)
         lavaans = classical(fit, bartlett=False) if bartlett else result
-        lavaans = compute(_corrected, lavaans, found, over_groups(fit, fit.n_obs), n_groups=estimator.n_groups)
-        robust = {field: getattr(lavaans, field) for field in ("robust_cfi", "robust_tli", "robust_rmsea")}
-        result = updated(lavaans, test=NAMED[name]) if correction in NAMED else updated(result, **robust)
+        result = with_correction(result, lavaans, found, correction, over_groups(fit, fit.n_obs), estimator.n_groups)
     has_ratio = not result.chi_square.ndim and not is_traced(result) and np.isfinite(to_numpy(result.chi_square))
     return result if has_ratio else explained(result, diagnosis.no_test(fit))

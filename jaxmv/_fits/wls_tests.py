@@ -31,7 +31,7 @@ from .._structured.wls_search import is_derived
 from .._structured.wls_structure import Implied, Movers, Sparse, cells_of, weighted_products
 from .diagnosis import NOT_CONVERGED
 from .fitted import Fitted, of_first_group, over_groups, with_group_axis
-from .goodness import GoodnessOfFit, Indices, Misfit, fit_indices, from_misfit
+from .goodness import GoodnessOfFit, Indices, Ratios, fit_indices, from_ratios
 from .own_rows import agree, not_own_rows, read_own_table, rounding_of, tolerance_of_correlations
 from .routes import Sampling
 from .wls_route import root_of_inverse
@@ -113,7 +113,7 @@ def _goodness(
     degrees, of_baseline, count = (xp.full_like(n_obs, a) for a in (df, n_groups * p * (p - 1) / 2, n_parameters))
     model, baseline = nan_unless(is_valid, (wls.model, wls.baseline))
     statistics = scaled(model, degrees, correction), degrees, scaled(baseline, of_baseline, correction), of_baseline
-    result = from_misfit(Misfit(*statistics, n_obs / n_groups - 1, wls.srmr), n_obs * xp.nan, count, n_obs)
+    result = from_ratios(Ratios(*statistics, n_obs / n_groups - 1, wls.srmr), n_obs * xp.nan, count, n_obs)
     result = updated(result, chi_square=model.value, baseline_chi_square=baseline.value)
     if correction == "auto":
         corrected = nan_unless(is_valid, scaled(wls.corrected, degrees, correction))

@@ -180,9 +180,8 @@ def _of_wls(restricted: FactorFit, full: FactorFit, correction: str | None) -> L
 
 
 def _of_structures(found: Compared) -> LikelihoodRatio:
-    result = LikelihoodRatio(found.ratio, found.df, compute(chi_square_tail, found.ratio, found.df), found.ratio)
-    if found.expected is not None:
-        result = updated(compute(_scaled, result, found.expected), test=found.test)
+    p_value = compute(chi_square_tail, found.scaled, found.df)
+    result = LikelihoodRatio(found.ratio, found.df, p_value, found.scaled, found.test)
     if found.null is not None:
         result = updated(result, p_value=compute(_shifted_tail, result.scaled_chi_square, *found.null), simulated=True)
     return updated(result, _why=found.why, _why_no_p=_TRACED if is_traced(result) else result._why_no_p)

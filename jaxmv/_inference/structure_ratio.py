@@ -6,18 +6,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, at_least, constant, epsilon, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
 from .._arrays.records import updated
+from .._arrays.workspace import compute
 from .._fits import diagnosis, structure_goodness
 from .._fits.fit import FactorFit
 from .._fits.fitted import statistics_of
 from .._fits.goodness import CLASSICAL
+from .._fits.nested import difference_by_spare_factors, difference_of
 from .._fits.routes import Sampling
+from .._fits.scaled import ASSUMING_NORMAL, Misfit, has_rows, misfit_of
 from .._fits.structure_fit import StructureFit
 from .._fits.structure_fitted import read_own_rows
+from .._fits.structure_goodness import is_kept
 from .._fits.testing import NAMED, correction_from
+from .._model.parameter_table import ParameterTable
 from .._moments.moments import Moments, variables_named
 from .._moments.sample import standardized
+from .._report.summary import without_names
 from .nulls import wishart_factors
 from .spare_factors import N_SIMULATIONS
 
@@ -27,10 +34,15 @@ Fit = FactorFit | StructureFit
 class Compared(NamedTuple):
     ratio: Array
     df: Array
-    expected: Array | None  # The ratio's mean, by which it is scaled.
+    scaled: Array  # The statistic that is tested.
     test: str
     null: tuple[Array, Array] | None  # Its simulated mean and variance, where it is not χ².
     why: str  # There is no test.
+
+
+class _Degrees(NamedTuple):
+    narrow: Array
+    wide: Array
 
 
 class _Side(NamedTuple):
@@ -82,8 +94,43 @@ def _has_spare_factors(narrow: _Side, wide: _Side, full: Fit) -> bool:
     return not (estimator.oblique and np.sum(estimator.pattern.loadings, axis=1).max() == 1)
 
 
-def _simulated(restricted: Fit, full: Fit) -> tuple[Array, Array]:
-    """The mean and variance of the ratio in normal samples from ``restricted``; NaN unless it is one concrete fit."""
+def _misfit(fit: Fit, df: Array) -> Misfit | None:
+    if isinstance(fit, StructureFit):
+        return structure_goodness.structure_misfit(fit, df)
+    if fit.internals.moments is None:
+        return None
+    pattern = fit.internals.recipe.estimator.pattern
+    return compute(_of_factor_fit, without_names(fit), df, pattern=pattern, rounding=epsilon(fit.loadings))
+
+
+@kernel
+def _of_factor_fit(fit: FactorFit, df: Array, *, pattern: ParameterTable | None, rounding: float) -> Misfit:
+    return misfit_of(fit, df, pattern, rounding)
+
+
+@kernel
+def _difference(first: Misfit, second: Misfit, ratio: Array, dfs: _Degrees, *, incomplete: bool, spare: bool) -> Array:
+    if spare:
+        return difference_by_spare_factors(first, second, dfs.narrow - dfs.wide, dfs.wide)
+    df = dfs.narrow - dfs.wide
+    return difference_of(first, second, ratio, df, dfs.narrow, incomplete).as_chi_square(df)
+
+
+def _by_default(restricted: Fit, full: Fit, ratio: Array, dfs: _Degrees, *, spare: bool) -> Array | None:
+    """The scaled difference, if both fits have a scaled test."""
+    first, second = _misfit(restricted, dfs.narrow), _misfit(full, dfs.wide)
+    if first is None or second is None:
+        return None
+    incomplete = any(fit.internals.fiml for fit in (restricted, full) if isinstance(fit, StructureFit))
+    scaled = compute(_difference, first, second, ratio, dfs, incomplete=incomplete, spare=spare)
+    return nan_unless(ratio >= 0, scaled)
+
+
+def _simulated(restricted: Fit, full: Fit, dfs: _Degrees | None) -> tuple[Array, Array]:
+    """The mean and variance of the ratio in normal samples from ``restricted``; NaN unless it is one concrete fit.
+
+    With ``dfs`` they are of the scaled difference.
+    """
     found, n, p = np.full(2, math.nan), restricted.n_obs, restricted.mean.shape[-1]
     if not (n.ndim or is_traced(restricted, full)) and restricted.internals.moments is not None and n > p:
         random, n = np.random.default_rng(0), float(n)
@@ -93,7 +140,10 @@ def _simulated(restricted: Fit, full: Fit) -> tuple[Array, Array]:
         means = to_numpy(restricted.mean) + random.standard_normal((N_SIMULATIONS, p)) @ root.T / n**0.5
         samples = Moments.from_covariance(factors @ factors.mT / (n - 1), n, means, restricted.names)
         fewer, more = restricted.refit(samples), full.refit(samples)
-        ratios = n * np.maximum(_gap(fewer, more), 0)[_Side.of(fewer).converged & _Side.of(more).converged]
+        ratios: Array = n * np.maximum(_gap(fewer, more), 0)
+        if dfs is not None:
+            ratios = _by_default(fewer, more, ratios, _Degrees(*(float(df) + 0 * ratios for df in dfs)), spare=True)
+        ratios = ratios[_Side.of(fewer).converged & _Side.of(more).converged]
         if len(ratios) >= N_SIMULATIONS / 2:
             found = np.array([ratios.mean(), ratios.var(ddof=1)])
     return constant(found[0], restricted.n_obs), constant(found[1], restricted.n_obs)
@@ -111,8 +161,8 @@ def compared(restricted: Fit, full: Fit, rows: tuple[Any, ...], correction: str 
         raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
     narrow, wide = _Side.of(restricted), _Side.of(full)
     why = narrow.no_theory or wide.no_theory or "the fits have different methods" * (narrow.method != wide.method)
-    df = restricted.goodness_of_fit(correction=None).df - full.goodness_of_fit(correction=None).df
-    gap, converged = _gap(restricted, full), narrow.converged & wide.converged
+    dfs = _Degrees(*(fit.goodness_of_fit(correction=None).df for fit in (restricted, full)))
+    df, gap, converged = dfs.narrow - dfs.wide, _gap(restricted, full), narrow.converged & wide.converged
     if not (gap.ndim or is_traced(gap, df)):
         if df <= 0:
             raise ValueError(f"`restricted` must have fewer identified parameters than `full`, not {abs(df):.0f} more.")
@@ -122,14 +172,15 @@ def compared(restricted: Fit, full: Fit, rows: tuple[Any, ...], correction: str 
     ratio = nan_unless(
         converged & (df > 0) & (not why), (full.n_obs - float(wide.method == "gls")) * at_least(gap, 0.0)
     )
-    expected, test = None, CLASSICAL
-    kept = [fit.internals.scaled for fit in (restricted, full) if isinstance(fit, StructureFit)]
-    if correction in NAMED and not why:
+    spare, scaled, test = not why and _has_spare_factors(narrow, wide, full), ratio, CLASSICAL
+    by_default = _by_default(restricted, full, ratio, dfs, spare=spare) if correction == "auto" and not why else None
+    if by_default is not None:
+        are_kept = (is_kept(fit) if isinstance(fit, StructureFit) else has_rows(fit) for fit in (restricted, full))
+        scaled, test = by_default, "scaled difference" + ASSUMING_NORMAL * (not all(are_kept))
+    elif correction in NAMED and not why:
         first, second = (_mean_of_ratio(fit, rows, sampling, correction) for fit in (restricted, full))
-        expected, test = first - second, NAMED[correction]
-    elif correction == "auto" and len(kept) == 2 and all(map(structure_goodness.is_kept, kept)):
-        expected, test = kept[0].expected - kept[1].expected, "scaled difference"
+        scaled, test = ratio * df / nan_unless(first > second, first - second), NAMED[correction]
     elif correction == "auto" and (restricted.internals.clustered or full.internals.clustered):
-        expected, test = ratio * math.nan, structure_goodness.NONE_FOR_CLUSTERS
-    null = _simulated(restricted, full) if not why and _has_spare_factors(narrow, wide, full) else None
-    return Compared(ratio, df, expected, test, null, why)
+        scaled, test = ratio * math.nan, structure_goodness.NONE_FOR_CLUSTERS
+    null = _simulated(restricted, full, None if by_default is None else dfs) if spare else None
+    return Compared(ratio, df, scaled, test, null, why)

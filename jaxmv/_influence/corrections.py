@@ -4,11 +4,12 @@ That mean is tr(A₁⁻¹B₁) − tr(A⁻¹B), where 1 is the unrestricted mode
 information, both at the fit. Yuan and Bentler (2000) take the observed, each at its own estimates.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from .._arrays.arrays import Array
 from .._arrays.linalg import inverse, inverse_factor, log_det
 from .._structured.confirmatory import bordered
 from .._structured.layout import Directions
@@ -21,18 +22,12 @@ from .scores import RowLikelihood, equilibrated, variance_of
 MAX_INCOMPLETE = 120  # Variables. With empty cells, the unrestricted model's information has (p²/2)² entries.
 
 
-class Expected(NamedTuple):
-    """What a likelihood ratio would be on average, if its model held."""
+class Correction(NamedTuple):
+    """Of a fit and of its baseline."""
 
-    model: float
-    baseline: float
-
-
-class Excess(NamedTuple):
-    """How far a likelihood ratio of complete rows would exceed that."""
-
-    model: float
-    baseline: float
+    expected: Array  # The mean of the likelihood ratio, if the model holds.
+    excess: Array  # How far the ratio of complete rows is above its mean.
+    baseline_excess: Array
 
 
 class Normal(NamedTuple):
@@ -48,6 +43,38 @@ class Normal(NamedTuple):
         """With the entries of Σ, and the means, as its parameters."""
         moments = self.second_moments(has_means)
         return RowLikelihood(Tangents(moments, np.eye(len(moments))), self.mean, rows)
+
+
+class Restricted(NamedTuple):
+    """What the corrections need of a fit, whatever its kind of model."""
+
+    moments: list[Normal]  # As they are fitted, by group. The means are needed only with empty cells.
+    has_means: bool
+    n_obs: np.ndarray
+    taken: float  # tr(A⁻¹B).
+    slopes: Callable[[Directions], np.ndarray]  # Of some entries of the second moments: (groups, entries, free).
+
+    @classmethod
+    def of_table(cls, local: Local, groups: Sequence[SampledRows], *, observed: bool) -> "Restricted":
+        (tangents, means), p = local.tangents(), local.table.p
+        likelihoods = local.of_rows(groups, own_means=not observed)
+        information = local.regular(local.observed(likelihoods) if observed else local.expected(), on_floors=False)
+        taken = trace_of_ratio(information, local.variance(likelihoods, centred=not observed))
+
+        def slopes(cells: Directions) -> np.ndarray:
+            (a, b, c), columns = local.layout.directions, tangents.columns
+            first, second = columns[:, cells.a], columns[:, cells.b]
+            moved = c * (first.take(a, -1) * second.take(b, -1) + first.take(b, -1) * second.take(a, -1))
+            return by_parameter(local.layout, _by_group(moved))
+
+        means = np.zeros((len(groups), p)) if means is None else means
+        moments = list(map(Normal, means, tangents.covariance[:, :p, :p]))
+        return cls(moments, local.table.has_means, local.n_obs, taken, slopes)
+
+
+def _by_group(slopes: np.ndarray) -> np.ndarray:
+    """From (groups, entries, own parameters) to (groups, entries, groups, own parameters), zero between groups."""
+    return slopes[:, :, None, :] * np.eye(len(slopes))[:, None, :, None]
 
 
 def _cells(p: int, has_means: bool, *, diagonal: bool = False) -> Directions:
@@ -81,14 +108,12 @@ def _of_baseline(groups: Sequence[SampledRows], has_means: bool) -> np.ndarray:
     return np.array([_ratio(_margins(rows).likelihood(rows, has_means), cells) for rows in groups])
 
 
-def satorra_bentler(local: Local, groups: Sequence[SampledRows]) -> Expected:
-    has_means, p = local.table.has_means, local.table.p
-    fitted = [Normal(None, covariance[:p, :p]) for covariance in local.tangents()[0].covariance]  # type: ignore[arg-type]
-    whole = [_spread(rows, at, has_means) for rows, at in zip(groups, fitted, strict=True)]
-    variance = local.variance(local.of_rows(groups, own_means=True), centred=True)
-    taken = trace_of_ratio(local.regular(local.expected(), on_floors=False), variance)
-    baseline = [_spread(rows, _margins(rows), has_means) for rows in groups] - _of_baseline(groups, has_means)
-    return Expected(local.n_obs @ whole - taken, local.n_obs @ baseline)
+def satorra_bentler(fit: Restricted, groups: Sequence[SampledRows], ratios: tuple[float, float]) -> Correction:
+    """``ratios`` are the likelihood ratios of the fit and of its baseline."""
+    whole = [_spread(rows, at, fit.has_means) for rows, at in zip(groups, fit.moments, strict=True)]
+    baseline = [_spread(rows, _margins(rows), fit.has_means) for rows in groups] - _of_baseline(groups, fit.has_means)
+    expected = fit.n_obs @ whole - fit.taken
+    return Correction(expected, ratios[0] - expected, ratios[1] - fit.n_obs @ baseline)
 
 
 class _Unrestricted(NamedTuple):
@@ -114,12 +139,6 @@ class _Unrestricted(NamedTuple):
         if is_normal:
             return cls(cells, information, covariance)
         return cls(cells, information, covariance @ (n_obs * variance_of(likelihood.scores(cells), rows)) @ covariance)
-
-
-def _slopes(tangents: Tangents, which: Directions, cells: Directions) -> np.ndarray:
-    """(..., cells, parameters): how each entry of Σ moves."""
-    (a, b, c), first, second = which, tangents.columns[..., cells.a, :], tangents.columns[..., cells.b, :]
-    return c * (first.take(a, -1) * second.take(b, -1) + first.take(b, -1) * second.take(a, -1))
 
 
 def _discrepancy(model: Normal, sample: Normal) -> float:
@@ -150,35 +169,25 @@ def _excess(
     return ratio - own + 2 * np.sum(solver * between) - np.sum(solver @ weighted * (variance @ solver))
 
 
-def _excesses(
-    local: Local, groups: Sequence[SampledRows], samples: list[Normal], wholes: list[_Unrestricted]
-) -> Excess:
-    (tangents, means), p, cells = local.tangents(), local.table.p, wholes[0].cells
-    assert means is not None
-    models = [Normal(mean, moments[:p, :p]) for mean, moments in zip(means, tangents.covariance, strict=True)]
-    alone = np.eye(len(groups))[:, None, :, None]
-    slopes = by_parameter(local.layout, _slopes(tangents, local.layout.directions, cells)[:, :, None, :] * alone)
-    margins = np.eye(len(cells.a))[:, (cells.a == cells.b) | (cells.b == p)]
-    apart = (margins[:, None, :] * alone).reshape(len(groups), len(cells.a), -1)
-    return Excess(
-        _excess(models, slopes, samples, wholes, local.n_obs),
-        _excess(list(map(_margins, groups)), apart, samples, wholes, local.n_obs),
-    )
-
-
 def yuan_bentler(
-    local: Local, groups: Sequence[SampledRows], samples: list[Normal], *, is_normal: bool = False
-) -> tuple[Expected, Excess | None]:
-    """``samples`` are the unrestricted estimates. With empty cells, robust indices need the second result.
-
-    If the rows are taken to be normal, that result allows for the empty cells alone.
-    """
-    has_means, likelihoods, excess = local.table.has_means, local.of_rows(groups), None
-    taken = trace_of_ratio(local.regular(local.observed(likelihoods), on_floors=False), local.variance(likelihoods))
+    fit: Restricted,
+    groups: Sequence[SampledRows],
+    ratios: tuple[float, float],
+    samples: list[Normal],
+    *,
+    is_normal: bool = False,
+) -> Correction:
+    """``samples`` are the unrestricted estimates. If the rows are taken to be normal, only empty cells add excess."""
     if all(rows.empty is None for rows in groups):
-        whole = local.n_obs @ [_spread(rows, at, has_means) for rows, at in zip(groups, samples, strict=True)]
-    else:
-        wholes = [_Unrestricted.of(*each, is_normal) for each in zip(groups, samples, local.n_obs, strict=True)]
-        whole = sum(np.sum(each.information * each.variance) for each in wholes)
-        excess = _excesses(local, groups, samples, wholes)
-    return Expected(whole - taken, whole - local.n_obs @ _of_baseline(groups, has_means)), excess
+        whole = fit.n_obs @ [_spread(rows, at, fit.has_means) for rows, at in zip(groups, samples, strict=True)]
+        expected, of_baseline = whole - fit.taken, whole - fit.n_obs @ _of_baseline(groups, fit.has_means)
+        return Correction(expected, ratios[0] - expected, ratios[1] - of_baseline)
+    wholes = [_Unrestricted.of(*each, is_normal) for each in zip(groups, samples, fit.n_obs, strict=True)]
+    cells, p = wholes[0].cells, len(samples[0].mean)
+    margins = np.eye(len(cells.a))[:, (cells.a == cells.b) | (cells.b == p)]
+    apart = _by_group(np.stack([margins] * len(groups))).reshape(len(groups), len(cells.a), -1)
+    return Correction(
+        sum(np.sum(each.information * each.variance) for each in wholes) - fit.taken,
+        _excess(fit.moments, fit.slopes(cells), samples, wholes, fit.n_obs),
+        _excess(list(map(_margins, groups)), apart, samples, wholes, fit.n_obs),
+    )

@@ -45,6 +45,7 @@ class Whitening(NamedTuple):
     columns: Array  # Those of ``Tangents``, whitened.
     factors: Array = None  # (..., p, m): gives y's scores on the factors, as far as a variable is regressed on them.
     projection: Array | None = None  # Where the loadings are unrestricted: onto what they leave.
+    slopes: Array | None = None  # Of a user's structure, in place of the columns: (..., parameters, entries of C Σ C').
 
     @classmethod
     def of(cls, origin: Array, tangents: Tangents) -> "Whitening":
@@ -77,6 +78,8 @@ class Whitening(NamedTuple):
 
     def information(self, n_obs: Array, table: ParameterTable) -> Information:
         """A, for complete rows. ``n_obs`` is (..., groups)."""
+        if self.slopes is not None:
+            return Information(*equilibrated(n_obs[0] / 2 * self.slopes[0] @ self.slopes[0].mT))
         gram, layout = self.columns.mT @ self.columns, layout_of(table)
         a, b, c = layout.directions
         with_a, with_b = take(gram, a, -1), take(gram, b, -1)
@@ -161,14 +164,19 @@ def _times(doubts: Array, matrix: Array) -> Array:
 
 
 def _scores(at: Whitening, found: _Whitened, table: ParameterTable) -> Array:
-    """(..., moving, rows): of each row's log-likelihood, without the factor c. Whole rows are quick to gather."""
-    xp, (a, b, _), pulls = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
+    """(..., moving, rows): of each row's log-likelihood. Whole rows of such a table are quick to gather."""
+    if at.slopes is not None:
+        residuals = outer(found.rows, found.rows) - at.expected
+        residuals = residuals if found.doubts is None else residuals + found.doubts.mT @ found.doubts
+        return at.slopes @ residuals.reshape(len(residuals), -1).mT / 2
+    xp, (a, b, c), pulls = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
     scores = take(pulls, a, -2)
     scores *= take(pulls, b, -2)
     scores -= entries(at.columns.mT @ at.columns, a, b)[..., None]
     if found.doubts is not None:
         pulls = _times(found.doubts, at.columns)
         scores += xp.sum(take(pulls, a, -1) * take(pulls, b, -1), axis=-2).mT
+    scores *= constant(c[:, None], scores)
     return scores
 
 
@@ -184,7 +192,7 @@ class Sums(NamedTuple):
 
 @kernel
 def of_rows(at: Whitening, piece: Piece, *, table: ParameterTable) -> tuple[Sums, Array]:
-    """Also the variance of the mean of ``_scores``."""
+    """Also the variance of the mean score."""
 
     def run(at: Whitening, piece: Piece) -> tuple[Sums, Array]:
         xp, found, residual = namespace(at.matrix), _whitened(at, piece), None
@@ -239,7 +247,6 @@ def of_clusters(at: Whitening, piece: Piece, is_real: Array, membership: Array, 
             residuals = residuals + products(_flat(doubts * shares[..., None]), _flat(doubts))
         regressors = xp.concat([shares + 0 * found.rows[..., :1], shares * found.factors], axis=-1)
         slopes = products(regressors, found.rows[..., : table.p])
-        scores = products(shares, _scores(at, found, table).mT)
-        return Totals(residuals, scores * constant(layout_of(table).directions.c, scores), slopes)
+        return Totals(residuals, products(shares, _scores(at, found, table).mT), slopes)
 
     return on_any_sharding(run, at, piece, is_real, membership)

@@ -46,11 +46,11 @@ def corrected_traces(
     """The model's tr(UV) and tr(UVUV), for a small sample and the ``shown_inflation``.
 
     ``unevenness`` is by group, and so is ``light``: the share of the variances that is left without heavy rows. The
-    effects of those are measured, so the excess rests on that share, and adds to it alone.
+    effects of those are measured, so the excess rests on that share alone.
     """
     thresholds = np.bincount(cells.first[: len(cells.signs)], cells.signs < 0, len(cells.place) + 1).clip(max=3)
     sparsity = traces.variances * np.sqrt(thresholds[cells.first] * thresholds[cells.second])
-    pairs = sparsity[:, cells.is_pair] * (np.minimum(unevenness, _MOST_UNEVEN) * light**2)[:, None]
+    pairs = sparsity[:, cells.is_pair] * (np.minimum(unevenness, _MOST_UNEVEN) * light)[:, None]
     unabsorbed = traces.first[0] / max(df, 1) / (traces.first[1] / pairs.size)  # Of a correlation's noise.
     excess = _EXCESS * unabsorbed * pairs.mean()
     own_share = traces.own[0] / (traces.own[0] + traces.crossed[0])

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import add
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -117,10 +117,11 @@ def _without_scores(whitening: Whitening, each: Sums, scores: Array, n_obs: Arra
 def _size(at: Whitening, table: ParameterTable) -> int:
     """About how many numbers the work on one row takes. JAX would compile each piece anew, so its are few."""
     n_members, size = math.prod(at.matrix.shape[:-2]), at.columns.shape[-1] + len(layout_of(table).moving)
+    size = size if at.slopes is None else at.slopes.shape[-1] // 8
     return size * (n_members if is_jax(at.matrix) else max(8 * n_members, _IN_CACHE))
 
 
-def spread_of_rows(
+def _of_rows(
     whitening: Whitening, rows: Sequence[RowReader], n_obs: Array, table: ParameterTable, *, keeps_scores: bool
 ) -> Spread:
     """Unless it ``keeps_scores`` it is completed, group by group, with no matrix of all the parameters."""
@@ -129,8 +130,7 @@ def spread_of_rows(
         at = whitening.group(g)
         found.append(_summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
     sums, scores = stacked(found, n_obs.ndim - 1)
-    sizes = constant(layout.directions.c, n_obs) * n_obs[..., None]
-    scores = scores * outer(sizes, sizes)
+    scores = scores * n_obs[..., None, None] ** 2
     if keeps_scores:
         return _over_groups(whitening.factors, sums, by_pair_of_parameters(layout, scores), n_obs)
     return _without_scores(whitening, sums, scores, n_obs, table=table)
@@ -204,7 +204,7 @@ def _totals(at: Whitening, rows: RowReader, runs: Runs, band: np.ndarray, table:
     return _summed(of(own.some(where)) for where in slices(len(own.clusters), size // 4, like=at.matrix))
 
 
-def spread_of_clusters(
+def _of_clusters(
     whitening: Whitening,
     rows: Sequence[RowReader],
     clusters: Sequence[np.ndarray],
@@ -231,3 +231,24 @@ def spread_of_clusters(
     sums = found.sums if rows[0].incomplete else found.sums._replace(residual=None)
     variance = 2 * found.products / at_least(found.n_pairs, 1.0) * found.n_clusters * (found.n_clusters - 1)
     return _over_groups(whitening.factors, sums, found.scores, n_obs)._replace(variance=variance)
+
+
+@kernel
+def _completed(spread: Spread, whitening: Whitening, n_obs: Array, *, table: ParameterTable) -> Spread:
+    return spread.completed(whitening.information(n_obs, table))._replace(scores=None, n_units=None)
+
+
+def spread_of(
+    whitening: Whitening,
+    rows: Sequence[RowReader],
+    clusters: Sequence[Any],
+    n_obs: Array,
+    table: ParameterTable,
+    *,
+    keeps_scores: bool = True,
+) -> Spread:
+    """``rows`` and ``clusters`` are by group. If it ``keeps_scores``, it has yet to be ``completed``."""
+    if clusters[0] is None:
+        return _of_rows(whitening, rows, n_obs, table, keeps_scores=keeps_scores)
+    found = _of_clusters(whitening, rows, clusters, n_obs, table)
+    return found if keeps_scores else _completed(found, whitening, n_obs, table=table)

@@ -171,17 +171,37 @@ def test_a_uniqueness_that_vanishes_is_reported_and_keeps_its_degree_of_freedom(
     assert (np.isnan(mv.standard_errors(fit).params["log_uniquenesses"]) == (logs < -15)).all()
 
 
-def test_the_scaled_test_is_its_definition():
-    fit, (n, p) = three_factors(), X.shape
-    whitener = np.linalg.inv(np.linalg.cholesky(fit.covariance))
-    y, loadings = (X - X.mean(axis=0)) @ whitener.T, whitener @ fit.params["loadings"]
-    tangents = [np.outer(a, b) + np.outer(b, a) for a in whitener.T for b in (a, *loadings.T)]
-    tangents = np.reshape(tangents, (-1, p * p))
-    products = (y[:, :, None] * y[:, None, :] - y.T @ y / n).reshape(n, -1)
-    biased = np.sum((products - products @ np.linalg.pinv(tangents, 1e-10) @ tangents) ** 2) / (2 * n)
-    expected = (n * (n - 1) * biased - n * 12) / ((n - 2) * (n - 3))
-    misfit = (n - 1) * np.sum((np.cov(y.T) - np.eye(p)) ** 2) / 2
-    assert_allclose(fit.goodness_of_fit().scaled_chi_square, misfit * 12 / expected, rtol=1e-8)
+def parallel_tests(params, means=False):
+    return (jnp.full(3, params["mean"]), parallel(params)) if means else parallel(params)
+
+
+@pytest.mark.parametrize(
+    ("holes", "means", "options"),
+    [
+        (0, False, {"clusters": np.arange(301) % 40, "weights": np.linspace(0.3, 2, 301)}),
+        pytest.param(0.1, False, {}, marks=slow),
+        pytest.param(0.1, True, {"clusters": np.arange(301) % 40}, marks=slow),
+    ],
+)
+def test_a_structure_has_the_tests_of_the_same_model_in_cfa(holes, means, options):
+    """Only ``cfa`` knows of the factor, and allows for each row's leverage on it: about 1/n."""
+    x = type(TESTS)(with_holes(X[:, :3] - X[:, :3].mean(axis=0) + [0, 0.1, 0], holes), TESTS.names[:3])
+    model = "f =~ 1*x1 + 1*x2 + 1*x3; x1 ~~ e*x1; x2 ~~ e*x2; x3 ~~ e*x3" + "; x1 + x2 + x3 ~ m*1" * means
+    own = mv.cfa(x, model, scaling="marker", **options)
+    fit = mv.fit_structure(lambda params: parallel_tests(params, means), ONES | {"mean": 0.0}, x, **options)
+    assert_allclose(fit.goodness_of_fit().scaled_chi_square, own.goodness_of_fit().scaled_chi_square, rtol=0.03)
+    ours, theirs = (each.goodness_of_fit(x, correction="yuan_bentler", **options) for each in (fit, own))
+    for field in ("scaled_chi_square", "robust_cfi", "robust_rmsea"):
+        assert_allclose(getattr(ours, field), getattr(theirs, field), rtol=1e-4, equal_nan=False)
+    free = mv.cfa(x, "f =~ x1 + x2 + x3" + "; x1 + x2 + x3 ~ 1" * means, **options)
+    assert_allclose(*(mv.likelihood_ratio_test(each, free).scaled_chi_square for each in (fit, own)), rtol=0.1)
+
+
+def test_the_statistic_of_moments_is_reweighted_least_squares():
+    fit = three_factors().refit(mv.moments(TESTS))
+    residuals = np.linalg.solve(fit.covariance, np.cov(X.T)) - np.eye(9)
+    assert_allclose(fit.goodness_of_fit().scaled_chi_square, 300 * np.trace(residuals @ residuals) / 2, rtol=1e-8)
+    assert "assuming normal rows" in repr(fit) and "assuming" not in repr(three_factors())
 
 
 def test_a_second_call_compiles_nothing(caplog):
