@@ -95,8 +95,8 @@ def _by_scores(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) -> Misfit
     information = other.information(n_obs, table)
     added = _added(columns, tangents._replace(columns=between @ tangents.columns), information, n_obs, layout)
     if (residual := narrow.internals.spread.residual) is not None:
-        pulls, (a, b, c) = between.mT @ columns, layout.directions
-        scores = entries(pulls.mT @ residual @ pulls, a, b) * constant(c, ratio) * n_obs[..., None]
+        gradients, (a, b, c) = between.mT @ columns, layout.directions
+        scores = entries(gradients.mT @ residual @ gradients, a, b) * constant(c, ratio) * n_obs[..., None]
         scores = (added @ (by_parameter(layout, scores) * information.unit)[..., None])[..., 0]
         ratio = xp.vecdot(scores, scores)
     variance, has_rows = added @ spread.scaled_scores(information) @ added.mT, spread.mean != 0

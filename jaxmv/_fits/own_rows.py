@@ -1,12 +1,15 @@
 """The rows that a factor fit was made from, when they are passed again. They are known by their moments."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from .._arrays.arrays import epsilon, is_traced, namespace, outer, to_numpy
-from .._input.checks import listing
+from .._arrays.workspace import Workspace
+from .._input.checks import batch_shape, listing
 from .._input.design import Design, read_design, set_apart, shown
 from .._input.tables import Table
 from .._moments.coding import Coding
@@ -16,10 +19,12 @@ from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins, shared_rows
 from .._moments.reading import polychoric_moments
 from .._moments.sample import standardized
-from .._report.summary import whole
-from .fitted import Fitted
+from .._report.summary import whole, without_names
+from .fitted import Fitted, of_first_group
 from .repetition import own_columns
 from .routes import Sampling
+
+T = TypeVar("T")
 
 # In units of 1/√n, the standard error of a correlation. Another sample differs by several.
 _ROUNDED = 0.01  # Above what printing the rows to three decimals does.
@@ -48,6 +53,41 @@ def read_own_table(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> tu
         found, own = (listing(map(shown, labels)) for labels in (design.labels, recipe.labels))
         raise ValueError(f"`groups` has the labels {found}, but the fit's are {own}.")
     return table, design
+
+
+def for_each_member(function: Callable[..., T], *fits: Fitted) -> T:
+    """``function`` of a batch index and of those members of the ``fits`` on the host, for the caller."""
+    batch = tuple(of_first_group(fits[0], fits[0].n_obs).shape)
+    with Workspace(fits[0].n_obs, also=fits, host=True) as work, np.errstate(all="ignore"):
+        own = work.take(tuple(map(without_names, fits)))
+        found = [function(i, *jax.tree.map(lambda a, i=i: a[(*i, ...)], own)) for i in np.ndindex(batch)]
+        return work.give(jax.tree.map(lambda *a: np.reshape(a, (*batch, *np.shape(a[0]))), *found))
+
+
+def member_of(rows: Observations, index: tuple[int, ...]) -> Observations:
+    """Those of one member of a batch of fits, whose first axes the rows may lack."""
+    if not rows.batch:
+        return rows
+    return dataclasses.replace(rows.member(index[len(index) - len(rows.batch) :]), design=rows.design)
+
+
+def check_batch(rows: Observations, batch: tuple[int, ...]) -> None:
+    if batch_shape(rows=rows.batch, fit=batch) != batch:
+        raise ValueError(f"The rows have batch axes {rows.batch}, but the fit has {batch}.")
+
+
+def own_observations(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> Observations:
+    """On the host. Whether they give the fit's moments is not yet checked."""
+    table, design = read_own_table(fit, rows, sampling)
+    read = Observations.read({"data": table}, sampling.weights, sampling.counts, also=fit, host=True)
+    check_batch(read, tuple(of_first_group(fit, fit.n_obs).shape))
+    return dataclasses.replace(read, design=design)
+
+
+def refuse_rowless(rows: tuple[Any, ...], sampling: Sampling) -> None:
+    described = sampling.weights, sampling.counts, sampling.groups, sampling.clusters
+    if not rows and any(given is not None for given in described):
+        raise TypeError("`weights`, `counts`, `groups` and `clusters` go with the rows.")
 
 
 def refuse_new_clusters(fit: Fitted, clusters: Any) -> None:

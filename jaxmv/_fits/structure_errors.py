@@ -14,12 +14,7 @@ from .._input.checks import listing
 from .._moments.moments import NO_THEORY
 from .._moments.observations import Observations
 from .._moments.operators import Dense
-from .._structured.user_information import (
-    Identification,
-    Influence,
-    influence_of,
-    normal_variances,
-)
+from .._structured.user_information import Identification, Influence, influence_of, normal_variances
 from .._structured.user_losses import Complete
 from .._structured.user_model import Tree
 from .diagnosis import NOT_CONVERGED, SIZE_UNKNOWN

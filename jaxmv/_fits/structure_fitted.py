@@ -10,7 +10,6 @@ import numpy as np
 from .._arrays.arrays import Array, epsilon, is_traced, namespace, to_numpy
 from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
-from .._input import checks
 from .._input.checks import Names
 from .._input.design import Columns, read_design, set_apart
 from .._model.estimator import Stopping
@@ -19,19 +18,14 @@ from .._moments.observations import Observations
 from .._moments.pairwise import observed_margins
 from .._moments.reading import read_rows
 from .._structured.estimates import to_divisor_n
-from .._structured.user_information import (
-    Identification,
-    identify,
-)
+from .._structured.user_information import Identification, identify
 from .._structured.user_model import OWN_METHOD, Covariance, Form, Structure, Tree, variances_of
 from .fitted import FitStatistics
-from .own_rows import agree, has_moments, not_own_rows, rounding_of
+from .own_rows import agree, check_batch, has_moments, member_of, not_own_rows, rounding_of
 from .repetition import treatment_of_empty_cells
 from .routes import Sampling
 from .structure_sample import jax_workspace, with_batch
-from .structure_statistics import (
-    Scaled,
-)
+from .structure_statistics import Scaled
 
 T = TypeVar("T")
 F = TypeVar("F", bound="StructureFitted")
@@ -158,7 +152,7 @@ def for_each_member(function: Callable[[F, Any], T], fit: F, rows: Observations 
         return function(fit, rows)
     parts = []
     for index in np.ndindex(batch):
-        own = rows.member(index[len(batch) - len(rows.batch) :]) if rows is not None and rows.batch else rows
+        own = None if rows is None else member_of(rows, index)
         parts.append(function(jax.tree.map(lambda a, i=index: a[(*i, ...)], fit), own))
     return jax.tree.map(lambda *a: namespace(a[0]).reshape(namespace(a[0]).stack(a), (*batch, *np.shape(a[0]))), *parts)
 
@@ -175,8 +169,7 @@ def read_own_rows(fit: StructureFitted, rows: tuple[Any, ...], sampling: Samplin
     if table.shape[-1] != (p := fit.internals.form.p):
         raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {p} variables.")
     read = Observations.read({"data": table}, sampling.weights, sampling.counts, uncompiled=True)
-    if checks.batch_shape(rows=read.batch, fit=batch) != batch:
-        raise ValueError(f"The rows have batch axes {read.batch}, but the fit has {batch}.")
+    check_batch(read, batch)
     return dataclasses.replace(read, design=read_design(table, None, clusters))
 
 

@@ -45,7 +45,7 @@ class Scaled(NamedTuple):
 
     misfit: Array  # T.
     expected: Array  # t: what T would be on average, in rows like these, if the model held.
-    degrees: Array | None = None  # As in a ``Misfit``.
+    degrees: Array = None  # As in a ``Misfit``.
 
 
 def can_scale(form: Form, rows: Observations) -> bool:
@@ -57,7 +57,7 @@ def can_scale(form: Form, rows: Observations) -> bool:
 def second_moments(fitted: Implied, n_obs: Array, has_means: bool) -> Array:
     """With divisor n, about the fitted mean. With means they have a row and a column for the constant."""
     covariance = dense(fitted.covariance) * to_divisor_n(n_obs)[..., None, None]
-    return bordered(covariance, 0 * fitted.mean) if has_means else covariance
+    return bordered(covariance, namespace(n_obs).zeros_like(fitted.mean)) if has_means else covariance
 
 
 def slopes_of_moments(slopes: Implied, n_obs: np.ndarray) -> np.ndarray:
@@ -71,7 +71,9 @@ def slopes_of_moments(slopes: Implied, n_obs: np.ndarray) -> np.ndarray:
 
 def scaled_statistic(rows: Observations, moments: Moments, fitted: Implied, slopes: Implied, reach: Array) -> Scaled:
     """As for ``cfa``, on the host. ``slopes`` are the derivatives of the ``fitted`` moments."""
-    n, p, has_means, incomplete = moments.n_obs, len(fitted.mean), slopes.mean is not None, rows.empty is not None
+    assert fitted.mean is not None
+    n, p = moments.n_obs, len(fitted.mean)
+    has_means, incomplete = slopes.mean is not None, rows.empty is not None
     matrix = inverse_factor(second_moments(fitted, n, has_means))
     tangents = (matrix @ slopes_of_moments(slopes, n) @ matrix.T).reshape(len(reach), -1)
     found = identification_from(tangents @ tangents.T / 2, reach)

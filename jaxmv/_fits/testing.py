@@ -1,22 +1,18 @@
 """``goodness_of_fit``: which statistic a fit is tested by, and lavaan's corrections from the rows."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, epsilon, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array, epsilon, is_traced, nan_unless, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.records import updated
 from .._arrays.workspace import compute
 from .._influence.corrections import Correction, Normal, Restricted, satorra_bentler, yuan_bentler
 from .._influence.rows import SampledRows
 from .._input import checks
-from .._model.estimator import Estimator
 from .._moments.moments import Moments
-from .._moments.observations import Observations
 from .._report.summary import without_names
 from .._solvers.distributions import chi_square_tail
 from .._structured.estimates import to_divisor_n
@@ -24,7 +20,7 @@ from . import diagnosis
 from .fitted import Fitted, over_groups
 from .goodness import GoodnessOfFit, explained, fit_indices, goodness
 from .kept import on_host
-from .own_rows import checked_groups, read_own_table, refuse_new_clusters
+from .own_rows import checked_groups, for_each_member, member_of, own_observations, refuse_new_clusters, refuse_rowless
 from .repetition import treatment_of_empty_cells
 from .routes import Sampling
 from .scaled import SCALED, named, with_scaled_test
@@ -39,8 +35,7 @@ def read_correction(correction: Any, rows: tuple[Any, ...], sampling: Sampling, 
     correction = correction and checks.choice("correction", correction, ("auto", *others, *NAMED))
     if not rows and correction in NAMED:
         raise TypeError(f'`correction="{correction}"` needs the rows that the fit was made from. Pass them first.')
-    if not rows and any(given is not None for given in sampling[:4]):
-        raise TypeError("`weights`, `counts`, `groups` and `clusters` go with the rows.")
+    refuse_rowless(rows, sampling)
     return correction
 
 
@@ -67,35 +62,24 @@ def correction_by(
     return yuan_bentler(fit, groups, ratios, samples, is_normal=name == _OF_NORMAL_ROWS)
 
 
-def _of_one(
-    fit: Fitted, estimator: Estimator, parts: list[Observations], name: str, result: GoodnessOfFit
-) -> Correction:
-    groups, moments = SampledRows.of(parts), fit.internals.moments
-    assert moments is not None
-    restricted = Restricted.of_table(local_of(fit, estimator), groups, observed=name != "satorra_bentler")
-    return correction_by(name, restricted, groups, moments, (result.chi_square, result.baseline_chi_square))
-
-
 def correction_from(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling, correction: str | None) -> Correction:
     """NaN for a fit that has no likelihood ratio."""
-    recipe, result = fit.internals.recipe, classical(fit, bartlett=False)
-    name = name_for_indices(correction, fit.internals.full_information)
-    table, design = read_own_table(fit, rows, sampling)
-    read = Observations.read({"data": table}, sampling.weights, sampling.counts, also=fit, host=True)
-    read, batch = dataclasses.replace(read, design=design), tuple(result.df.shape)
-    if checks.batch_shape(rows=read.batch, fit=batch) != batch:
-        raise ValueError(f"The rows have batch axes {read.batch}, but the fit has {batch}.")
-    missing, found = treatment_of_empty_cells(fit.internals.moments, recipe.missing), np.full((*batch, 3), np.nan)
-    for index in np.ndindex(batch):
-        one, own = on_host(jax.tree.map(lambda a, i=index: a[(*i, ...)], (without_names(fit), result)))
-        if own.df == 0 and not diagnosis.no_theory(fit):
-            found[index] = 0
-        elif np.isfinite(own.chi_square):
-            member = read.member(index[len(batch) - len(read.batch) :]) if read.batch else read
-            parts = checked_groups(one, member, missing, epsilon(fit.loadings))
-            with np.errstate(all="ignore"):
-                found[index] = _of_one(one, recipe.estimator, parts, name, own)
-    return Correction(*(constant(found[..., j], fit.n_obs) for j in range(3)))
+    recipe, name = fit.internals.recipe, name_for_indices(correction, fit.internals.full_information)
+    read, result = own_observations(fit, rows, sampling), on_host(classical(fit, bartlett=False))
+    missing = treatment_of_empty_cells(fit.internals.moments, recipe.missing)
+
+    def of_one(index: tuple[int, ...], one: Fitted) -> Correction:
+        if result.df[index] == 0 and not diagnosis.no_theory(fit):
+            return Correction(0.0, 0.0, 0.0)
+        if not np.isfinite(result.chi_square[index]):
+            return Correction(np.nan, np.nan, np.nan)
+        assert one.internals.moments is not None
+        groups = SampledRows.of(checked_groups(one, member_of(read, index), missing, epsilon(fit.loadings)))
+        restricted = Restricted.of_table(local_of(one, recipe.estimator), groups, observed=name != "satorra_bentler")
+        ratios = result.chi_square[index], result.baseline_chi_square[index]
+        return correction_by(name, restricted, groups, one.internals.moments, ratios)
+
+    return for_each_member(of_one, fit)
 
 
 def classical(fit: Fitted, *, bartlett: bool) -> GoodnessOfFit:

@@ -109,10 +109,8 @@ def _group(rows: Observations, categories: Codes, missing: str, *, first: bool) 
     if is_plain:  # As in a resample. Plain rows are counted 64 at a time, and weighted ones singly.
         used, weights = np.repeat(used, counts[used].astype(int)), np.ones(len(counts))
         squares = counts = weights
-    is_ordinal, labels = (
-        np.array([len(codes) > 0 for codes in categories]),
-        [label(names, j) for j in range(len(categories))],
-    )
+    is_ordinal = np.array([len(codes) > 0 for codes in categories])
+    labels = [label(names, j) for j in range(len(categories))]
     found = latent_statistics(rows.values[used], is_ordinal, None if is_plain else weights[used], labels, EMPTY_CELL)
     _check_categories(found.latent.categories, categories, names)
 
@@ -158,7 +156,7 @@ def jackknifed(group: Group, categories: Codes) -> Group:
     """
     if group.rows.weights is None:
         return group
-    used = np.flatnonzero(group.rows.totals.relative)
+    used = np.flatnonzero(group.rows.weights_and_size()[0])
     own = group.rows.weights[used]
     counts = (group.influence.weights / group.influence.sizes) ** 2
     capped = _capped(own, counts)

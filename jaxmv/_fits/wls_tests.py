@@ -1,10 +1,7 @@
 """The test, the indices and the modification indices of a fit by weighted least squares."""
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from .._arrays.arrays import Array, at_least, epsilon, is_traced, namespace, nan_unless
@@ -12,7 +9,7 @@ from .._arrays.control import slices
 from .._arrays.kernels import kernel
 from .._arrays.linalg import log_det
 from .._arrays.records import updated
-from .._arrays.workspace import Workspace, compute
+from .._arrays.workspace import compute
 from .._influence.sandwich import ridge_for
 from .._influence.wls import expected_normal_misfit
 from .._input import checks
@@ -32,12 +29,19 @@ from .._structured.wls_structure import Implied, Movers, Sparse, cells_of, weigh
 from .diagnosis import NOT_CONVERGED
 from .fitted import Fitted, of_first_group, over_groups, with_group_axis
 from .goodness import GoodnessOfFit, Indices, Ratios, fit_indices, from_ratios
-from .own_rows import agree, not_own_rows, read_own_table, rounding_of, tolerance_of_correlations
+from .own_rows import (
+    agree,
+    for_each_member,
+    member_of,
+    not_own_rows,
+    own_observations,
+    refuse_rowless,
+    rounding_of,
+    tolerance_of_correlations,
+)
 from .routes import Sampling
 from .wls_route import root_of_inverse
 from .wls_rows import Group, groups_of, influences_of, rows_on_host, sizes_of, units_of
-
-T = TypeVar("T")
 
 SHIFTED = "scaled and shifted"
 TESTS = {"auto": SHIFTED, "scaled_shifted": SHIFTED, "satorra_bentler": "Satorra–Bentler", None: "unscaled"}
@@ -65,15 +69,6 @@ class Surface(NamedTuple):
         return weighted_products(self.jacobian, self.weights, self.jacobian)
 
 
-def for_each_member(function: Callable[..., T], *fits: Fitted) -> T:
-    """``function`` of a batch index and of those members of the ``fits`` on the host, for the caller."""
-    batch = tuple(of_first_group(fits[0], fits[0].n_obs).shape)
-    with Workspace(fits[0].n_obs, also=fits, host=True) as work, np.errstate(all="ignore"):
-        own = work.take(tuple(map(without_names, fits)))
-        found = [function(i, *jax.tree.map(lambda a, i=i: a[(*i, ...)], own)) for i in np.ndindex(batch)]
-        return work.give(jax.tree.map(lambda *a: np.reshape(a, (*batch, *np.shape(a[0]))), *found))
-
-
 def own_groups(fit: Fitted, estimator: AnyWLS, rows: Observations, missing: str, fit_eps: float) -> list[Group]:
     """The statistics of some rows, after making sure that they are those of this one fit on the host."""
     groups, moments = groups_of(rows_on_host(rows), estimator.codes, missing), fit.internals.moments
@@ -99,8 +94,7 @@ def scaled(statistic: Statistic, df: Array, correction: str | None) -> Array:
 
 
 def read_wls_correction(correction: Any, rows: tuple[Any, ...], sampling: Sampling) -> str | None:
-    if not rows and any(given is not None for given in sampling[:4]):
-        raise TypeError("`weights`, `counts`, `groups` and `clusters` go with the rows.")
+    refuse_rowless(rows, sampling)
     return correction and checks.choice("correction", correction, filter(None, TESTS))
 
 
@@ -154,10 +148,8 @@ def _robust_indices(fit: Fitted, estimator: AnyWLS, groups: list[Group], df: int
     if not all(estimator.categories) or of_pairs <= 0:
         return _NO_INDICES
     surface = Surface.of(fit, estimator.table)
-    fitted, root = (
-        np.where(cells.is_unit, 1.0, surface.implied.fitted),
-        root_of_inverse(surface.information(), wls.movable),
-    )
+    fitted = np.where(cells.is_unit, 1.0, surface.implied.fitted)
+    root = root_of_inverse(surface.information(), wls.movable)
     sample, implied = wls.target.statistics[:, cells.place], fitted[:, cells.place]
     baseline = -log_det(sample)
     misfit = normal_deviance(implied, sample) + baseline - len(cells.place)
@@ -173,16 +165,14 @@ def _robust_indices(fit: Fitted, estimator: AnyWLS, groups: list[Group], df: int
 
 
 def _robust_from(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling, df: int) -> Indices:
-    recipe, (table, design) = fit.internals.recipe, read_own_table(fit, rows, sampling)
-    read = Observations.read({"data": table}, sampling.weights, sampling.counts, also=fit, host=True)
-    if read.batch != (batch := tuple(of_first_group(fit, fit.n_obs).shape)):
-        raise ValueError(f"The rows have batch axes {read.batch}, but the fit has {batch}.")
+    recipe, read = fit.internals.recipe, own_observations(fit, rows, sampling)
 
     def of_one(index: tuple[int, ...], one: Fitted) -> Indices:
         if np.isnan(one.n_obs).any():
             return _NO_INDICES
-        own = dataclasses.replace(read.member(index) if index else read, design=design)
-        groups = own_groups(one, as_wls(recipe.estimator), own, recipe.missing, epsilon(fit.loadings))
+        groups = own_groups(
+            one, as_wls(recipe.estimator), member_of(read, index), recipe.missing, epsilon(fit.loadings)
+        )
         return _robust_indices(one, as_wls(recipe.estimator), groups, df)
 
     return for_each_member(of_one, fit)

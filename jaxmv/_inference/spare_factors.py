@@ -4,6 +4,8 @@ Under the restricted model their loadings are not identified, so they are free t
 ratio is then greater than a χ² on the number of added parameters, by an amount that has to be simulated.
 """
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -28,9 +30,13 @@ def _first_order(estimator: Estimator) -> int:
     return estimator.m if estimator.pattern is None else int(estimator.pattern.loadings.any(axis=0).sum())
 
 
+def stay_identified(full: Estimator) -> bool:
+    """Whether its factors are correlated and of separate variables. Merged, those just have a correlation of one."""
+    return full.pattern is not None and full.oblique and np.sum(full.pattern.loadings, axis=1).max() == 1
+
+
 def has_spare_factors(restricted: Estimator, full: Estimator) -> bool:
-    """Not where correlated factors of separate variables are merged: those stay identified at a correlation of one."""
-    if full.pattern is not None and full.oblique and np.sum(full.pattern.loadings, axis=1).max() == 1:
+    if stay_identified(full):
         return False
     if restricted.pattern is not None and restricted.pattern.has_higher_order:  # It is a bifactor model in proportion.
         return _first_order(full) > restricted.m
@@ -43,12 +49,22 @@ def for_simulation(estimator: Estimator) -> Estimator:
     return updated(estimator.with_rotation(None, None), limits=limits)
 
 
-def _mean_and_variance(
+def mean_and_variance(ratios: Any) -> tuple[float, float]:
+    """Of the simulated samples that could be fitted; NaN unless most could."""
+    return (np.mean(ratios), np.var(ratios, ddof=1)) if len(ratios) >= N_SIMULATIONS / 2 else (np.nan, np.nan)
+
+
+def rows_of_a_pair(n_obs: Array, n_missing: Array, p: int) -> Array:
+    """About how many show both cells of a typical pair of columns."""
+    return at_least(n_obs * (1 - n_missing / (n_obs * p)) ** 2, p + 1.0)
+
+
+def _of_one(
     estimators: list[Estimator], correlation: np.ndarray, n_obs: float, pair: Pair | None
-) -> np.ndarray:
+) -> tuple[float, float]:
     p, random, ratios = len(correlation), np.random.default_rng(0), []
     if not (n_obs > p and np.isfinite(correlation).all()):
-        return np.full(2, np.nan)
+        return np.nan, np.nan
     ready = [estimator.prepared(p, Workspace(correlation)) for estimator in estimators]
     for where in progress(slices(N_SIMULATIONS, 16 * p * p), "Simulation"):
         count = where.stop - where.start
@@ -60,15 +76,13 @@ def _mean_and_variance(
         if pair is not None:
             found = scaled_difference(fewer, more, found, pair)
         ratios.extend(found[fewer.internals.extracted & more.internals.extracted])
-    if len(ratios) < N_SIMULATIONS / 2:
-        return np.full(2, np.nan)
-    return np.array([np.mean(ratios), np.var(ratios, ddof=1)])
+    return mean_and_variance(ratios)
 
 
 def _of_each(estimators: list[Estimator], correlation: Array, n_obs: Array, pair: Pair | None) -> np.ndarray:
     correlation, n_obs = to_numpy(correlation), to_numpy(n_obs)
     found = [
-        _mean_and_variance(estimators, correlation[member].astype(float), float(n_obs[member]), pair)
+        _of_one(estimators, correlation[member].astype(float), float(n_obs[member]), pair)
         for member in np.ndindex(n_obs.shape)
     ]
     return np.reshape(found, (*n_obs.shape, 2)).astype(n_obs.dtype)
@@ -83,7 +97,6 @@ def simulated_moments(restricted: FactorFit, full: FactorFit, tested: Array, pai
     estimators = [for_simulation(fit.internals.recipe.estimator) for fit in (restricted, full)]
     correlation, n_obs = standardized(restricted.covariance)[0], restricted.n_obs
     if restricted.internals.full_information and restricted.internals.moments is not None:
-        p = correlation.shape[-1]
-        n_obs = at_least(n_obs * (1 - restricted.internals.moments.n_missing / (n_obs * p)) ** 2, p + 1.0)
+        n_obs = rows_of_a_pair(n_obs, restricted.internals.moments.n_missing, correlation.shape[-1])
     both = constant(_of_each(estimators, correlation, nan_unless(tested, n_obs), pair), n_obs)
     return both[..., 0], both[..., 1]

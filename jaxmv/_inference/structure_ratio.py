@@ -26,7 +26,7 @@ from .._moments.moments import Moments, variables_named
 from .._moments.sample import standardized
 from .._report.summary import without_names
 from .nulls import wishart_factors
-from .spare_factors import N_SIMULATIONS
+from .spare_factors import N_SIMULATIONS, mean_and_variance, rows_of_a_pair, stay_identified
 
 Fit = FactorFit | StructureFit
 
@@ -86,12 +86,9 @@ def _gap(restricted: Fit, full: Fit) -> Array:
 
 
 def _has_spare_factors(narrow: _Side, wide: _Side, full: Fit) -> bool:
-    """As in ``spare_factors``, correlated factors of separate variables stay identified when they are merged."""
     if narrow.n_factors is None or wide.n_factors is None or wide.n_factors <= narrow.n_factors:
         return False
-    if isinstance(full, StructureFit) or (estimator := full.internals.recipe.estimator).pattern is None:
-        return True
-    return not (estimator.oblique and np.sum(estimator.pattern.loadings, axis=1).max() == 1)
+    return isinstance(full, StructureFit) or not stay_identified(full.internals.recipe.estimator)
 
 
 def _misfit(fit: Fit, df: Array) -> Misfit | None:
@@ -131,10 +128,10 @@ def _simulated(restricted: Fit, full: Fit, dfs: _Degrees | None) -> tuple[Array,
 
     With ``dfs`` they are of the scaled difference.
     """
-    found, n, p = np.full(2, math.nan), restricted.n_obs, restricted.mean.shape[-1]
+    found, n, p = (math.nan, math.nan), restricted.n_obs, restricted.mean.shape[-1]
     if not (n.ndim or is_traced(restricted, full)) and restricted.internals.moments is not None and n > p:
-        random, n = np.random.default_rng(0), float(n)
-        n = max(n * (1 - float(restricted.internals.moments.n_missing) / (n * p)) ** 2, p + 1.0)
+        random = np.random.default_rng(0)
+        n = float(rows_of_a_pair(to_numpy(n), to_numpy(restricted.internals.moments.n_missing), p))
         root = cholesky(to_numpy(restricted.covariance).astype(float))
         factors = root @ wishart_factors(random, N_SIMULATIONS, n, p)
         means = to_numpy(restricted.mean) + random.standard_normal((N_SIMULATIONS, p)) @ root.T / n**0.5
@@ -143,9 +140,7 @@ def _simulated(restricted: Fit, full: Fit, dfs: _Degrees | None) -> tuple[Array,
         ratios: Array = n * np.maximum(_gap(fewer, more), 0)
         if dfs is not None:
             ratios = _by_default(fewer, more, ratios, _Degrees(*(float(df) + 0 * ratios for df in dfs)), spare=True)
-        ratios = ratios[_Side.of(fewer).converged & _Side.of(more).converged]
-        if len(ratios) >= N_SIMULATIONS / 2:
-            found = np.array([ratios.mean(), ratios.var(ddof=1)])
+        found = mean_and_variance(ratios[_Side.of(fewer).converged & _Side.of(more).converged])
     return constant(found[0], restricted.n_obs), constant(found[1], restricted.n_obs)
 
 

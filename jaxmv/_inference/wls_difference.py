@@ -8,14 +8,15 @@ from .._arrays.arrays import Array
 from .._arrays.linalg import cholesky
 from .._fits.fit import quiet_fit
 from .._fits.fitted import Fitted
+from .._fits.own_rows import for_each_member
 from .._fits.wls_route import root_of_inverse
-from .._fits.wls_tests import Surface, for_each_member, scaled
+from .._fits.wls_tests import Surface, scaled
 from .._input.tables import find_columns
 from .._model.parameter_table import ParameterTable
 from .._report.progress import progress
 from .._structured.wls import AnyWLS, Statistic, as_wls
 from .._structured.wls_structure import cells_of, weighted_products
-from .spare_factors import N_SIMULATIONS, for_simulation
+from .spare_factors import N_SIMULATIONS, for_simulation, mean_and_variance
 
 _NOT_NESTED = 1e-4  # In the discrepancy, as for likelihood ratios.
 _ENOUGH = 1e-4  # In the estimates of a simulated sample, for a statistic that is right to its square.
@@ -83,10 +84,8 @@ def shifted_difference(restricted: Fitted, full: Fitted, df: int, correction: st
     def of_one(index: tuple[int, ...], narrow: Fitted, wide: Fitted) -> Difference:
         if not (narrow.internals.extracted & wide.internals.extracted).all():
             return Difference(np.nan, float(df), np.nan, np.nan)
-        if (
-            not index
-            and narrow.internals.wls.model.value < wide.internals.wls.model.value - _NOT_NESTED * wide.n_obs.sum()
-        ):
+        gain = narrow.internals.wls.model.value - wide.internals.wls.model.value
+        if not index and gain < -_NOT_NESTED * wide.n_obs.sum():
             raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
         difference = _difference(narrow, wide, tables, order)
         inflation = wide.internals.wls.inflation if correction == "auto" and wide.internals.n_groups == 1 else 1.0
@@ -102,14 +101,11 @@ def simulated_differences(restricted: Fitted, full: Fitted, df: int, correction:
     order, random = _order(restricted, full), np.random.default_rng(0)
 
     def of_one(index: tuple[int, ...], fit: Fitted) -> tuple[Array, Array]:
-        factor, thresholds, found = (
-            cholesky(fit.covariance),
-            fit.internals.coding and fit.internals.coding.thresholds(None),
-            [],
-        )
+        factor, coding, found = cholesky(fit.covariance), fit.internals.coding, []
+        thresholds = () if coding is None else coding.thresholds(None)
         for _ in progress(range(N_SIMULATIONS if np.isfinite(factor).all() else 0), "Simulation"):
             x = random.standard_normal((round(float(fit.n_obs)), len(factor))) @ factor.T
-            for j, cuts in enumerate(thresholds or ()):
+            for j, cuts in enumerate(thresholds):
                 x[:, j] = np.searchsorted(cuts, x[:, j]) if len(cuts) else x[:, j]
             try:
                 fits = quiet_fit(x, narrow, "auto"), quiet_fit(x[:, order], wide, "auto")
@@ -118,6 +114,6 @@ def simulated_differences(restricted: Fitted, full: Fitted, df: int, correction:
             if all(each.converged for each in fits):
                 tables = [_estimator(each).table for each in fits]
                 found.append(scaled(_difference(*fits, tables, order), df, correction))
-        return (np.mean(found), np.var(found, ddof=1)) if len(found) >= N_SIMULATIONS / 2 else (np.nan, np.nan)
+        return mean_and_variance(found)
 
     return for_each_member(of_one, restricted)

@@ -117,11 +117,11 @@ def orthonormal(columns: Array) -> Array:
 
 class _Whitened(NamedTuple):
     rows: Array  # y, (..., rows, p).
-    doubts: Array | None  # F, (..., rows or 1, k, p).
+    unseen: Array | None  # F, which spans what a row does not show: (..., rows or 1, k, p).
     factors: Array  # (..., rows, m).
 
 
-def _doubts(piece: Piece, matrix: Array) -> Array:
+def _unseen_of(piece: Piece, matrix: Array) -> Array:
     xp, cells, p = namespace(matrix), piece.cells, piece.values.shape[-1]
     assert cells is not None
     values = piece.values[..., : cells.shape[-2], :]
@@ -136,7 +136,7 @@ def _doubts(piece: Piece, matrix: Array) -> Array:
 
 
 def _whitened(at: Whitening, piece: Piece) -> _Whitened:
-    xp, p, doubts = namespace(at.matrix), at.origin.shape[-1], None
+    xp, p, unseen = namespace(at.matrix), at.origin.shape[-1], None
     matrix, centred = (
         at.matrix[..., :p, :p],
         xp.astype(piece.values, at.origin.dtype, copy=False) - at.origin[..., None, :],
@@ -144,38 +144,38 @@ def _whitened(at: Whitening, piece: Piece) -> _Whitened:
     if piece.cells is None:
         rows = centred @ matrix.mT
     else:
-        rows, doubts = xp.where(xp.isnan(centred), 0.0, centred) @ matrix.mT, _doubts(piece, matrix)
-        rows = rows - (rows[..., None, :] @ doubts.mT @ doubts)[..., 0, :]
+        rows, unseen = xp.where(xp.isnan(centred), 0.0, centred) @ matrix.mT, _unseen_of(piece, matrix)
+        rows = rows - (rows[..., None, :] @ unseen.mT @ unseen)[..., 0, :]
     factors = rows @ at.factors
     if at.projection is not None:
-        rows, doubts = rows @ at.projection, None if doubts is None else _times(doubts, at.projection)
+        rows, unseen = rows @ at.projection, None if unseen is None else _times(unseen, at.projection)
     if at.matrix.shape[-1] > p:
         rows = xp.concat([rows, xp.ones_like(rows[..., :1])], axis=-1)
-        doubts = None if doubts is None else with_zero(doubts)
-    return _Whitened(rows, doubts, factors)
+        unseen = None if unseen is None else with_zero(unseen)
+    return _Whitened(rows, unseen, factors)
 
 
-def _flat(doubts: Array) -> Array:
-    return namespace(doubts).reshape(doubts, (*doubts.shape[:-3], -1, doubts.shape[-1]))
+def _flat(unseen: Array) -> Array:
+    return namespace(unseen).reshape(unseen, (*unseen.shape[:-3], -1, unseen.shape[-1]))
 
 
-def _times(doubts: Array, matrix: Array) -> Array:
-    return namespace(doubts).reshape(_flat(doubts) @ matrix, (*doubts.shape[:-1], matrix.shape[-1]))
+def _times(unseen: Array, matrix: Array) -> Array:
+    return namespace(unseen).reshape(_flat(unseen) @ matrix, (*unseen.shape[:-1], matrix.shape[-1]))
 
 
 def _scores(at: Whitening, found: _Whitened, table: ParameterTable) -> Array:
     """(..., moving, rows): of each row's log-likelihood. Whole rows of such a table are quick to gather."""
     if at.slopes is not None:
         residuals = outer(found.rows, found.rows) - at.expected
-        residuals = residuals if found.doubts is None else residuals + found.doubts.mT @ found.doubts
+        residuals = residuals if found.unseen is None else residuals + found.unseen.mT @ found.unseen
         return at.slopes @ residuals.reshape(len(residuals), -1).mT / 2
-    xp, (a, b, c), pulls = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
-    scores = take(pulls, a, -2)
-    scores *= take(pulls, b, -2)
+    xp, (a, b, c), gradients = namespace(at.columns), layout_of(table).directions, at.columns.mT @ found.rows.mT
+    scores = take(gradients, a, -2)
+    scores *= take(gradients, b, -2)
     scores -= entries(at.columns.mT @ at.columns, a, b)[..., None]
-    if found.doubts is not None:
-        pulls = _times(found.doubts, at.columns)
-        scores += xp.sum(take(pulls, a, -1) * take(pulls, b, -1), axis=-2).mT
+    if found.unseen is not None:
+        gradients = _times(found.unseen, at.columns)
+        scores += xp.sum(take(gradients, a, -1) * take(gradients, b, -1), axis=-2).mT
     scores *= constant(c[:, None], scores)
     return scores
 
@@ -196,16 +196,16 @@ def of_rows(at: Whitening, piece: Piece, *, table: ParameterTable) -> tuple[Sums
 
     def run(at: Whitening, piece: Piece) -> tuple[Sums, Array]:
         xp, found, residual = namespace(at.matrix), _whitened(at, piece), None
-        (rows, doubts, factors), expected = found, at.expected
+        (rows, unseen, factors), expected = found, at.expected
         lengths = xp.vecdot(rows, rows)
         squares = lengths * (lengths - 2) + total(expected * expected)[..., None]
-        if doubts is not None:
-            between, across = doubts @ doubts.mT, (doubts @ rows[..., None])[..., 0]
+        if unseen is not None:
+            between, across = unseen @ unseen.mT, (unseen @ rows[..., None])[..., 0]
             squares = squares + total(between * between) + 2 * xp.sum(across * across - diagonal(between), axis=-1)
             share = xp.sum(piece.shares, axis=-1, keepdims=True)
-            weighted = doubts * (share if doubts.shape[-3] == 1 else piece.shares)[..., None, None]
+            weighted = unseen * (share if unseen.shape[-3] == 1 else piece.shares)[..., None, None]
             residual = (rows * piece.shares[..., None]).mT @ rows - share[..., None] * expected
-            residual = residual + _flat(weighted).mT @ _flat(doubts)
+            residual = residual + _flat(weighted).mT @ _flat(unseen)
         leverages = xp.vecdot(factors, factors)
         restored = restoring(own_shares(piece.shares, piece.squares) * (1 + leverages))
         lengths = piece.squares * restored * (lengths - float(table.has_means))
@@ -242,9 +242,9 @@ def of_clusters(at: Whitening, piece: Piece, is_real: Array, membership: Array, 
 
         expected = xp.reshape(at.expected, (*at.expected.shape[:-2], 1, -1))
         residuals = products(found.rows * shares, found.rows) - products(shares, xp.ones_like(shares)) * expected
-        if found.doubts is not None:
-            doubts = xp.broadcast_to(found.doubts, (*found.rows.shape[:-1], *found.doubts.shape[-2:]))
-            residuals = residuals + products(_flat(doubts * shares[..., None]), _flat(doubts))
+        if found.unseen is not None:
+            unseen = xp.broadcast_to(found.unseen, (*found.rows.shape[:-1], *found.unseen.shape[-2:]))
+            residuals = residuals + products(_flat(unseen * shares[..., None]), _flat(unseen))
         regressors = xp.concat([shares + 0 * found.rows[..., :1], shares * found.factors], axis=-1)
         slopes = products(regressors, found.rows[..., : table.p])
         return Totals(residuals, products(shares, _scores(at, found, table).mT), slopes)

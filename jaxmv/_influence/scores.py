@@ -29,8 +29,10 @@ _STACKED = 2**26  # Numbers held for a block of rows, where each block costs a p
 
 class _Block(NamedTuple):
     where: slice | np.ndarray
-    pulls: Array  # u between the columns, (rows, columns).
-    doubts: np.ndarray | None = None  # F, (rows, k, columns); or one for all the rows.
+    gradients: Array  # u, of −log density in the row, between the columns: (rows, columns).
+    unseen: np.ndarray | None = (
+        None  # F, the root of what empty cells leave unknown: (rows, k, columns); or one for all the rows.
+    )
 
 
 class _Kinds(NamedTuple):
@@ -65,10 +67,10 @@ class RowLikelihood:
         """Σ⁻¹, since the first columns are those of the identity."""
         return self._weighted[:, : self._weighted.shape[0]]
 
-    def _pulls(self, centred: Array) -> Array:
+    def _gradients(self, centred: Array) -> Array:
         p = centred.shape[-1]
-        pulls = centred @ self._weighted[:p, :]
-        return pulls if self._weighted.shape[0] == p else pulls + self._weighted[p, :]
+        gradients = centred @ self._weighted[:p, :]
+        return gradients if self._weighted.shape[0] == p else gradients + self._weighted[p, :]
 
     @cached_property
     def _kinds(self) -> _Kinds:
@@ -88,7 +90,7 @@ class RowLikelihood:
         count = values.shape[0] if whole is None else len(whole)
         for some in [slice(None)] if is_jax(values) else slices(count, size, like=values):
             where = some if whole is None else whole[some]
-            yield _Block(where, self._pulls(values[where, :] - self.origin))
+            yield _Block(where, self._gradients(values[where, :] - self.origin))
 
     def _apart(self, numbers: np.ndarray, size: int, least: int = 1) -> Iterator[_Block]:
         """The same of some rows with empty cells, each with its own F."""
@@ -102,18 +104,18 @@ class RowLikelihood:
             k = covariances.shape[-1]
             padding = np.eye(k) * (covariances.diagonal(0, 1, 2) == 0)[:, None, :]
             roots = cholesky(covariances + padding) - padding
-            yield _Block(numbers[some], self._pulls(filled), roots.mT @ self._weighted[pairs[:, :: k + 1] // p])
+            yield _Block(numbers[some], self._gradients(filled), roots.mT @ self._weighted[pairs[:, :: k + 1] // p])
 
     def _alike(self, numbers: np.ndarray, size: int) -> Iterator[_Block]:
         """The same of rows that lack the same cells, and so share one F."""
         assert self.rows.empty is not None
         cells = np.flatnonzero(self.rows.empty[numbers[0]])
         factor = inverse_factor(self._inverse[np.ix_(cells, cells)])
-        doubts = factor @ self._weighted[cells]
+        unseen = factor @ self._weighted[cells]
         for some in slices(len(numbers), size):
             centred = np.nan_to_num(self.rows.values[numbers[some]] - self.origin)
             lacking = centred @ self._inverse[: centred.shape[1], cells] @ factor.T
-            yield _Block(numbers[some], self._pulls(centred) - lacking @ doubts, doubts[None])
+            yield _Block(numbers[some], self._gradients(centred) - lacking @ unseen, unseen[None])
 
     def _blocks(self, size: int) -> Iterator[_Block]:
         yield from self._complete(size)
@@ -122,19 +124,19 @@ class RowLikelihood:
                 yield from self._alike(numbers, size)
             yield from self._apart(self._kinds.rare, size)
 
-    def _shares_of(self, where: slice | np.ndarray, doubts: np.ndarray) -> np.ndarray:
+    def _shares_of(self, where: slice | np.ndarray, unseen: np.ndarray) -> np.ndarray:
         """Of the rows that each F serves."""
-        return self.rows.shares[where].reshape(len(doubts), -1).sum(axis=-1)
+        return self.rows.shares[where].reshape(len(unseen), -1).sum(axis=-1)
 
     @cached_property
     def _sums(self) -> tuple[Array, Array]:
         """The means of u u' and of N."""
         products = unknown = 0 * self._precision
-        for where, pulls, doubts in self._blocks(4 * self._precision.shape[0]):
+        for where, gradients, unseen in self._blocks(4 * self._precision.shape[0]):
             shares = self.rows.shares[where][:, None]
-            products = products + (pulls * shares).mT @ pulls
-            if doubts is not None:
-                rooted = (doubts * self._shares_of(where, doubts)[:, None, None] ** 0.5).reshape(-1, doubts.shape[-1])
+            products = products + (gradients * shares).mT @ gradients
+            if unseen is not None:
+                rooted = (unseen * self._shares_of(where, unseen)[:, None, None] ** 0.5).reshape(-1, unseen.shape[-1])
                 unknown = unknown + rooted.T @ rooted
         return products, unknown
 
@@ -148,27 +150,29 @@ class RowLikelihood:
     def _lost_alike(self, numbers: np.ndarray, *, observed: bool) -> tuple[np.ndarray, np.ndarray]:
         """The two matrices whose ``traces`` are what is lost in rows that lack the same cells."""
         shares, blocks = self.rows.shares, list(self._alike(numbers, 4 * len(self._precision)))
-        products = sum((pulls.T * shares[where]) @ pulls for where, pulls, _ in blocks if observed)
-        doubts: Array = blocks[0].doubts
-        unknown = doubts[0].T @ doubts[0]
+        products = sum((gradients.T * shares[where]) @ gradients for where, gradients, _ in blocks if observed)
+        unseen: Array = blocks[0].unseen
+        unknown = unseen[0].T @ unseen[0]
         return unknown, shares[numbers].sum() / 2 * unknown + products
 
     def _lost_apart(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
         """In the rows with rare patterns: half the ``traces`` of N + u u' with itself, less those of u u' alone."""
-        rare, all_pulls = self._kinds.rare, []
+        rare, all_gradients = self._kinds.rare, []
 
         def roots() -> Iterator[np.ndarray]:
             least = max(_STACKED // (2 * self._precision.size), 1)
             blocks = self._apart(rare, 1, least)
-            for where, pulls, doubts in progress(blocks, "Information", total=len(rare) // least + 1):
+            for where, gradients, unseen in progress(blocks, "Information", total=len(rare) // least + 1):
                 weights = self.rows.shares[where, None] ** 0.25
-                all_pulls.append(pulls * weights)
-                yield (np.concatenate([doubts, pulls[:, None, :]], axis=1) if observed else doubts) * weights[..., None]
+                all_gradients.append(gradients * weights)
+                yield (np.concatenate([unseen, gradients[:, None, :]], axis=1) if observed else unseen) * weights[
+                    ..., None
+                ]
 
         lost = summed_traces(roots(), rows, columns)
         if observed:
             assert rows is columns
-            lost -= _sum_of_squares(2**0.5 * rows.c * u.take(rows.a, -1) * u.take(rows.b, -1) for u in all_pulls)
+            lost -= _sum_of_squares(2**0.5 * rows.c * u.take(rows.a, -1) * u.take(rows.b, -1) for u in all_gradients)
         return lost
 
     def _lost(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
@@ -191,10 +195,10 @@ class RowLikelihood:
     def own_information(self, which: Directions) -> Array:
         """Its diagonal."""
         own = own_traces(self._precision, self._precision - 2 * self._sums[1], which)
-        for where, _, doubts in () if self.rows.empty is None else self._blocks(8 * len(which.a)):
-            if doubts is not None:
-                unknown = doubts.mT @ doubts
-                own = own + self._shares_of(where, doubts) @ own_traces(unknown, unknown, which)
+        for where, _, unseen in () if self.rows.empty is None else self._blocks(8 * len(which.a)):
+            if unseen is not None:
+                unknown = unseen.mT @ unseen
+                own = own + self._shares_of(where, unseen) @ own_traces(unknown, unknown, which)
         return own
 
     def hessian(self, which: Directions) -> Array:
@@ -205,10 +209,10 @@ class RowLikelihood:
         """Of the log-likelihood, as ``SampledRows.by_unit`` gives them, for some rows at a time."""
         a, b, c = which
         expected = entries(self._precision - self._completed.misfit if centred else self._precision, a, b)
-        for where, pulls, doubts in self._blocks(len(a)):
-            products = take(pulls, a, -1) * take(pulls, b, -1) - expected
-            if doubts is not None:
-                products += entries(doubts.mT @ doubts, a, b)
+        for where, gradients, unseen in self._blocks(len(a)):
+            products = take(gradients, a, -1) * take(gradients, b, -1) - expected
+            if unseen is not None:
+                products += entries(unseen.mT @ unseen, a, b)
             yield self.rows.by_unit(products * constant(c, products), where)
 
 

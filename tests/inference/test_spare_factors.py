@@ -6,6 +6,8 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
+from benchmarks.calibration.families import FAMILIES
+from benchmarks.calibration.sizes import population
 from tests.support import member, quietly, rows, simple_model
 
 MODEL = simple_model(8, 1)
@@ -26,6 +28,16 @@ def test_the_p_value_of_one_more_factor_is_its_tail_share_in_samples_of_the_trut
     alone = mv.likelihood_ratio_test(member(fewer, chosen[1]), member(more, chosen[1]), correction=None)
     assert_allclose(alone.p_value, test.p_value[1])
     assert "samples of the restricted fit" in repr(alone)
+
+
+@pytest.mark.exhaustive
+def test_skewed_items_in_few_rows_are_seldom_taken_for_a_further_factor():
+    """The samples that are tested stand at the 2% and the 9% points of 500 true nulls."""
+    x = FAMILIES["skewed"].draw(np.random.default_rng(0), population(60), 500, 200).rows
+    fewer, more = mv.efa(x, 3, rotation=None), mv.efa(x, 4, rotation=None)
+    chosen = np.argsort(more.goodness_of_fit().scaled_chi_square - fewer.goodness_of_fit().scaled_chi_square)[[10, 45]]
+    rare, common = mv.likelihood_ratio_test(member(fewer, chosen), member(more, chosen)).p_value
+    assert rare < 0.05 < common
 
 
 def test_a_factor_that_is_there_is_found():
