@@ -101,7 +101,7 @@ def _of_batch(estimates: Estimates, rows: list[RowReader], clusters: list[Any], 
     like, batch = estimates.n_obs, tuple(estimates.n_obs.shape[:-1])
     if not batch or is_jax(like):
         return _of_members(estimates, rows, clusters, estimator)
-    size = 8 * math.prod(batch[1:]) * sum(math.prod(own.values.shape[-2:]) for own in rows)
+    size = 6 * math.prod(batch[1:]) * sum(math.prod(own.values.shape[-2:]) for own in rows)
     parts = [
         _of_members(
             jax.tree.map(lambda a, s=where: a[s, ...], estimates),
