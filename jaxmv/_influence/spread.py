@@ -108,8 +108,9 @@ def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spr
 @kernel
 def _without_scores(whitening: Whitening, each: Sums, scores: Array, n_obs: Array, *, table: ParameterTable) -> Spread:
     layout, gram = layout_of(table), whitening.columns.mT @ whitening.columns
-    information = traces(gram, gram, layout.directions, layout.directions) * (n_obs[..., None, None] / 2)
-    taken = namespace(n_obs).sum(total(inverse_by_group(layout, information, ridge_for(n_obs)) * scores), axis=-1)
+    which, halves = layout.directions, n_obs[..., None, None] / 2
+    between = inverse_by_group(layout, traces(gram, gram, which, which) * halves, ridge_for(n_obs))
+    taken = namespace(n_obs).sum(total(between * scores), axis=-1)
     found = _over_groups(whitening.factors, each, scores[..., 0, :0, :0], n_obs)
     return Spread(found.mean - found.kept * taken, found.slopes, residual=found.residual)
 
@@ -130,6 +131,7 @@ def _of_rows(
         at = whitening.group(g)
         found.append(_summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
     sums, scores = stacked(found, n_obs.ndim - 1)
+    del found  # At the limit of size, each copy of the scores takes 0.8 GB.
     scores = scores * n_obs[..., None, None] ** 2
     if keeps_scores:
         return _over_groups(whitening.factors, sums, by_pair_of_parameters(layout, scores), n_obs)
