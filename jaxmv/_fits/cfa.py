@@ -109,7 +109,7 @@ def cfa(
         data = read_rows(data, "data", model.names)
         groups = read_design(data, groups, None)
         n_groups = len(groups.labels)
-    check_width(len(model.columns), n_groups)
+    check_width(len(model.columns), n_groups, by_wls=method in WLS)
     scaling = checks.choice("scaling", scaling, ("auto", "variance", "marker"))
     marker = needs_markers(model.specification, n_groups) if scaling == "auto" else scaling == "marker"
     specification = model.specification._replace(marker=marker, oblique=checks.flag("oblique", oblique))
@@ -123,7 +123,7 @@ def cfa(
             **vars(estimator), specification=specification, factors=model.factors, method=method, codes=codes
         )
     else:
-        check_identified(estimator.pattern, model.factors, model.names)
+        check_identified(estimator.pattern, model.factors, model.names, by_group=clusters is None)
     sampling = Sampling(weights, counts, groups, clusters, named)
     fit = run_fit(data, estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors)
     return GroupFit(fit) if n_groups > 1 else fit

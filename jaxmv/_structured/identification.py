@@ -12,12 +12,13 @@ from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable
 from .._solvers.directions import restricted
 from .layout import Layout, layout_of
 from .likelihood import traces
-from .matrices import Matrices, by_pair_of_parameters, by_parameter, values_of
+from .matrices import MAX_PARAMETERS, Matrices, by_pair_of_parameters, by_parameter, check_whole_matrix, values_of
 from .pooled import Elimination, by_row, partition_of
 from .wls_structure import Implied
 
-# A fit holds some six matrices between its parameters, or ten of each group's, and stays within 8 GB.
-MAX_VARIABLES, MAX_PARAMETERS, MAX_IN_GROUP = 2_000, 10_000, 7_000
+MAX_VARIABLES = 5_000  # With a loading and a uniqueness for each, they have the most parameters that fit.
+MAX_BY_WLS = 2_000  # Variables. That method also has the slopes of each pair's correlation.
+MAX_IN_GROUP = 7_000  # Times 1/√groups. A fit holds ten matrices between each group's parameters, which take 4 GB.
 _FLAT = 1e-11  # An eigenvalue of the standardised information that is zero but for rounding.
 _INVOLVED = 1e-4  # A parameter's part in a flat direction of unit length that is more than rounding.
 
@@ -63,13 +64,12 @@ def _flat_parameters(layout: Layout, terms: np.ndarray) -> np.ndarray:
     else:
         parts = Elimination.of(partition, terms, is_free, lambda matrices: inverse(_less_flat(matrices)))
         flat = np.pad(_flat_directions(parts.complement[:-1, :-1]), [(0, 1), (0, 0)])
-        shares = np.linalg.norm(parts.following(flat[partition.places]), axis=-1)
+        shares = np.linalg.norm(parts.following(flat[:, flat.any(axis=0)][partition.places]), axis=-1)
     return by_parameter(layout, shares > _INVOLVED) > 0
 
 
 @lru_cache(maxsize=64)
 def _unidentified(table: ParameterTable) -> np.ndarray:
-    check_size(table)
     if not table.n_free:
         return np.zeros(0, bool)
     layout = layout_of(table)
@@ -114,27 +114,32 @@ def _explanation(table: ParameterTable, loose: np.ndarray, factors: Sequence[str
     )
 
 
-def _most_in_group(n_groups: int) -> int:
-    return int(MAX_IN_GROUP / n_groups**0.5) if n_groups > 1 else MAX_PARAMETERS
-
-
-def check_width(p: int, n_groups: int = 1) -> None:
+def check_width(p: int, n_groups: int = 1, *, by_wls: bool) -> None:
     """Before a table is made. Each variable has at least one parameter in each group."""
-    if p > (most := min(MAX_VARIABLES, _most_in_group(n_groups))):
-        with_groups = f" with {n_groups} groups" * (most < MAX_VARIABLES)
-        raise ValueError(f"The model has {p:,} variables, and the limit{with_groups} is {most:,}.")
+    if p > (most := min(MAX_BY_WLS if by_wls else MAX_VARIABLES, in_group := int(MAX_IN_GROUP / n_groups**0.5))):
+        condition = f" with {n_groups} groups" if most == in_group else " for weighted least squares" * by_wls
+        raise ValueError(f"The model has {p:,} variables, and the limit{condition} is {most:,}.")
 
 
-def check_size(table: ParameterTable) -> None:
-    check_width(table.p)
-    if table.n_free > MAX_PARAMETERS:
-        raise ValueError(f"The model has {table.n_free:,} free parameters, and the limit is {MAX_PARAMETERS:,}.")
-    if (count := table.is_free.any(axis=0).sum()) > (most := _most_in_group(table.n_groups)):
+def check_size(table: ParameterTable, *, by_group: bool) -> None:
+    """A fit that goes ``by_group`` has no matrix between all the parameters, but only between the shared ones."""
+    n_groups, count = table.n_groups, table.is_free.any(axis=0).sum()
+    if n_groups > 1 and count > (most := int(MAX_IN_GROUP / n_groups**0.5)):
         raise ValueError(
-            f"The model has {count:,} parameters in each group, and the limit with {table.n_groups} groups is {most:,}."
+            f"The model has {count:,} parameters in each group, and the limit with {n_groups} groups is {most:,}."
         )
+    if n_groups == 1 or not by_group:
+        check_whole_matrix(table.n_free)
+    elif table.n_free > MAX_PARAMETERS:
+        partition = partition_of(layout_of(table))
+        if (count := table.n_free if partition is None else len(partition.shared) - 1) > MAX_PARAMETERS:
+            raise ValueError(
+                f"The model has {count:,} parameters that are tied in some groups, and the limit is "
+                f"{MAX_PARAMETERS:,}. Hold each equal in all groups, or in none."
+            )
 
 
-def check_identified(table: ParameterTable, factors: Sequence[str], names: Names) -> None:
+def check_identified(table: ParameterTable, factors: Sequence[str], names: Names, *, by_group: bool) -> None:
+    check_size(table, by_group=by_group)
     if (loose := _unidentified(table)).any():
         raise ValueError(f"The model is not identified: {_explanation(table, loose, factors, names)}")

@@ -43,10 +43,13 @@ class Positions(NamedTuple):
 
 
 class Reflections(NamedTuple):
-    """The sets of factors whose signs can change together without breaking a constraint."""
+    """The sets of factors whose signs can change together without breaking a constraint.
 
-    members: np.ndarray  # (groups · m, sets).
-    parameters: np.ndarray  # (sets, free): one for each parameter whose sign changes with the set.
+    A set has the number of one of its members. The number groups · m stands for none.
+    """
+
+    sets: np.ndarray  # (groups · m,): of each factor.
+    ends: np.ndarray  # (2, free): a parameter changes its sign if just one of these sets does.
     deciding: np.ndarray  # (p, m): the variables whose total loadings give a factor its sign.
 
 
@@ -197,17 +200,16 @@ class Layout:
     @cached_property
     def reflections(self) -> Reflections:
         (p, m), sets = self.table.shape, self._tied_factors()
-        members, parameters = [], []
-        for number in np.unique(sets):
-            turned = np.pad((sets == number).reshape(-1, m), [(0, 0), (p, 1)])
-            changes = turned[:, self.ends.head] != turned[:, self.ends.tail]
-            own = changes[self.first_group, self.first_row]
-            follows = np.append(own, False)[self.numbers[:, :-2]]
-            if not (changes != follows)[self.table.is_free | (self.fixed[:, :-2] != 0)].any():
-                members.append(sets == number)
-                parameters.append(own)
+        of_nodes = np.pad(sets.reshape(-1, m), [(0, 0), (p, 1)], constant_values=(none := len(sets)))
+        ends = np.stack([of_nodes[:, self.ends.head], of_nodes[:, self.ends.tail]])
+        ends = np.where(ends[0] == ends[1], none, ends)
+        own = ends[:, self.first_group, self.first_row]
+        # A value that is fixed, or equal to another, stops the sets that would change it alone.
+        follows = np.pad(own, [(0, 0), (0, 1)], constant_values=none)[:, self.numbers[:, :-2]]
+        both = np.concatenate([ends, follows])[:, self.table.is_free | (self.fixed[:, :-2] != 0)]
+        stopped = both[(both == both[:, None]).sum(axis=0) == 1]
         deciding = self.first_indicators if self.table.by_first_loading else np.ones((p, m))
-        return Reflections(np.array(members, float).T, np.array(parameters, float), deciding)
+        return Reflections(sets, np.where(np.isin(own, stopped), none, own), deciding)
 
 
 layout_of = lru_cache(maxsize=64)(Layout)

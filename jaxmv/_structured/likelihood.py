@@ -80,9 +80,10 @@ class Derivatives(NamedTuple):
     def gradient(self, which: Directions) -> Array:
         return constant(2 * which.c, self.misfit) * entries(self.misfit, which.a, which.b)
 
-    def information(self, rows: Directions, columns: Directions) -> Array:
+    def information(self, rows: Directions, columns: Directions, groups: slice | None = None) -> Array:
         """The expected Hessian."""
-        return traces(self.precision, self.precision, rows, columns)
+        precision = self.precision if groups is None else self.precision[..., groups, :, :]
+        return traces(precision, precision, rows, columns)
 
     def own_information(self, which: Directions) -> Array:
         """Its diagonal."""

@@ -12,6 +12,8 @@ import numpy as np
 from .._arrays.arrays import Array, constant, eye, full, namespace, outer, scatter_sum, take
 from .layout import Layout
 
+MAX_PARAMETERS = 10_000  # In one matrix. A fit holds up to eight such, and stays within 8 GB.
+
 
 def gather(x: Array, index: np.ndarray) -> Array:
     """``x[..., index]``, for an index of any shape."""
@@ -112,8 +114,18 @@ def pair_sums(places: np.ndarray, terms: Array, size: int) -> Array:
     return xp.reshape(scatter_sum(cells, xp.reshape(terms, (*batch, len(cells))), size * size), (*batch, size, size))
 
 
+def check_whole_matrix(count: int) -> None:
+    """Of the free parameters of all groups."""
+    if count > MAX_PARAMETERS:
+        raise ValueError(
+            f"The model has {count:,} free parameters, and the limit is {MAX_PARAMETERS:,}. Only maximum likelihood in "
+            "several groups goes beyond, and then without clusters, derivatives or lavaan's corrections."
+        )
+
+
 def by_pair_of_parameters(layout: Layout, terms: Array) -> Array:
     """Sum terms (..., groups, moving, moving) for each pair of free parameters."""
     if layout.is_direct:
         return terms[..., 0, :, :]
+    check_whole_matrix(layout.table.n_free)
     return pair_sums(layout.moving_numbers, terms, layout.table.n_free + 1)[..., :-1, :-1]

@@ -1,6 +1,7 @@
 """Modification indices: the score test of each parameter that a model fixes, or holds equal to another."""
 
 from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,13 +19,14 @@ from .pooled import inverse_by_group
 from .syntax import named_rows
 
 _REDUNDANT = 1e-6  # The share of its information that a parameter must keep, after the free ones, to be identified.
+_MOST_WORK = 10**13  # Multiplications, which take about ten minutes on one core.
 
 
 class Curvature(Protocol):
     """Derivatives of a fit function, for one observation of each group (..., groups, ...)."""
 
     def gradient(self, which: Directions) -> Array: ...
-    def information(self, rows: Directions, columns: Directions) -> Array: ...
+    def information(self, rows: Directions, columns: Directions, groups: slice = ...) -> Array: ...
     def own_information(self, which: Directions) -> Array: ...
 
 
@@ -56,18 +58,27 @@ def candidates_of(table: ParameterTable) -> Candidates:
 
 def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Array, Array]:
     """Each candidate's index and expected change, in the data's units; NaN if it would not be identified."""
-    xp, free, (_, every, chosen) = namespace(n_obs), layout.directions, candidates_of(layout.table)
-    sizes = n_obs[..., None]
+    table, free = layout.table, layout.directions
+    if (work := table.n_groups * (len(free.a) * sum(table.shape)) ** 2 // 2) > _MOST_WORK:
+        raise ValueError(
+            f"The modification indices of this model would take {work:.1e} multiplications, and the limit is "
+            f"{_MOST_WORK:.0e}. Fit fewer of the scales, or of the groups."
+        )
+    xp, sizes, (_, every, chosen) = namespace(n_obs), n_obs[..., None], candidates_of(table)
     between = inverse_by_group(layout, sizes[..., None] * curvature.information(free, free), 16 * epsilon(sizes))
-    own = sizes * curvature.own_information(every)
+
+    def flat(a: Array) -> Array:
+        return xp.reshape(a, (*a.shape[:-2], -1))
+
+    gradient, own = flat(sizes * curvature.gradient(every)), flat(sizes * curvature.own_information(every))
     taken = [own[..., :0]]
-    pieces = slices(len(every.a), layout.table.n_groups * len(free.a), least=64)
-    for where in progress(pieces, "Modification indices"):
-        cross = sizes[..., None] * curvature.information(free, every.some(where))
-        taken.append(xp.sum(between @ cross * cross, axis=-2))
-    found = tests_of_scores(sizes * curvature.gradient(every), own, xp.concat(taken, axis=-1))
-    index, change = (take(xp.reshape(a, (*a.shape[:-2], -1)), chosen, -1) for a in found)
-    return index, change
+    # A piece is some whole groups or a part of one, so the pieces are in the order of ``flat``.
+    pieces = product(slices(table.n_groups, len(free.a) * len(every.a)), slices(len(every.a), len(free.a)))
+    for groups, where in progress(list(pieces), "Modification indices"):
+        cross = sizes[..., groups, :, None] * curvature.information(free, every.some(where), groups)
+        taken.append(flat(xp.sum(between[..., groups, :, :] @ cross * cross, axis=-2)))
+    index, change = tests_of_scores(gradient, own, xp.concat(taken, axis=-1))
+    return take(index, chosen, -1), take(change, chosen, -1)
 
 
 def tests_of_scores(gradient: Array, own: Array, taken: Array) -> tuple[Array, Array]:

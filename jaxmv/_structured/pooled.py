@@ -16,7 +16,7 @@ from .._arrays.control import when
 from .._arrays.linalg import eigh, inverse, inverse_factor
 from .._solvers.directions import newton, restricted
 from .layout import Layout
-from .matrices import by_pair_of_parameters, by_parameter, entries, pair_sums, with_zero
+from .matrices import MAX_PARAMETERS, by_pair_of_parameters, by_parameter, entries, pair_sums, with_zero
 
 # Free parameters, and groups, up to which the whole matrix was measured to be as quick.
 _WHOLE_UP_TO, _FEW_GROUPS = 300, 3
@@ -36,7 +36,7 @@ class Partition(NamedTuple):
 def partition_of(layout: Layout) -> Partition | None:
     """None if the whole matrix serves as well."""
     numbers, count = layout.moving_numbers, layout.table.n_free
-    if layout.table.n_groups <= _FEW_GROUPS or count <= _WHOLE_UP_TO:
+    if count <= (MAX_PARAMETERS if layout.table.n_groups <= _FEW_GROUPS else _WHOLE_UP_TO):
         return None
     is_tied = ((np.bincount(numbers.ravel())[numbers] > 1) & (numbers < count)).any(axis=0)
     own, tied = np.flatnonzero(~is_tied), np.flatnonzero(is_tied)

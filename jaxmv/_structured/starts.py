@@ -4,10 +4,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, eye, namespace, outer, take
+from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, eye, namespace, outer, scatter_sum, take
 from .._arrays.control import repeat
 from .layout import Layout
-from .matrices import Matrices, gather
+from .matrices import Matrices, gather, with_zero
 from .pooled import newton_step
 from .units import TYPICAL_LOADING, Units
 
@@ -114,14 +114,16 @@ def other_starts(layout: Layout) -> np.ndarray:
 
 def with_usual_signs(layout: Layout, units: Units, x: Array, like: Array | None = None) -> Array:
     """``x`` with its factors reflected, where the constraints allow: by convention, or to agree with another."""
-    xp, (p, m), (members, parameters, deciding) = namespace(x), layout.table.shape, layout.reflections
-    if not members.size:
+    xp, (p, m), (sets, ends, deciding) = namespace(x), layout.table.shape, layout.reflections
+    if (ends == len(sets)).all():
         return x
 
     def effects(x: Array) -> Array:
         return Matrices.of(layout, units.values(layout, x), with_residuals=False).effects[..., :p, :m]
 
     sums = xp.sum(effects(x) * (constant(deciding, x) if like is None else effects(like)), axis=-2)
-    sums = xp.reshape(sums, (*x.shape[:-1], 1, -1)) @ constant(members, x)
-    changes = (as_float(sums < 0, x) @ constant(parameters, x))[..., 0, :]
-    return xp.where(changes == 1, -x, x)
+    sums = xp.reshape(sums, (*x.shape[:-1], -1))
+    if (sets != np.arange(len(sets))).any():
+        sums = scatter_sum(constant(sets, sums), sums, len(sets))
+    turns = take(with_zero(sums), ends, -1) < 0
+    return xp.where(turns[..., 0, :] != turns[..., 1, :], -x, x)

@@ -13,7 +13,7 @@ from .._input.checks import Names
 from .._model.estimator import Estimator
 from .._model.parameter_table import ParameterTable
 from .confirmatory import Confirmatory
-from .identification import check_identified, check_size
+from .identification import check_identified, check_size, check_width
 from .specification import Specification, table_of, unrotated_table, with_categories
 from .wls_search import WeightedSample
 
@@ -75,7 +75,7 @@ class ConfirmatoryWLS(Confirmatory):
 
     def for_codes(self, codes: Codes, names: Names) -> "ConfirmatoryWLS":
         specification = with_categories(self.specification, tuple(map(len, codes)), names)
-        check_identified(table := table_of(specification).with_means, self.factors, names)
+        check_identified(table := table_of(specification).with_means, self.factors, names, by_group=False)
         return updated(self, codes=codes, pattern=table)
 
     def n_parameters(self, p: int) -> int:
@@ -104,8 +104,9 @@ class ExploratoryWLS(Exploratory):
         return unrotated_table(len(self.categories), self.m, self.categories).with_means
 
     def for_codes(self, codes: Codes, names: Names) -> "ExploratoryWLS":
+        check_width(len(codes), by_wls=True)
         estimator = updated(self, codes=codes)
-        check_size(estimator.table)
+        check_size(estimator.table, by_group=False)
         return estimator
 
 

@@ -90,7 +90,7 @@ def test_what_many_groups_do_not_identify_is_named(more, equal, message):
 @pytest.mark.parametrize(
     ("p", "m", "n_groups", "message"),
     [
-        (2001, 3, 1, "2,001 variables, and the limit is 2,000"),
+        (5001, 3, 1, "5,001 variables, and the limit is 5,000"),
         (450, 150, 1, "12,075 free parameters, and the limit is 10,000"),
         (1200, 3, 40, "1,200 variables, and the limit with 40 groups is 1,106"),
         (400, 1, 40, "1,202 parameters in each group, and the limit with 40 groups is 1,106"),
@@ -105,6 +105,62 @@ def test_a_model_past_the_limits_is_refused_before_its_matrices_are_made(p, m, n
             mv.cfa(x, pattern, **options)
 
     assert peak_memory(refused) < 50e6
+
+
+def test_weighted_least_squares_is_refused_over_2000_variables():
+    x, pattern, _ = sample(1, 4, 2001, 3)
+    with pytest.raises(ValueError, match="2,001 variables, and the limit for weighted least squares is 2,000"):
+        mv.cfa(x, pattern, method="dwls")
+
+
+@pytest.fixture(scope="module")
+def survey():
+    """80 groups of 148 parameters."""
+    x, pattern, groups = sample(80, 150, 40, 8)
+    return x, pattern, groups, mv.cfa(x, pattern, groups=groups)
+
+
+def test_groups_may_have_more_parameters_than_one_matrix_could_hold(survey):
+    x, pattern, groups, fit = survey
+    test, alone = fit.goodness_of_fit(), mv.cfa(x[groups == 79], pattern)
+    assert (test.n_parameters, test.df) == (80 * 148, 80 * (860 - 148))
+    assert abs(test.scaled_chi_square - test.df) < 4 * np.sqrt(2 * test.df)
+    assert_allclose(fit.loadings[79], alone.loadings, atol=1e-7)
+    indices = fit.modification_indices()
+    last = indices.index[np.equal(indices.groups, 79)]
+    assert_allclose(np.nanmax(last), np.nanmax(alone.modification_indices().index), rtol=1e-5)
+    assert peak_memory(lambda: repr(fit)) < 50e6
+
+
+@pytest.mark.parametrize("job", ["clusters", "dwls", "errors", "corrections", "ties in pairs"])
+def test_what_needs_one_matrix_of_that_many_parameters_is_refused(survey, job):
+    x, pattern, groups, fit = survey
+
+    def tied_in_pairs():
+        each = [f"f{j // 5} =~ c(a{j}, a{j}{', NA' * 78})*x{j}" for j in range(40)]
+        each += [f"x{j} ~~ c(b{j}, b{j}{', NA' * 78})*x{j}; x{j} ~ c(c{j}, c{j}{', NA' * 78})*1" for j in range(40)]
+        each += [f"x{j} ~~ c(d{j}, d{j}{', NA' * 78})*x{j + 5}" for j in range(10)]
+        return mv.cfa(mv.Table(x, [f"x{j}" for j in range(40)]), "; ".join(each), groups=groups, scaling="variance")
+
+    jobs = {
+        "clusters": lambda: mv.cfa(x, pattern, groups=groups, clusters=np.arange(len(x)) // 7),
+        "dwls": lambda: mv.cfa(x, pattern, groups=groups, method="dwls"),
+        "errors": lambda: mv.standard_errors(fit, x, groups=groups),
+        "corrections": lambda: fit.goodness_of_fit(x, groups=groups),
+        "ties in pairs": tied_in_pairs,
+    }
+
+    def refused():
+        with pytest.raises(ValueError, match="10,000"):
+            jobs[job]()
+
+    assert peak_memory(refused) < 200e6
+
+
+def test_modification_indices_that_would_take_hours_are_refused(survey, monkeypatch):
+    monkeypatch.setattr("jaxmv._structured.modification._MOST_WORK", 10**9)
+    with pytest.raises(ValueError, match=r"2.0e\+09 multiplications"):
+        survey[-1].modification_indices()
 
 
 def test_the_memory_for_modification_indices_grows_as_the_groups_do():
