@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import diagonal, outer, plus_diagonal
+from .._arrays.arrays import outer, plus_diagonal
 from .._arrays.linalg import cholesky, inverse
 from .._input.checks import Names, label, listing
 from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable
@@ -13,7 +13,7 @@ from .._solvers.directions import restricted
 from .layout import Layout, layout_of
 from .likelihood import traces
 from .matrices import MAX_PARAMETERS, Matrices, by_pair_of_parameters, by_parameter, check_whole_matrix, values_of
-from .pooled import Elimination, by_row, partition_of
+from .pooled import Elimination, partition_of, unit_of
 from .wls_structure import Implied
 
 MAX_VARIABLES = 5_000  # With a loading and a uniqueness for each, they have the most parameters that fit.
@@ -51,8 +51,7 @@ def _flat_directions(information: np.ndarray) -> np.ndarray:
 
 def _flat_parameters(layout: Layout, terms: np.ndarray) -> np.ndarray:
     """A mask of those that have a part in a direction without information, of which each group has its ``terms``."""
-    own = by_parameter(layout, diagonal(terms))
-    unit = by_row(layout, np.where(own > 1e-20, own, np.inf) ** -0.5)
+    unit = unit_of(layout, terms, least=1e-20)
     terms *= outer(unit, unit)
     if (partition := partition_of(layout)) is None:
         return np.linalg.norm(_flat_directions(by_pair_of_parameters(layout, terms)), axis=-1) > _INVOLVED

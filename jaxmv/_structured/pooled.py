@@ -50,6 +50,12 @@ def by_row(layout: Layout, x: Array) -> Array:
     return x[..., None, :] if layout.is_direct else take(with_zero(x), layout.moving_numbers, -1)
 
 
+def unit_of(layout: Layout, terms: Array, least: float = 0.0) -> Array:
+    """(..., groups, moving): what gives the sum of ``terms`` a unit diagonal, wherever that is over the ``least``."""
+    xp, own = namespace(terms), by_parameter(layout, diagonal(terms))
+    return by_row(layout, 1 / xp.sqrt(xp.where(own > least, own, 1.0)))
+
+
 def _between(matrix: Array, places: np.ndarray) -> Array:
     """(..., groups, k, k): the entries of a ``matrix`` between each group's ``places`` (groups, k)."""
     return entries(matrix, places[:, :, None], places[:, None, :])
@@ -115,9 +121,7 @@ def inverse_by_group(layout: Layout, terms: Array, ridge: float) -> Array:
 
     The ``ridge`` is a share of the diagonal. It keeps a parameter without information from spoiling the others.
     """
-    xp, numbers = namespace(terms), layout.moving_numbers
-    own = by_parameter(layout, diagonal(terms))
-    unit = by_row(layout, 1 / xp.sqrt(xp.where(own > 0, own, 1.0)))
+    numbers, unit = layout.moving_numbers, unit_of(layout, terms)
     terms = terms * outer(unit, unit)
 
     def invert(matrix: Array) -> Array:
