@@ -19,7 +19,7 @@ from .._model.parameter_table import ParameterTable
 from .._solvers.directions import restricted
 from .._structured.layout import Directions, Layout, layout_of
 from .._structured.likelihood import Derivatives
-from .._structured.matrices import Matrices, Tangents, by_pair_of_parameters, gather, values_of, with_zero
+from .._structured.matrices import Matrices, Tangents, by_pair_of_parameters, by_parameter, values_of
 from .rows import SampledRows
 from .scores import RowLikelihood, equilibrated, variance_of
 
@@ -79,7 +79,7 @@ class Local:
             variances = xp.stack([variance_of(*each) for each in scores])
             return by_pair_of_parameters(layout, variances * self.n_obs[:, None, None] ** 2)
         totals = xp.stack([sum(each) for each, _ in scores], axis=1) * self.n_obs[:, None]
-        totals = xp.sum(gather(with_zero(xp.reshape(totals, (totals.shape[0], -1))), layout.entries_of), axis=-1)
+        totals = by_parameter(layout, totals)
         return totals.mT @ totals
 
     def _turns(self) -> Array:
