@@ -6,7 +6,7 @@ import jax
 
 from .._arrays.arrays import Array, namespace
 from .._arrays.records import assemble, record, updated
-from .._input.checks import Names, listing
+from .._input.checks import listing
 from .._input.design import group_number, read_design, set_apart, shown
 from .._model.coded import CodedModel
 from .._model.model import FactorModel
@@ -56,14 +56,8 @@ class GroupFit(Summarized):
     heywood = property(lambda self: self.members.heywood)
     n_iter = property(lambda self: of_first_group(self.members, self.members.n_iter))
     n_obs = property(lambda self: over_groups(self.members, self.members.n_obs))
-
-    @property
-    def names(self) -> Names:
-        return self.members.names
-
-    @property
-    def factor_names(self) -> Names:
-        return self.members.factor_names
+    names = property(lambda self: self.members.names)
+    factor_names = property(lambda self: self.members.factor_names)
 
     @property
     def converged(self) -> Array:

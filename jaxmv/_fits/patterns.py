@@ -215,14 +215,11 @@ def read_model(pattern: Any, residual_covariances: Any, names: Names, width: int
 
 
 def _texts(given: Any, argument: str) -> list[str]:
-    texts = [given] if isinstance(given, str) else list(given if hasattr(given, "__iter__") else [given])
+    is_many = hasattr(given, "__iter__") and not isinstance(given, str)
+    texts = [] if given is None else list(given) if is_many else [given]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError(f"`{argument}` must be text, or a list of texts, not {given!r}.")
     return texts
-
-
-def read_equal(equal: Any) -> frozenset[str]:
-    return frozenset(checks.choice("equal", kind, EQUAL) for kind in _texts(() if equal is None else equal, "equal"))
 
 
 def _held_equal(specification: Specification, row: Row) -> str:
@@ -235,8 +232,8 @@ def _held_equal(specification: Specification, row: Row) -> str:
 
 def with_groups(model: Model, n_groups: int, equal: Any, free: Any) -> Specification:
     """The specification for so many groups, with the kinds of parameters that are ``equal``, but for the ``free``."""
-    kinds, texts = read_equal(equal), _texts(() if free is None else free, "free")
-    specification = model.specification
+    kinds = frozenset(checks.choice("equal", kind, EQUAL) for kind in _texts(equal, "equal"))
+    specification, texts = model.specification, _texts(free, "free")
     for row, _, where in specification.stated:
         if row.op in (THRESHOLD, SCALE) and not specification.is_ordinal(row.lhs):
             raise ValueError(f"{where}: only a column that is named in `ordinal` has thresholds or a scale factor.")

@@ -13,7 +13,7 @@ from .._model.model import FactorModel
 from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable
 from .._structured.estimates import exploratory_values, standardized_values, to_divisor_n
 from .._structured.layout import layout_of
-from .._structured.matrices import gather, values_of, with_zero
+from .._structured.matrices import values_of, with_zero
 from .._structured.specification import unrestricted_table, unrotated_table
 from .._structured.wls import ExploratoryWLS, WLSInternals, as_wls
 from .fitted import Fitted, of_first_group, with_group_axis
@@ -90,7 +90,7 @@ def held_rows(fit: Fitted, table: ParameterTable) -> Array:
         held, places = fit.heywood, np.where(layout.is_uniqueness, layout.ends.head, table.p)
     else:
         held, places = free_parameters(fit, table).held, layout.numbers[:, :-2].ravel()
-    return gather(with_zero(as_float(held, fit.uniquenesses)), places) > 0
+    return take(with_zero(as_float(held, fit.uniquenesses)), places, -1) > 0
 
 
 @record

@@ -87,9 +87,7 @@ class Invariance(Summarized):
         def cells(field: str, shown: Any = figure) -> list[str]:
             return ["" if field.startswith("delta") and not j else shown(a) for j, a in enumerate(found[field])]
 
-        def two_places(value: float) -> str:
-            return figure(value, 2)
-
+        two_places = partial(figure, digits=2)
         tested = "scaled_chi_square" if self._is_by_wls() else "chi_square"  # The indices' own.
         columns = {"χ²": cells(tested, two_places), "df": cells("df", whole)}
         columns |= {name: cells(name.lower()) for name in ("CFI", "RMSEA", "SRMR")}

@@ -38,7 +38,7 @@ from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
 from .estimates import factor_model, to_divisor_n
 from .layout import Layout, layout_of
 from .likelihood import Derivatives
-from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, gather, values_of, with_zero
+from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, values_of, with_zero
 from .pooled import newton_step
 from .starts import N_STARTS, first_guess, other_starts, with_nearest_means, with_usual_signs
 from .units import Units
@@ -180,8 +180,8 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
     own = entries(variances, layout.first_group, np.minimum(head, p - 1))
     floor, least = (share * own for share in limits.bounds(variances))
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), own)
-    kinds = [layout.of_parameters(mask) for mask in (layout.is_variance, layout.is_bounded_loading)]
-    other = constant(np.select(kinds, [Limits().bounds(own)[1], -((1 / FLOOR) ** 0.5)], -np.inf), own)
+    of_loadings = np.where(layout.is_bounded_loading, -((1 / FLOOR) ** 0.5), -np.inf)
+    other = constant(layout.of_parameters(np.where(layout.is_variance, Limits().bounds(own)[1], of_loadings)), own)
     return xp.where(is_uniqueness, floor, other), xp.where(is_uniqueness, least, other)
 
 
@@ -209,11 +209,6 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
     found = over_members(search, guess.shape[:-1], _Inputs(data, guess, lower, least), limits.stopping(guess), size)
     return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
-
-
-def _nothing_free(like: Array) -> Minimum:
-    batch = like.shape[:-1]
-    return Minimum(like, None, full(batch, True, like), full(batch, 0, like), Bounds.at(like))
 
 
 def _dense_deviance(layout: Layout, data: _Data, x: Array, variances: Array) -> Array:
@@ -266,16 +261,17 @@ class Confirmatory(Estimator):
         return jax.tree.map(lambda a: xp.squeeze(a, axis=axis), solution)
 
     def _solve_groups(self, sample: Sample, warm: Warm | None) -> Solution:
-        xp, layout = namespace(sample.mean), layout_of(self.pattern)
+        xp, layout, p = namespace(sample.mean), layout_of(self.pattern), self.pattern.p
         data, variances = _standardized(layout, sample)
         if self.pattern.n_free:
             found = _minimum(layout, *stop_gradient((data, variances, self.limits, warm)))
             x = implicit(found.x, (data, ~found.state.reached), partial(_newton_step, layout))
         else:
-            found = _nothing_free(x := data.units.size)
+            x, batch = data.units.size, data.units.size.shape[:-1]
+            found = Minimum(x, None, full(batch, True, x), full(batch, 0, x), Bounds.at(x))
         parameters, held = data.units.origin + data.units.size * x, found.state.reached
         model = factor_model(layout, values_of(layout, parameters), sample.mean, sample.n_obs, self.standardize)
-        heywood = gather(with_zero(as_float(held, found.x)), layout.numbers[:, layout.variance_rows[: self.pattern.p]])
+        heywood = take(with_zero(as_float(held, found.x)), layout.numbers[:, layout.variance_rows[:p]], -1)
         is_valid = xp.all(sample.is_valid, axis=-1)
 
         def for_each_group(a: Array) -> Array:

@@ -6,6 +6,7 @@ from .._arrays.arrays import Array, constant, diagonal, eye, namespace, outer, t
 from .._model.algebra import implied_deviations
 from .._model.model import FactorModel, bare_model
 from .._model.parameter_table import SCALE
+from .._solvers.matrix_functions import reciprocal_root
 from .layout import Layout
 from .matrices import Matrices, with_zero
 
@@ -17,10 +18,8 @@ def to_divisor_n(n_obs: Array) -> Array:
 
 def _roots(variances: Array) -> tuple[Array, Array]:
     """Standard deviations and their inverses. Both are zero for a variance that is fixed at zero."""
-    xp = namespace(variances)
-    varies = variances != 0
-    roots = xp.sqrt(xp.where(varies, variances, 1.0))
-    return xp.where(varies, roots, 0.0), xp.where(varies, 1 / roots, 0.0)
+    inverses = reciprocal_root(variances, variances != 0)
+    return variances * inverses, inverses
 
 
 def factor_model(layout: Layout, values: Array, mean: Array, n_obs: Array, standardize: bool) -> FactorModel:

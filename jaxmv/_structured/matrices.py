@@ -15,11 +15,6 @@ from .layout import Layout
 MAX_PARAMETERS = 10_000  # In one matrix. A fit holds up to eight such, and stays within 8 GB.
 
 
-def gather(x: Array, index: np.ndarray) -> Array:
-    """``x[..., index]``, for an index of any shape."""
-    return take(x, index, -1)
-
-
 def entries(matrix: Array, rows: np.ndarray, columns: np.ndarray) -> Array:
     """``matrix[..., rows, columns]``."""
     flat = namespace(matrix).reshape(matrix, (*matrix.shape[:-2], -1))
@@ -32,7 +27,7 @@ def with_zero(x: Array) -> Array:
 
 def values_of(layout: Layout, parameters: Array) -> Array:
     """(..., groups, rows + 2), from the free parameters (..., free)."""
-    return gather(with_zero(parameters), layout.numbers) + constant(layout.fixed, parameters)
+    return take(with_zero(parameters), layout.numbers, -1) + constant(layout.fixed, parameters)
 
 
 class Matrices(NamedTuple):
@@ -45,12 +40,13 @@ class Matrices(NamedTuple):
     def of(cls, layout: Layout, values: Array, *, with_residuals: bool = True) -> "Matrices":
         positions, reach = layout.positions, None
         if layout.depth:
-            paths, identity = gather(values, positions.higher_order), eye(layout.n_factors, values)
+            paths, identity = take(values, positions.higher_order, -1), eye(layout.n_factors, values)
             reach = identity + paths
             for _ in range(layout.depth - 1):
                 reach = identity + paths @ reach
-        residuals = gather(values, positions.residuals) if with_residuals else None
-        return cls(gather(values, positions.loadings), reach, gather(values, positions.factor_covariances), residuals)
+        residuals = take(values, positions.residuals, -1) if with_residuals else None
+        loadings = take(values, positions.loadings, -1)
+        return cls(loadings, reach, take(values, positions.factor_covariances, -1), residuals)
 
     @property
     def effects(self) -> Array:
@@ -104,7 +100,7 @@ def by_parameter(layout: Layout, terms: Array) -> Array:
     if layout.is_direct:
         return terms[..., 0, :]
     flat = xp.reshape(terms, (*terms.shape[:-2], -1))
-    return xp.sum(gather(with_zero(flat), layout.entries_of), axis=-1)
+    return xp.sum(take(with_zero(flat), layout.entries_of, -1), axis=-1)
 
 
 def pair_sums(places: np.ndarray, terms: Array, size: int) -> Array:

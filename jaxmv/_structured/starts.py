@@ -7,7 +7,7 @@ import numpy as np
 from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, eye, namespace, outer, scatter_sum, take
 from .._arrays.control import repeat
 from .layout import Layout
-from .matrices import Matrices, gather, with_zero
+from .matrices import Matrices, with_zero
 from .pooled import newton_step
 from .units import TYPICAL_LOADING, Units
 
@@ -41,7 +41,7 @@ def _factor_scales(layout: Layout, units: Units, paths: Array, variances: Array,
     xp, (p, m), positions = namespace(paths), layout.table.shape, layout.positions
     places = np.vstack([positions.loadings[:p, :m], positions.higher_order[:m, :m]])
     is_fixed = (layout.fixed[0] != 0).astype(float)
-    markers = gather(units.offset[..., 0, :] * constant(is_fixed, paths), places)  # type: ignore[index]
+    markers = take(units.offset[..., 0, :] * constant(is_fixed, paths), places, -1)  # type: ignore[index]
     has_marker = constant(is_fixed[places].any(axis=0), paths)
     has_variance = constant(is_fixed[layout.variance_rows[p:]] > 0, paths)
     scales = first = xp.where(
@@ -76,11 +76,9 @@ def first_guess(layout: Layout, units: Units, correlation: Array) -> Array:
     parts = [xp.reshape(a, (*a.shape[:-2], -1)) for a in (paths, covariances)]
     guesses = xp.concat([*parts, uniquenesses, 0 * uniquenesses[..., :1]], axis=-1)
     n_paths = parts[0].shape[-1]
-    places = np.select(
-        [layout.is_loading, is_covariance & (head >= p), layout.is_uniqueness],
-        [head * m + tail - p, n_paths + (head - p) * m + tail - p, n_paths + m * m + head],
-        guesses.shape[-1] - 1,
-    )
+    places = np.where(layout.is_uniqueness, n_paths + m * m + head, guesses.shape[-1] - 1)
+    places = np.where(is_covariance & (head >= p), n_paths + (head - p) * m + tail - p, places)
+    places = np.where(layout.is_loading, head * m + tail - p, places)
     return take(guesses, places[layout.first_row], -1)
 
 

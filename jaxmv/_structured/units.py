@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays.arrays import Array, constant, namespace, take
 from .layout import Layout
-from .matrices import by_parameter, gather, with_zero
+from .matrices import by_parameter, with_zero
 from .pooled import by_row
 
 TYPICAL_LOADING = 0.7
@@ -50,11 +50,11 @@ class Units(NamedTuple):
             return cls(xp.zeros_like(size), size, None, None)
         origins = take(with_zero(centre), np.minimum(np.where([*layout.is_intercept, 0, 0], head, p), p), -1)
         origin, sizes = take(origins, layout.first_row, -1), sizes[..., None, :]
-        offset = gather(with_zero(origin), layout.numbers) + constant(layout.fixed, size) - origins[..., None, :]
-        return cls(origin, size, offset / sizes, gather(with_zero(size), layout.numbers) / sizes)
+        offset = take(with_zero(origin), layout.numbers, -1) + constant(layout.fixed, size) - origins[..., None, :]
+        return cls(origin, size, offset / sizes, take(with_zero(size), layout.numbers, -1) / sizes)
 
     def values(self, layout: Layout, x: Array) -> Array:
-        found = gather(with_zero(x), layout.numbers)
+        found = take(with_zero(x), layout.numbers, -1)
         return found + constant(layout.fixed, x) if self.offset is None else self.offset + self.multiplier * found
 
     def gradient(self, layout: Layout, terms: Array, power: int = 1) -> Array:
