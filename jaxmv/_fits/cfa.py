@@ -110,7 +110,7 @@ def cfa(
         data = read_rows(data, "data", model.names)
         groups = read_design(data, groups, None)
         n_groups = len(groups.labels)
-    check_width(len(model.columns), n_groups, by_wls=method in WLS)
+    check_width(len(model.columns), n_groups, by_pairs=method in WLS or clusters is not None)
     scaling = checks.choice("scaling", scaling, ("auto", "variance", "marker"))
     marker = needs_markers(model.specification, n_groups) if scaling == "auto" else scaling == "marker"
     specification = model.specification._replace(marker=marker, oblique=checks.flag("oblique", oblique))

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import outer, plus_diagonal
+from .._arrays.arrays import outer
 from .._arrays.linalg import cholesky, inverse
 from .._input.checks import Names, label, listing
 from .._model.parameter_table import SCALE, THRESHOLD, ParameterTable
@@ -17,7 +17,7 @@ from .pooled import Elimination, partition_of, unit_of
 from .wls_structure import Implied
 
 MAX_VARIABLES = 5_000  # With a loading and a uniqueness for each, they have the most parameters that fit.
-MAX_BY_WLS = 2_000  # Variables. That method also has the slopes of each pair's correlation.
+MAX_BY_PAIRS = 2_000  # Variables, for clusters and weighted least squares. They hold many numbers for each pair.
 MAX_IN_GROUP = 7_000  # Times 1/√groups. A fit holds ten matrices between each group's parameters, which take 4 GB.
 _FLAT = 1e-11  # An eigenvalue of the standardised information that is zero but for rounding.
 _INVOLVED = 1e-4  # A parameter's part in a flat direction of unit length that is more than rounding.
@@ -37,13 +37,9 @@ def generic_values(layout: Layout) -> np.ndarray:
     return np.where(layout.is_free, values_of(layout, parameters), fixed)
 
 
-def _less_flat(matrices: np.ndarray) -> np.ndarray:
-    return plus_diagonal(matrices, np.full(matrices.shape[:-1], -_FLAT))
-
-
 def _flat_directions(information: np.ndarray) -> np.ndarray:
     """As columns. With a batch of matrices, those of each are filled up with zeros."""
-    if np.isfinite(cholesky(_less_flat(information))).all():
+    if np.isfinite(cholesky(information - _FLAT * np.eye(information.shape[-1]))).all():
         return information[..., :0]
     values, vectors = np.linalg.eigh(information)
     return vectors * (values < 2 * _FLAT)[..., None, :]
@@ -61,10 +57,10 @@ def _flat_parameters(layout: Layout, terms: np.ndarray) -> np.ndarray:
         shares = np.zeros(is_free.shape)
         shares[:, rows] = np.linalg.norm(flat, axis=-1)
     else:
-        parts = Elimination.of(partition, terms, is_free, lambda matrices: inverse(_less_flat(matrices)))
+        parts = Elimination.of(partition, terms, is_free, lambda own: inverse(own - _FLAT * np.eye(len(rows))))
         flat = np.pad(_flat_directions(parts.complement[:-1, :-1]), [(0, 1), (0, 0)])
         shares = np.linalg.norm(parts.following(flat[:, flat.any(axis=0)][partition.places]), axis=-1)
-    return by_parameter(layout, shares > _INVOLVED) > 0
+    return by_parameter(layout, 1.0 * (shares > _INVOLVED)) > 0
 
 
 @lru_cache(maxsize=64)
@@ -113,11 +109,11 @@ def _explanation(table: ParameterTable, loose: np.ndarray, factors: Sequence[str
     )
 
 
-def check_width(p: int, n_groups: int = 1, *, by_wls: bool) -> None:
+def check_width(p: int, n_groups: int = 1, *, by_pairs: bool) -> None:
     """Before a table is made. Each variable has at least one parameter in each group."""
-    if p > (most := min(MAX_BY_WLS if by_wls else MAX_VARIABLES, in_group := int(MAX_IN_GROUP / n_groups**0.5))):
-        condition = f" with {n_groups} groups" if most == in_group else " for weighted least squares" * by_wls
-        raise ValueError(f"The model has {p:,} variables, and the limit{condition} is {most:,}.")
+    if p > (most := min(MAX_BY_PAIRS if by_pairs else MAX_VARIABLES, in_group := int(MAX_IN_GROUP / n_groups**0.5))):
+        case = f" with {n_groups} groups" if most == in_group else " with clusters or weighted least squares" * by_pairs
+        raise ValueError(f"The model has {p:,} variables, and the limit{case} is {most:,}.")
 
 
 def check_size(table: ParameterTable, *, by_group: bool) -> None:

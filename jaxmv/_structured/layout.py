@@ -84,7 +84,8 @@ class Layout:
         self.numbers = np.where(self.is_free, np.hstack([table.numbers, last_two]), table.n_free).astype(int)
         """(groups, rows + 2): each value's place among the free parameters, or one past them."""
 
-        self.moving = np.flatnonzero(table.is_free.any(axis=0))
+        self.is_ever_free = self.is_free.any(axis=0)
+        self.moving = np.flatnonzero(self.is_ever_free)
         """The rows that are free in some group."""
         self.moving_numbers = self.numbers[:, self.moving]
         self.directions = directions_of(table, table.rows).some(self.moving)
@@ -100,6 +101,8 @@ class Layout:
         self.is_variance = self.ends.is_covariance & (self.ends.head == self.ends.tail)
         self.is_uniqueness = self.is_variance & (self.ends.head < table.p)
         self.is_pair = self.ends.is_covariance & ~self.is_variance
+        self.variance_rows = np.flatnonzero(self.is_variance)[np.argsort(self.ends.head[self.is_variance])]
+        """Of each variable, and then each factor."""
 
     def of_parameters(self, mask: np.ndarray) -> np.ndarray:
         """From a mask of the rows, one of the free parameters."""
@@ -112,12 +115,6 @@ class Layout:
         return self.is_loading & (self.ends.head >= self.table.p) & is_fixed[self.ends.head]
 
     @cached_property
-    def variance_rows(self) -> np.ndarray:
-        """Of each variable, and then each factor."""
-        rows = np.flatnonzero(self.is_variance)
-        return rows[np.argsort(self.ends.head[rows])]
-
-    @cached_property
     def has_unit_factors(self) -> bool:
         return bool((self.fixed[:, self.variance_rows[self.table.p :]] == 1).all()) and not self.table.has_higher_order
 
@@ -127,16 +124,6 @@ class Layout:
         others = np.delete(self.fixed[:, :-2], self.variance_rows[self.table.p :], axis=1)
         is_plain = self.is_direct and self.has_unit_factors and not self.table.has_means
         return is_plain and not others.any() and bool(self.table.is_free[:, self.is_uniqueness].all())
-
-    @cached_property
-    def entries_of(self) -> np.ndarray:
-        """(free, most): each parameter's places among the moving rows of all groups, padded with one past them."""
-        numbers, q = self.moving_numbers.ravel(), self.table.n_free
-        order = np.argsort(numbers, kind="stable")[: (numbers < q).sum()]
-        rank = np.arange(len(order)) - np.searchsorted(numbers[order], numbers[order])
-        places = np.full((q, rank.max(initial=0) + 1), len(numbers))
-        places[numbers[order], rank] = order
-        return places
 
     @cached_property
     def positions(self) -> Positions:
@@ -152,14 +139,9 @@ class Layout:
         return Positions(loadings, paths[between], covariances[between], residuals)
 
     @cached_property
-    def is_ever_free(self) -> np.ndarray:
-        """For each place in the vector of values, whether it is free in some group."""
-        return self.is_free.sum(axis=0) > 0
-
-    @cached_property
     def depth(self) -> int:
         """The length of the longest chain of paths among the factors, the constant included."""
-        links = np.append(self.is_free.any(axis=0) | self.fixed.any(axis=0), False)[self.positions.higher_order]
+        links = np.append(self.is_ever_free | self.fixed.any(axis=0), False)[self.positions.higher_order]
         chains, depth = links, 0
         while chains.any():
             chains, depth = chains @ links, depth + 1

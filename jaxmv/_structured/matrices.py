@@ -96,11 +96,10 @@ class Tangents(NamedTuple):
 
 def by_parameter(layout: Layout, terms: Array) -> Array:
     """Sum terms of the moving rows (..., groups, moving) for each free parameter."""
-    xp = namespace(terms)
     if layout.is_direct:
         return terms[..., 0, :]
-    flat = xp.reshape(terms, (*terms.shape[:-2], -1))
-    return xp.sum(take(with_zero(flat), layout.entries_of, -1), axis=-1)
+    flat = namespace(terms).reshape(terms, (*terms.shape[:-2], -1))
+    return scatter_sum(constant(layout.moving_numbers.ravel(), flat), flat, layout.table.n_free + 1)[..., :-1]
 
 
 def pair_sums(places: np.ndarray, terms: Array, size: int) -> Array:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer, take, total
-from .._arrays.control import when
 from .._arrays.linalg import eigh, inverse, inverse_factor
+from .._arrays.members import for_members
 from .._solvers.directions import newton, restricted
 from .layout import Layout
 from .matrices import MAX_PARAMETERS, by_pair_of_parameters, by_parameter, entries, pair_sums, with_zero
@@ -92,14 +92,15 @@ class Elimination(NamedTuple):
 
 def _absolute_inverse(matrices: Array) -> Array:
     """As in ``newton``, a matrix that is not positive definite gets its absolute eigenvalues."""
-    xp, factor = namespace(matrices), inverse_factor(matrices)
+    xp = namespace(matrices)
+    factor = inverse_factor(flat := xp.reshape(matrices, (-1, *matrices.shape[-2:])))
 
-    def reflected() -> Array:
-        values, vectors = eigh(matrices)
+    def reflected(some: Array) -> Array:
+        values, vectors = eigh(some)
         sizes = xp.abs(values) + epsilon(values) ** 0.75 * largest(values)[..., None]
         return (vectors / sizes[..., None, :]) @ vectors.mT
 
-    return when(~xp.isfinite(total(factor)), reflected, factor.mT @ factor)
+    return xp.reshape(for_members(~xp.isfinite(total(factor)), reflected, flat, factor.mT @ factor), matrices.shape)
 
 
 def newton_step(layout: Layout, terms: Array, gradient: Array, free: Array) -> Array:
@@ -113,7 +114,7 @@ def newton_step(layout: Layout, terms: Array, gradient: Array, free: Array) -> A
     reduced = with_zero(gradient - by_parameter(layout, take(passed_on, partition.order, -1)))
     shared = newton(parts.complement, take(reduced, partition.shared, -1), take(is_free, partition.shared, -1) > 0)
     steps = parts.following(take(shared, partition.places, -1)[..., None]) - parts.of_own(parts.own_inverse @ pull, -2)
-    return take(xp.reshape(steps, (*gradient.shape[:-1], -1)), layout.entries_of[:, 0], -1)
+    return entries(steps[..., 0], layout.first_group, np.searchsorted(layout.moving, layout.first_row))
 
 
 def inverse_by_group(layout: Layout, terms: Array, ridge: float) -> Array:

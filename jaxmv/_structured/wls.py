@@ -104,7 +104,7 @@ class ExploratoryWLS(Exploratory):
         return unrotated_table(len(self.categories), self.m, self.categories).with_means
 
     def for_codes(self, codes: Codes, names: Names) -> "ExploratoryWLS":
-        check_width(len(codes), by_wls=True)
+        check_width(len(codes), by_pairs=True)
         estimator = updated(self, codes=codes)
         check_size(estimator.table, by_group=False)
         return estimator

@@ -66,6 +66,12 @@ def test_many_groups_with_nothing_equal_are_separate_fits(ordinal):
         assert_allclose(np.nanmax(own), np.nanmax(alone.modification_indices().index), rtol=1e-5)
 
 
+def test_a_batch_of_many_groups_is_fitted_member_by_member():
+    x, pattern, groups = sample(30, 60)
+    both = mv.cfa(np.stack([x[::-1] ** 3, x]), pattern, groups=groups, equal=["loadings"], max_iter=50)
+    assert_allclose(both.loadings[1], mv.cfa(x, pattern, groups=groups, equal=["loadings"]).loadings, atol=1e-7)
+
+
 @pytest.mark.exhaustive
 def test_many_groups_give_the_same_fit_under_jit():
     x, pattern, groups = sample(40, 200)
@@ -107,10 +113,13 @@ def test_a_model_past_the_limits_is_refused_before_its_matrices_are_made(p, m, n
     assert peak_memory(refused) < 50e6
 
 
-def test_weighted_least_squares_is_refused_over_2000_variables():
+@pytest.mark.parametrize("options", [{"method": "dwls"}, {"clusters": [0, 0, 1, 1]}])
+def test_clusters_and_weighted_least_squares_are_refused_over_2000_variables(options):
     x, pattern, _ = sample(1, 4, 2001, 3)
-    with pytest.raises(ValueError, match="2,001 variables, and the limit for weighted least squares is 2,000"):
-        mv.cfa(x, pattern, method="dwls")
+    with pytest.raises(
+        ValueError, match="2,001 variables, and the limit with clusters or weighted least squares is 2,000"
+    ):
+        mv.cfa(x, pattern, **options)
 
 
 @pytest.fixture(scope="module")
