@@ -15,6 +15,7 @@ from .._exploratory.exploratory import Exploratory
 from .._model.algebra import implied_deviations
 from .._moments.sample import standardized
 from .._rotation.criteria import Bifactor, Target
+from .._structured.matrices import MAX_PARAMETERS
 from .canonical_refitter import CanonicalRefitter
 from .directions import gram_root
 from .factor_refitter import FactorRefitter
@@ -52,7 +53,8 @@ def undetermined(refitter: Refitter) -> dict[str, Array]:
         return {}
     refitter = stop_gradient(refitter)
     if isinstance(refitter, FactorRefitter) and not refitter.estimator.rotates:
-        return without_information(refitter)
+        # Beyond one matrix of all parameters, only the pattern's identification has been checked.
+        return without_information(refitter) if refitter.local().table.n_free <= MAX_PARAMETERS else {}
     random, centre = np.random.default_rng(0), refitter.centre
     xp, (correlation, scale) = namespace(centre), standardized(centre)
     factor = gram_root(correlation)  # Through a root, a singular matrix keeps its rank.

@@ -15,10 +15,10 @@ from .._influence.rows import SampledRows
 from .._influence.sandwich import root_of_inverse, root_of_sandwich
 from .._report.progress import progress, ticker
 from .._structured.layout import layout_of
+from .._structured.matrices import MAX_PARAMETERS
 from .factor_refitter import FactorRefitter
 
-MAX_PARAMETERS = 10_000  # The sandwich holds six matrices of this order, which take 5 GB.
-MAX_VARIABLES = 3_000  # It also holds a dozen of this order. With 5,000 the two limits together take over 8 GB.
+MAX_VARIABLES = 3_000  # The sandwich holds a dozen matrices of this order, and six between its parameters.
 MAX_TOTALS = 150_000_000  # Of the scores, for each cluster, group and parameter. Up to four copies are held.
 _FEWEST, _MOST = 32, 512  # Directions in a piece. Between those, as many as a rotation's Hessian has columns.
 _WIDER_RIDGE = 16.0  # A variance that only the ridge bounds falls as much, and any other not at all.

@@ -141,6 +141,11 @@ def test_groups_may_have_more_parameters_than_one_matrix_could_hold(survey):
     assert peak_memory(lambda: repr(fit)) < 50e6
 
 
+def test_the_bootstrap_serves_where_the_delta_method_is_refused(survey):
+    x, _, groups, fit = survey
+    assert (mv.bootstrap(fit, x, groups=groups, n_resamples=2).standard_errors.uniquenesses > 0).all()
+
+
 @pytest.mark.parametrize("job", ["clusters", "dwls", "errors", "corrections", "ties in pairs"])
 def test_what_needs_one_matrix_of_that_many_parameters_is_refused(survey, job):
     x, pattern, groups, fit = survey
