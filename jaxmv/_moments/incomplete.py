@@ -22,17 +22,20 @@ from .._arrays.arrays import (
     diagonal,
     epsilon,
     eye,
+    full,
     namespace,
     nan_unless,
     outer,
+    plus_diagonal,
     scatter_sum,
     symmetric,
     total,
 )
 from .._arrays.control import cut, slices, sum_over_rows
-from .._arrays.derivatives import stop_gradient
+from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse, inverse_and_log_det, inverse_factor
+from .._arrays.linalg import inverse, inverse_factor
+from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
 from .pairwise import observed_margins
@@ -51,7 +54,7 @@ class Group(NamedTuple):
 
     z: Array
     share: Array
-    cells: Array  # k distinct columns, the empty ones among them.
+    cells: Array | None  # k distinct columns, the empty ones among them. None stands for all p.
     empty: Array  # One where such a column is empty, and zero elsewhere.
 
 
@@ -70,6 +73,7 @@ class Incomplete(NamedTuple):
     centre: Array
     scale: Array
     coverage: Array  # The share of rows that show each column.
+    start: tuple[Array, Array]  # The completed mean and scatter, if the columns were independent.
     independent: Array  # The greatest log-likelihood of uncorrelated columns, for each observation.
 
 
@@ -113,79 +117,108 @@ class Completed(NamedTuple):
     warm: Any
 
 
+def start_from(first: Array, second: Array, coverage: Array) -> tuple[Array, Array]:
+    """EM's first step from standard normal columns, given the sums of z and z z'. It is always positive definite."""
+    return first, plus_diagonal(symmetric(second) - outer(first, first), 1 - coverage)
+
+
 @kernel
 def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     """Without a plan, as under a trace, every row is taken to lack any cell."""
-    xp, p = namespace(x), x.shape[-1]
-    complete, patterns, groups = plan or Plan(None, [], [(None, xp.broadcast_to(arange(p, x), x.shape))])
-    share = weights / xp.sum(weights, axis=-1, keepdims=True)
-    seen = as_float(~xp.isnan(x), x)
+    xp = namespace(x)
+    complete, patterns, groups = plan or Plan(None, [], [(None, None)])
+    share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None]
     # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
-    _, centre, scale, _ = observed_margins(stop_gradient(x), as_float(xp.any(seen > 0, axis=-1), x))
+    frozen = stop_gradient(x)
+    seen, centre, scale, _ = observed_margins(frozen, xp.ones_like(frozen[..., 0]))
     z = xp.where(seen > 0, x - centre[..., None, :], 0.0) / scale[..., None, :]
 
     def rows(a: Array, index: Array | None) -> Array:
-        return a if index is None else xp.take(a, index, axis=-2)
+        if index is None or index.ndim == 1:
+            return a if index is None else xp.take(a, index, axis=-2)
+        return xp.take_along_axis(a, index[(None,) * (a.ndim - index.ndim - 1)][..., None], axis=-2)
 
-    def sums(index: Array | None) -> Sums:
-        kept, own = (a[..., :0, :] if index is None else rows(a, index) for a in (z, share[..., None]))
-        return Sums(xp.sum(own, axis=-2), (own.mT @ kept)[..., 0, :], (kept * own).mT @ kept)
+    def sums(z: Array, share: Array) -> Sums:
+        return Sums(xp.sum(share, axis=-2), (share.mT @ z)[..., 0, :], (z * share).mT @ z)
 
-    parts = tuple(
-        Group(
-            rows(z, index),
-            rows(share[..., None], index),
-            cells,
-            1 - xp.take_along_axis(rows(seen, index), cells, axis=-1),
-        )
-        for index, cells in groups
-    )
+    def group(index: Array | None, cells: Array | None) -> Group:
+        shown = rows(seen, index) if cells is None else xp.take_along_axis(rows(seen, index), cells, axis=-1)
+        return Group(rows(z, index), rows(share, index), cells, 1 - shown)
+
+    parts = tuple(group(index, cells) for index, cells in groups)
+    whole = sums(*(a[..., :0, :] if complete is None else rows(a, complete) for a in (z, share)))
+    each = [sums(rows(z, index), rows(share, index)) for index in patterns]
     common = None
     if patterns:
-        by_field = zip(zip(*map(sums, patterns), strict=True), (-2, -2, -3), strict=True)
+        by_field = zip(zip(*each, strict=True), (-2, -2, -3), strict=True)
         lacking = 1 - rows(seen, xp.concat([index[:1] for index in patterns]))
         common = Sums(*(xp.stack(field, axis=axis) for field, axis in by_field)), lacking
-    coverage, first, second = ((share[..., None, :] @ a)[..., 0, :] for a in (seen, z, z * z))
-    variance = (second / coverage - (first / coverage) ** 2) * scale**2
+    _, first, second = map(sum, zip(whole, *each, *(sums(part.z, part.share) for part in parts), strict=True))
+    coverage = (share.mT @ seen)[..., 0, :]
+    variance = (diagonal(second) / coverage - (first / coverage) ** 2) * scale**2
     independent = -xp.sum(coverage * (xp.log(2 * math.pi * variance) + 1), axis=-1) / 2
-    return Incomplete(parts, sums(complete), common, centre, scale, coverage, independent)
+    return Incomplete(parts, whole, common, centre, scale, coverage, start_from(first, second, coverage), independent)
 
 
-def _gather(values: Array, index: Array) -> Array:
-    """``values[..., index]`` for an index (..., rows, k) whose leading axes are batch axes too."""
-    xp = namespace(values)
-    flat = xp.reshape(index, (*index.shape[:-2], -1))
-    if index.ndim == 2:
-        taken = xp.take(values, flat, axis=-1)
+def _flat(a: Array, n_axes: int) -> Array:
+    """With its last ``n_axes`` as one."""
+    return namespace(a).reshape(a, (*a.shape[:-n_axes], math.prod(a.shape[-n_axes:])))
+
+
+def _entries(matrix: Array, places: Array, n_axes: int) -> Array:
+    """Those at flat ``places``, which have ``n_axes`` of their own after any batch axes."""
+    xp, values, index = namespace(matrix), _flat(matrix, 2), _flat(places, n_axes)
+    if index.ndim == 1:
+        taken = xp.take(values, index, axis=-1)
     else:
-        taken = xp.take_along_axis(values, xp.broadcast_to(flat, (*values.shape[:-1], flat.shape[-1])), axis=-1)
-    return xp.reshape(taken, (*taken.shape[:-1], *index.shape[-2:]))
+        batch = values.shape[:-1]
+        index = index + xp.reshape(arange(math.prod(batch), matrix) * values.shape[-1], (*batch, 1))
+        taken = xp.reshape(xp.take(_flat(values, values.ndim), _flat(index, index.ndim), axis=0), index.shape)
+    return xp.reshape(taken, (*taken.shape[:-1], *places.shape[-n_axes:]))
+
+
+def _rows_last(a: Array) -> Array:
+    """The transpose, laid out so that NumPy's inner loops run over the rows."""
+    return np.ascontiguousarray(a.mT) if type(a) is np.ndarray else a.mT
 
 
 def _inverted(blocks: Array, empty: Array) -> tuple[Array, Array]:
-    """The inverse and the log-determinant of the part of each block that is on ``empty`` cells."""
-    xp, k, lacks = namespace(blocks), empty.shape[-1], empty > 0
-    mask = lacks[..., :, None] & lacks[..., None, :]
-    blocks = xp.where(mask, blocks, eye(k, blocks))
-    inverses, log_dets = (1 / blocks, xp.log(blocks[..., 0, 0])) if k == 1 else inverse_and_log_det(blocks)
+    """The inverse and the log-determinant of the part of each block (..., k, k, rows) that is on ``empty`` cells."""
+    xp, lacks = namespace(blocks), _rows_last(empty > 0)
+    mask = lacks[..., :, None, :] & lacks[..., None, :, :]
+    inverses, log_dets = inverses_and_log_dets(xp.where(mask, blocks, eye(empty.shape[-1], blocks)[..., None]))
     return xp.where(mask, inverses, 0.0), log_dets
 
 
-def _conditional(mean: Array, precision: Array, group: Group) -> tuple[Array, Array, Array, Array]:
-    """For each row: z completed, the covariance of its empty cells, their flat positions, and log det K_MM."""
-    xp, p, k = namespace(mean), mean.shape[-1], group.cells.shape[-1]
-    pairs = xp.reshape(group.cells[..., :, None] * p + group.cells[..., None, :], (*group.cells.shape[:-1], k * k))
-    blocks = _gather(xp.reshape(precision, (*precision.shape[:-2], p * p)), pairs)
-    covariances, log_dets = _inverted(xp.reshape(blocks, (*blocks.shape[:-1], k, k)), group.empty)
+class Conditional(NamedTuple):
+    """The distribution of each row's empty cells, given its others."""
+
+    completed: Array  # (..., rows, p): z, with their means in them.
+    covariances: Array  # (..., k, k, rows), with zeros for the group's other cells.
+    places: Array | None  # Of those covariances, in a flat p×p matrix.
+    log_dets: Array  # (..., rows): of K_MM.
+
+
+def _conditional(mean: Array, precision: Array, group: Group) -> Conditional:
+    xp, (n, p) = namespace(mean), group.z.shape[-2:]
     pull = (group.z - mean[..., None, :]) @ precision
-    pull = xp.take_along_axis(pull, xp.broadcast_to(group.cells, (*pull.shape[:-1], k)), axis=-1)
-    return group.z - scatter_sum(group.cells, (covariances @ pull[..., None])[..., 0], p), covariances, pairs, log_dets
+    if group.cells is None:
+        covariances, log_dets = _inverted(precision[..., None], group.empty)
+        shifts = xp.sum(covariances * pull.mT[..., None, :], axis=-3)
+        return Conditional(group.z - shifts.mT, covariances, None, log_dets)
+    cells = _rows_last(group.cells)
+    places, in_rows = cells[..., :, None, :] * p + cells[..., None, :, :], cells + p * arange(n, mean)
+    covariances, log_dets = _inverted(_entries(precision, places, 3), group.empty)
+    shifts = xp.sum(covariances * _entries(pull, in_rows, 2)[..., None, :], axis=-3)
+    shifts = scatter_sum(_flat(in_rows, 2), _flat(shifts, 2), n * p)
+    return Conditional(group.z - xp.reshape(shifts, pull.shape), covariances, places, log_dets)
 
 
 def conditional_rows(
     z: Array, covariance: Array, empty: np.ndarray, size: int = 1, least: int = 1
 ) -> Iterator[tuple[np.ndarray, Any]]:
-    """Row numbers and ``_conditional`` of centred rows that hold NaN, a few at a time, as if each took ``size``."""
+    """Of centred rows that hold NaN, a few at a time, as if each took ``size``: their numbers, and the fields of their
+    ``Conditional``, with covariances (..., rows, k, k) and places (..., rows, k·k)."""
     xp, precision = namespace(z), inverse(covariance)
     counts = empty.sum(axis=-1).reshape(-1, empty.shape[-2]).max(axis=0, initial=1)
     for rows in by_count(z, counts):
@@ -194,7 +227,9 @@ def conditional_rows(
             cells = constant(empty_first(empty[..., rows[s], :]), z)
             holes = xp.take_along_axis(as_float(xp.isnan(some), z), cells, axis=-1)
             group = Group(xp.where(xp.isnan(some), 0.0, some), None, cells, holes)
-            yield rows[s], _conditional(xp.zeros_like(precision[..., 0]), precision, group)
+            found = _conditional(xp.zeros_like(precision[..., 0]), precision, group)
+            covariances, places = (xp.moveaxis(a, -1, -3) for a in (found.covariances, found.places))
+            yield rows[s], (found.completed, covariances, _flat(places, 2), found.log_dets)
 
 
 def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
@@ -206,25 +241,22 @@ def completed_rows(z: Array, covariance: Array, empty: np.ndarray) -> Array:
 
 def _group_sums(mean: Array, precision: Array, group: Group) -> tuple[Array, ...]:
     """Sums over rows of the completed z, of z z', of the conditional covariances, and of log det K_MM."""
-    xp, p = namespace(mean), mean.shape[-1]
-    z, covariances, pairs, log_dets = _conditional(mean, precision, group)
-    spread = covariances * group.share[..., None]
-    spread = scatter_sum(
-        xp.reshape(pairs, (*pairs.shape[:-2], -1)), xp.reshape(spread, (*spread.shape[:-3], -1)), p * p
-    )
-    return (
-        (group.share.mT @ z)[..., 0, :],
-        (z * group.share).mT @ z,
-        xp.reshape(spread, (*spread.shape[:-1], p, p)),
-        xp.sum(group.share[..., 0] * log_dets, axis=-1),
-    )
+    xp, p, share = namespace(mean), mean.shape[-1], group.share.mT
+    z, covariances, places, log_dets = _conditional(mean, precision, group)
+    if places is None:
+        spread = (covariances @ group.share[..., None, :, :])[..., 0]
+    else:
+        spread = scatter_sum(_flat(places, 3), _flat(covariances * share[..., None, :], 3), p * p)
+        spread = xp.reshape(spread, (*spread.shape[:-1], p, p))
+    return (share @ z)[..., 0, :], (z * group.share).mT @ z, spread, (share @ log_dets[..., None])[..., 0, 0]
 
 
 def _pattern_sums(mean: Array, precision: Array, sums: Sums, empty: Array) -> tuple[Array, ...]:
     """The same from the sums of each pattern, all of whose rows are completed by one map, z ↦ A z + b."""
-    xp, precision, share = namespace(mean), precision[..., None, :, :], sums.share[..., None]
-    covariances, log_dets = _inverted(precision, empty)
-    pull = covariances @ precision
+    xp, share = namespace(mean), sums.share[..., None]
+    covariances, log_dets = _inverted(precision[..., None], empty)
+    covariances = xp.moveaxis(covariances, -1, -3)
+    pull = covariances @ precision[..., None, :, :]
     a, b = eye(mean.shape[-1], mean) - pull, pull @ mean[..., None, :, None]
     moved = a @ sums.first[..., None]
     first = moved + share * b
@@ -252,7 +284,7 @@ def _expectation(rows: Rows, mean: Array, factor: Array) -> tuple[Array, Array, 
     if rows.common is not None:
         sums = tuple(map(add, sums, _pattern_sums(mean, precision, *rows.common)))
     for group in rows.groups:
-        size = math.prod(mean.shape[:-1]) * (4 * group.cells.shape[-1] ** 2 + mean.shape[-1])
+        size = math.prod(mean.shape[:-1]) * (4 * group.empty.shape[-1] ** 2 + mean.shape[-1])
         sums = tuple(map(add, sums, sum_over_rows(partial(_group_sums, mean, precision), group, size)))
     first, second, spread, log_dets = sums
     scatter, gap = second - outer(first, first), first - mean
@@ -301,11 +333,19 @@ def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[A
 
 @kernel
 def first_step(rows: Rows) -> tuple[Array, Array]:
-    """The mean and scatter that are expected if columns are independent: a start that is always positive definite."""
-    rows = stop_gradient(rows)
-    zero = namespace(rows.scale).zeros_like(rows.coverage)
-    mean, scatter, _ = expectation(rows, zero, eye(zero.shape[-1], zero) + zero[..., None])
+    """The ``start`` of the rows, in the data's units."""
+    if isinstance(rows, ByGroup):
+        xp, (means, scatters) = namespace(rows.n_obs), zip(*map(first_step, rows.parts), strict=True)
+        return xp.stack(means, axis=-2), xp.stack(scatters, axis=-3)
+    mean, scatter = stop_gradient(rows.start)
     return rows.centre + mean * rows.scale, scatter * outer(rows.scale, rows.scale)
+
+
+class _Step(NamedTuple):
+    """What a step of EM leaves beside the moments."""
+
+    warm: Any
+    log_likelihood: Array
 
 
 def maximize(
@@ -324,19 +364,24 @@ def maximize(
 
     tick = ticker("EM")
 
-    def step(state: Array, warm: Any) -> tuple[Array, Array, Any]:
+    def step(state: Array, last: _Step) -> tuple[Array, Array, _Step]:
         tick()
-        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], warm, inputs[1]))
+        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], last.warm, inputs[1]))
+        height = log_likelihood
         if isinstance(frozen := inputs[0], ByGroup):
-            log_likelihood = xp.sum(log_likelihood * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
-        return state, log_likelihood - penalty / 2, warm
+            height = xp.sum(height * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
+        return state, height - penalty / 2, _Step(warm, log_likelihood)
 
     tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
-    found = fixed_point(step, state, stop_gradient(warm), tol, _MAX_ITER)
-    live = (rows, found.warm, parameters)
+    found = fixed_point(step, state, _Step(stop_gradient(warm), full(mean.shape[:-1], math.nan, state)), tol, _MAX_ITER)
+    warm, log_likelihood = found.warm
+    live = (rows, warm, parameters)
     state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
     mean, scatter = _unpack(state, rows)
-    log_likelihood = _em_step(restrict, state, live)[1]
+    if restrict is None:
+        log_likelihood = _em_step(None, state, live)[1]
+    else:
+        log_likelihood = as_value_of(lambda both: _em_step(restrict, *both)[1], log_likelihood, (state, live))
     converged, n_iter = found.converged, found.n_iter
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
@@ -344,7 +389,7 @@ def maximize(
         converged = converged & (
             stop_gradient(log_likelihood) - found.height < max(singular_share(state), _STILL_RISING)
         )
-    return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, converged, n_iter, found.warm)
+    return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, converged, n_iter, warm)
 
 
 @kernel

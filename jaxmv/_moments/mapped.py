@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from .._input.pieces import row_slices
-from .incomplete import Group, Incomplete, Sums
+from .incomplete import Group, Incomplete, Sums, start_from
 from .pairwise import Pairs, PairSums
 from .patterns import empty_first, sort_rows
 
@@ -128,4 +128,5 @@ def arrange_in_pieces(table: Standardized, weights: np.ndarray, bits: np.ndarray
         common = sums, np.isnan(table.x[[numbers[0] for numbers in patterns]]).astype(float)
     independent = -table.coverage @ (np.log(2 * np.pi * table.scale**2) + 1) / 2
     whole, rest = _sums(table, share, complete), _Groups(table, share, groups)
-    return Incomplete(rest, whole, common, table.mean, table.scale, table.coverage, np.asarray(independent))
+    start = start_from(*_sums(table, share, np.arange(len(share)))[1:], table.coverage)
+    return Incomplete(rest, whole, common, table.mean, table.scale, table.coverage, start, np.asarray(independent))

@@ -12,11 +12,11 @@ _PADDING = 2**14  # Numbers that padding may add to a group: about what a furthe
 
 
 class Plan(NamedTuple):
-    """Row numbers. In a batch every member has its own cells, so all rows are one group, whose numbers are None."""
+    """Row numbers (..., rows), since in a batch every member has its own empty cells. None stands for all rows."""
 
     complete: Array | None
     common: list[Array]  # For each pattern that so many rows share that their sums are cheaper than they are.
-    groups: list[tuple[Array | None, Array]]  # The rest, with k distinct columns for each, its empty ones first.
+    groups: list[tuple[Array | None, Array | None]]  # The rest, with k distinct columns for each, empty ones first.
 
 
 def empty_first(empty: np.ndarray) -> np.ndarray:
@@ -31,10 +31,10 @@ def _common_patterns(bits: np.ndarray, rows: np.ndarray, p: int) -> list[np.ndar
     return [rows[which == pattern] for pattern in largest if counts[pattern] >= 2 * p]
 
 
-def by_count(x: Array, counts: np.ndarray) -> list[np.ndarray]:
+def by_count(x: Array, counts: np.ndarray, n_members: int = 1) -> list[np.ndarray]:
     """Rows of ``x`` that lack about as many cells, and at least one. A row that is padded to k costs k² numbers."""
     ratio = 3 if is_jax(x) else 1.2  # JAX compiles each group.
-    tally, groups = np.bincount(counts), []
+    tally, groups = np.bincount(counts) * n_members, []
     sizes = np.flatnonzero(tally[1:])[::-1] + 1
     while len(sizes):
         together = np.cumsum(tally[sizes] * (sizes[0] ** 2 - sizes**2)) <= _PADDING
@@ -62,9 +62,20 @@ def sort_rows(x: Array, bits: np.ndarray, p: int) -> SortedRows:
     return SortedRows(complete, common, by_count(x, counts))
 
 
+def _plan_of_batch(x: Array, empty: np.ndarray) -> Plan:
+    """Each member's rows are ranked by the cells that they lack. Rows of one rank are padded to the worst of them."""
+    n, p = empty.shape[-2:]
+    counts = empty.sum(axis=-1) % p  # A wholly empty row has no weight.
+    order = np.argsort(counts, axis=-1, kind="stable")
+    worst = np.take_along_axis(counts, order, -1).reshape(-1, n).max(axis=0)
+    empty = np.take_along_axis(empty & (counts > 0)[..., None], order[..., None], -2)
+    ranks = by_count(x, worst, counts.size // n)
+    return Plan(order[..., worst == 0], [], [(order[..., some], empty_first(empty[..., some, :])) for some in ranks])
+
+
 def _plan(x: Array, empty: np.ndarray) -> Plan:
     if empty.ndim > 2:
-        return Plan(None, [], [(None, empty_first(empty))])
+        return _plan_of_batch(x, empty)
     complete, common, groups = sort_rows(x, np.packbits(empty, axis=1), empty.shape[1])
     return Plan(complete, common, [(rows, empty_first(empty[rows])) for rows in groups])
 

@@ -1,0 +1,73 @@
+"""Many small positive definite matrices, stacked along the last axis: (..., k, k, count).
+
+LAPACK takes them one at a time, and for a small one the call costs more than the arithmetic. With the stack as the
+inner axis, each step of an elimination is one operation on all of them.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from . import linalg
+from .arrays import Array, divided, is_jax, namespace
+from .control import keeping_its_rule
+from .kernels import full_precision
+
+_NUMPY_ORDER, _JAX_ORDER = 20, 32  # Up to which elimination on all the matrices at once is the quicker, on one core.
+_FEWEST = 100  # Matrices that repay NumPy's overhead for each step of the elimination.
+
+
+def _by_bordering(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of each leading block follows from that of the one before."""
+    inverses, pivots = np.empty_like(matrices), np.empty(matrices[..., 0, :, :].shape, matrices.dtype)
+    for j in range(matrices.shape[-2]):
+        earlier, border = inverses[..., :j, :j, :], matrices[..., j, :j, :]
+        slopes = np.einsum("...abr,...br->...ar", earlier, border)
+        pivots[..., j, :] = matrices[..., j, j, :] - np.einsum("...ar,...ar->...r", slopes, border)
+        inverses[..., j, j, :] = 1 / pivots[..., j, :]
+        inverses[..., j, :j, :] = inverses[..., :j, j, :] = edge = -slopes * inverses[..., j, j, None, :]
+        earlier -= edge[..., :, None, :] * slopes[..., None, :, :]
+    return inverses, np.log(pivots).sum(axis=-2)
+
+
+@jax.custom_jvp
+def _by_sweeps(matrices: Array) -> tuple[Array, Array]:
+    """Gauss–Jordan elimination, whose shapes are fixed. It compiles to a tenth of the kernels that LAPACK needs."""
+    order = matrices.shape[-2]
+
+    def line(a: Array, j: Array, axis: int) -> Array:
+        return jax.lax.dynamic_slice_in_dim(a, j, 1, a.ndim + axis, allow_negative_indices=False)
+
+    def sweep(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        a, log_dets = state
+        in_column = jnp.arange(order, dtype=j.dtype)[:, None] == j
+        in_row, pivots = in_column[..., None], line(line(a, j, -2), j, -3)
+        down, across = jnp.where(in_row, -1, line(a, j, -2)), jnp.where(in_column, 1, line(a, j, -3))
+        swept = jnp.where(in_row | in_column, 0, a) - divided(down * across, pivots)
+        return swept, log_dets + jnp.log(pivots[..., 0, 0, :])
+
+    return jax.lax.fori_loop(0, order, sweep, (matrices, 0 * matrices[..., 0, 0, :]))
+
+
+@_by_sweeps.defjvp
+def _by_sweeps_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    (inverses, log_dets), (change,) = keeping_its_rule(_by_sweeps)(*primals), tangents
+    with full_precision():
+        moved = -jnp.einsum("...abr,...bcr,...cdr->...adr", inverses, change, inverses)
+    return (inverses, log_dets), (moved, jnp.sum(inverses * change, axis=(-3, -2)))
+
+
+def inverses_and_log_dets(matrices: Array) -> tuple[Array, Array]:
+    """A log-determinant is NaN where the matrix is not positive definite."""
+    xp, order = namespace(matrices), matrices.shape[-2]
+    if order == 1:
+        return 1 / matrices, xp.log(matrices[..., 0, 0, :])
+    if is_jax(matrices) and order <= _JAX_ORDER:
+        return keeping_its_rule(_by_sweeps)(matrices)
+    if type(matrices) is np.ndarray and order <= _NUMPY_ORDER and math.prod(matrices.shape) >= _FEWEST * order**2:
+        with np.errstate(all="ignore"):
+            return _by_bordering(matrices)
+    inverses, log_dets = linalg.inverse_and_log_det(xp.moveaxis(matrices, -1, -3))
+    return xp.moveaxis(inverses, -3, -1), log_dets
