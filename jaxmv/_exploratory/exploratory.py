@@ -176,6 +176,9 @@ class Exploratory(Estimator):
             operator = operator.scaled(deviations / unit)
         variances = stop_gradient(operator.diagonal)
         start = None if warm is None else warm.start(variances)
+        if warm is not None and warm.is_solution:  # `start` would rescale a variable whose uniqueness is on its floor.
+            own, size = stop_gradient((warm.model, unit))
+            start = Start(own.loadings / size[..., None], own.uniquenesses / size**2, warm.heywood, True, True)
         value = pinned = None
         if not self.by_autodiff:
             found = extract(operator, self.method, self.m, self.limits, start)

@@ -12,7 +12,7 @@ from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Inputs, Plan, is_dense
+from .profiled import RUNAWAY, Found, Inputs, Plan, is_dense
 from .search import search
 from .sensitivity import Conditions, newton_step
 from .starts import all_predictors, best_single_predictor, n_starts
@@ -111,7 +111,11 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     stopping = limits.stopping(variances, 1e-10 if p <= _PRECISE_UP_TO else 1e-7)
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
     inputs = Inputs(frozen, guess, loadings, floor, least)
-    found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)
+    if start is not None and start.is_solution:
+        unknown, yes, none = (full(variances.shape[:-1], value, variances) for value in (xp.nan, True, 0))
+        found = Found(start.loadings.mT, start.uniquenesses, unknown, start.heywood, yes, none)
+    else:
+        found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)
 
     if not method.iterated:
         conditions = Conditions(operator, found.on_floor, fixed)

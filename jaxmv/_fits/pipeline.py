@@ -149,10 +149,10 @@ def following(solution: Solution) -> Warm:
 
 
 def restrict(
-    mean: Array, scatter: Array, warm: Warm, parameters: tuple[Estimator, Array]
+    mean: Array, scatter: Array, warm: Warm, parameters: tuple[Estimator, Array], is_solved: bool
 ) -> tuple[Array, Array, Array, Warm]:
     """The M-step of EM."""
-    estimator, n_obs = parameters
+    (estimator, n_obs), warm = parameters, updated(warm, is_solution=is_solved)
     mean = mean if estimator.has_means else warm.model.mean
     solution = estimator.solve(Sample.of(mean, Dense(unbiased(scatter, n_obs)), n_obs), warm)
     model, penalty = solution.model, 0.0 if solution.penalty is None else solution.penalty

@@ -44,9 +44,9 @@ from .patterns import Plan, by_count, empty_first
 _MAX_ITER = 2000
 _STILL_RISING = 1e-6  # Of the log-likelihood of an observation, in one step: far above its rounding in float64.
 
-Restriction = Callable[[Array, Array, Any, Any], tuple[Array | None, Array, Array, Any]]
-"""The M-step. Of (completed mean, completed scatter, warm start, parameters): the model's mean, or None if that is
-unrestricted; its covariance; a penalty; and a new start."""
+Restriction = Callable[[Array, Array, Any, Any, bool], tuple[Array | None, Array, Array, Any]]
+"""The M-step. Of the completed mean, the completed scatter, a warm start, parameters, and whether that start is already
+the solution: the model's mean, or None if that is unrestricted; its covariance; a penalty; and a new start."""
 
 
 class Group(NamedTuple):
@@ -316,13 +316,16 @@ def _is_regular(covariance: Array, factor: Array) -> Array:
     return xp.max(xp.sum(factor * factor, axis=-2) * diagonal(covariance), axis=-1) < 1 / singular_share(factor)
 
 
-def _em_step(restrict: Restriction | None, state: Array, inputs: Any) -> tuple[Array, Array, Array, Any]:
+def _em_step(
+    restrict: Restriction | None, state: Array, inputs: Any, is_solved: bool = True
+) -> tuple[Array, Array, Array, Any]:
     rows, warm, parameters = inputs
     mean, covariance = _unpack(state, rows)
     penalty: Any = 0.0
     if restrict is not None:
         units = outer(rows.scale, rows.scale)
-        own, covariance, penalty, warm = restrict(rows.centre + mean * rows.scale, covariance * units, warm, parameters)
+        completed = rows.centre + mean * rows.scale, covariance * units
+        own, covariance, penalty, warm = restrict(*completed, warm, parameters, is_solved)
         mean, covariance = mean if own is None else (own - rows.centre) / rows.scale, covariance / units
     factor = inverse_factor(covariance)
     mean, scatter, log_likelihood = _expectation(rows, mean, factor)
@@ -366,7 +369,7 @@ def maximize(
 
     def step(state: Array, last: _Step) -> tuple[Array, Array, _Step]:
         tick()
-        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], last.warm, inputs[1]))
+        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], last.warm, inputs[1]), False)
         height = log_likelihood
         if isinstance(frozen := inputs[0], ByGroup):
             height = xp.sum(height * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
