@@ -16,7 +16,6 @@ from .placement import placement
 # Below this order a general solve beats waking the second thread pool of scipy.linalg.
 _TRIANGULAR_ORDER = 256
 _DIRECT_ORDER = 64  # Up to which LAPACK stays on one thread.
-_LOOP_ORDER = 20  # From which on the triangular routines save more than it costs to call them for each member.
 _HOST_ORDER = 128  # Up to which one thread of LAPACK decomposes a matrix sooner than a GPU that is given it alone.
 _EIGH_BATCH = 4096  # cuSOLVER takes PyTorch 270 kB for each member, however small, and fails at 100,000 of them.
 
@@ -132,18 +131,6 @@ def inverse_factor(matrix: Array) -> Array:
     if type(matrix) is np.ndarray and matrix.shape[-1] < _TRIANGULAR_ORDER:
         return inverse(factor)
     return solve_lower(factor, eye(matrix.shape[-1], matrix))
-
-
-def inverse_and_log_det(matrices: Array) -> tuple[Array, Array]:
-    """Of positive definite matrices. On the host, one triangular inverse gives both."""
-    order = matrices.shape[-1]
-    if type(matrices) is not np.ndarray or matrices.dtype != np.float64 or order < _LOOP_ORDER:
-        return inverse(matrices), log_det(matrices)
-    lapack, factors = _lapack(), np.empty(matrices.shape)
-    for matrix, result in zip(matrices.reshape(-1, order, order), factors.reshape(-1, order, order), strict=True):
-        factor, info = lapack.dpotrf(matrix.T)
-        result[...] = np.nan if info else lapack.dtrtri(factor, overwrite_c=1)[0].T
-    return factors.mT @ factors, -2 * np.log(diagonal(factors)).sum(axis=-1)
 
 
 def solve_definite(matrix: Array, b: Array) -> Array:

@@ -23,6 +23,7 @@ from .._arrays.arrays import (
     epsilon,
     eye,
     full,
+    greatest,
     namespace,
     nan_unless,
     outer,
@@ -34,7 +35,7 @@ from .._arrays.arrays import (
 from .._arrays.control import cut, slices, sum_over_rows
 from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse, inverse_factor
+from .._arrays.linalg import inverse
 from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
@@ -270,16 +271,24 @@ def _pattern_sums(mean: Array, precision: Array, sums: Sums, empty: Array) -> tu
 
 def expectation(rows: Rows, mean: Array, covariance: Array) -> tuple[Array, Array, Array]:
     """The completed mean and scatter under a normal model, and its log-likelihood, on the standardised scale."""
-    return _expectation(rows, mean, inverse_factor(covariance))
+    return _expectation(rows, mean, *_precision(covariance))
 
 
-def _expectation(rows: Rows, mean: Array, factor: Array) -> tuple[Array, Array, Array]:
+def _precision(covariance: Array) -> tuple[Array, Array]:
+    """K, and log det Σ."""
+    precision, log_det = inverses_and_log_dets(covariance[..., None])
+    return precision[..., 0], log_det[..., 0]
+
+
+def _expectation(rows: Rows, mean: Array, precision: Array, log_det: Array) -> tuple[Array, Array, Array]:
     xp = namespace(mean)
     if isinstance(rows, ByGroup):
-        each = (_expectation(part, mean[..., g, :], factor[..., g, :, :]) for g, part in enumerate(rows.parts))
+        each = (
+            _expectation(part, mean[..., g, :], precision[..., g, :, :], log_det[..., g])
+            for g, part in enumerate(rows.parts)
+        )
         means, scatters, log_likelihoods = zip(*each, strict=True)
         return xp.stack(means, axis=-2), xp.stack(scatters, axis=-3), xp.stack(log_likelihoods, axis=-1)
-    precision = factor.mT @ factor
     sums: tuple[Any, ...] = rows.whole.first, rows.whole.second, 0.0, 0.0
     if rows.common is not None:
         sums = tuple(map(add, sums, _pattern_sums(mean, precision, *rows.common)))
@@ -288,7 +297,7 @@ def _expectation(rows: Rows, mean: Array, factor: Array) -> tuple[Array, Array, 
         sums = tuple(map(add, sums, sum_over_rows(partial(_group_sums, mean, precision), group, size)))
     first, second, spread, log_dets = sums
     scatter, gap = second - outer(first, first), first - mean
-    deviance = log_dets - 2 * xp.sum(xp.log(diagonal(factor)), axis=-1) + total(precision * (scatter + outer(gap, gap)))
+    deviance = log_dets + log_det + total(precision * (scatter + outer(gap, gap)))
     jacobian = xp.sum(rows.coverage * (xp.log(rows.scale) + math.log(2 * math.pi) / 2), axis=-1)
     return first, symmetric(scatter + spread), -deviance / 2 - jacobian
 
@@ -311,9 +320,8 @@ def singular_share(like: Array) -> float:
     return epsilon(like) ** 0.5
 
 
-def _is_regular(covariance: Array, factor: Array) -> Array:
-    xp = namespace(factor)
-    return xp.max(xp.sum(factor * factor, axis=-2) * diagonal(covariance), axis=-1) < 1 / singular_share(factor)
+def _is_regular(covariance: Array, precision: Array) -> Array:
+    return greatest(diagonal(precision) * diagonal(covariance)) < 1 / singular_share(precision)
 
 
 def _em_step(
@@ -327,10 +335,10 @@ def _em_step(
         completed = rows.centre + mean * rows.scale, covariance * units
         own, covariance, penalty, warm = restrict(*completed, warm, parameters, is_solved)
         mean, covariance = mean if own is None else (own - rows.centre) / rows.scale, covariance / units
-    factor = inverse_factor(covariance)
-    mean, scatter, log_likelihood = _expectation(rows, mean, factor)
+    precision, log_det = _precision(covariance)
+    mean, scatter, log_likelihood = _expectation(rows, mean, precision, log_det)
     if restrict is None:  # This ends the search, which would otherwise follow rounding errors.
-        log_likelihood = nan_unless(_is_regular(*stop_gradient((covariance, factor))), log_likelihood)
+        log_likelihood = nan_unless(_is_regular(*stop_gradient((covariance, precision))), log_likelihood)
     return _pack(mean, scatter, rows), log_likelihood, penalty, warm
 
 
