@@ -27,7 +27,7 @@ from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
 from .by_autodiff import Frame, Loss, check_smooth, minimum_by_autodiff
-from .extraction import METHODS, extract
+from .extraction import METHODS, extract, known_maximum
 
 M = TypeVar("M", bound=FactorModel)
 
@@ -176,11 +176,11 @@ class Exploratory(Estimator):
             operator = operator.scaled(deviations / unit)
         variances = stop_gradient(operator.diagonal)
         start = None if warm is None else warm.start(variances)
-        if warm is not None and warm.is_solution:  # `start` would rescale a variable whose uniqueness is on its floor.
-            own, size = stop_gradient((warm.model, unit))
-            start = Start(own.loadings / size[..., None], own.uniquenesses / size**2, warm.heywood, True, True)
         value = pinned = None
-        if not self.by_autodiff:
+        if warm is not None and warm.is_solution and self.m and not self.by_autodiff:
+            own = stop_gradient((warm.model.loadings / unit[..., None], warm.model.uniquenesses / unit**2))
+            found = known_maximum(operator, *own, warm.heywood)
+        elif not self.by_autodiff:
             found = extract(operator, self.method, self.m, self.limits, start)
         else:
             floor, least = (share * variances for share in stop_gradient(self.limits).bounds(variances))

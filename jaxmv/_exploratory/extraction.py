@@ -12,7 +12,7 @@ from .._model.estimator import Limits, Start
 from .._moments.operators import Dense, Operator
 from .._moments.sample import standardized
 from .objectives import LeastSquares, Likelihood, Objective
-from .profiled import RUNAWAY, Found, Inputs, Plan, is_dense
+from .profiled import RUNAWAY, Inputs, Plan, is_dense
 from .search import search
 from .sensitivity import Conditions, newton_step
 from .starts import all_predictors, best_single_predictor, n_starts
@@ -82,6 +82,15 @@ def _independent(variances: Array) -> Extracted:
     return Extracted(variances[..., None][..., :0], variances, *flags, deviance)
 
 
+def known_maximum(operator: Operator, loadings: Array, uniquenesses: Array, on_floor: Array) -> Extracted:
+    """The ML solution that was found earlier, with its derivative and no new search."""
+    m, batch = loadings.shape[-1], uniquenesses.shape[:-1]
+    plan = Plan(Likelihood, m, is_dense(operator, m), True, True, True)
+    conditions = Conditions(operator, ~on_floor, uniquenesses)
+    rows, uniquenesses = implicit((loadings.mT, uniquenesses), conditions, partial(newton_step, plan))
+    return Extracted(rows.mT, uniquenesses, on_floor, full(batch, True, rows), full(batch, 0, rows), None)
+
+
 def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start | None) -> Extracted:
     """The analysed matrix is finite, with a mean variance of one; for ML it is a correlation matrix."""
     if not m:
@@ -111,11 +120,7 @@ def extract(operator: Operator, name: str, m: int, limits: Limits, start: Start 
     stopping = limits.stopping(variances, 1e-10 if p <= _PRECISE_UP_TO else 1e-7)
     size = max(4 * m * p * p if plan.dense else 64 * m * p, 4 * n_starts(p) * m * p)
     inputs = Inputs(frozen, guess, loadings, floor, least)
-    if start is not None and start.is_solution:
-        unknown, yes, none = (full(variances.shape[:-1], value, variances) for value in (xp.nan, True, 0))
-        found = Found(start.loadings.mT, start.uniquenesses, unknown, start.heywood, yes, none)
-    else:
-        found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)
+    found = over_members(partial(search, plan), variances.shape[:-1], inputs, stopping, size)
 
     if not method.iterated:
         conditions = Conditions(operator, found.on_floor, fixed)

@@ -149,15 +149,15 @@ def following(solution: Solution) -> Warm:
 
 
 def restrict(
-    mean: Array, scatter: Array, warm: Warm, parameters: tuple[Estimator, Array], is_solved: bool
-) -> tuple[Array, Array, Array, Warm]:
-    """The M-step of EM."""
-    (estimator, n_obs), warm = parameters, updated(warm, is_solution=is_solved)
+    mean: Array, scatter: Array, last: tuple[Warm, Array], parameters: tuple[Estimator, Array], is_solved: bool
+) -> tuple[Array, Array, Array, tuple[Warm, Array]]:
+    """The M-step of EM. It takes the ``last`` one's solution, and whether that converged."""
+    (estimator, n_obs), warm = parameters, updated(last[0], is_solution=is_solved)
     mean = mean if estimator.has_means else warm.model.mean
     solution = estimator.solve(Sample.of(mean, Dense(unbiased(scatter, n_obs)), n_obs), warm)
     model, penalty = solution.model, 0.0 if solution.penalty is None else solution.penalty
     covariance = low_rank(model).dense() * outer(model.scale, model.scale) * (1 - 1 / n_obs)[..., None, None]
-    return model.mean if estimator.has_means else None, covariance, penalty, following(solution)
+    return model.mean if estimator.has_means else None, covariance, penalty, (following(solution), solution.converged)
 
 
 def solve_incomplete(
@@ -167,10 +167,10 @@ def solve_incomplete(
     mean, covariance = stop_gradient(start)
     first = stop_gradient(estimator).solve(Sample.of(mean, Dense(covariance), stop_gradient(n_obs)), warm)
     scatter = covariance * (1 - 1 / stop_gradient(n_obs))[..., None, None]
-    found = maximize(rows, (mean, scatter), restrict, following(first), (estimator, n_obs), tol)
-    covariance = unbiased(found.scatter, n_obs)
-    solution = estimator.solve(Sample.of(found.mean, Dense(covariance), n_obs), found.warm)
-    converged, n_iter = solution.converged & found.converged, first.n_iter + found.n_iter
+    found = maximize(rows, (mean, scatter), restrict, (following(first), first.converged), (estimator, n_obs), tol)
+    covariance, (last, converged) = unbiased(found.scatter, n_obs), found.warm
+    solution = estimator.solve(Sample.of(found.mean, Dense(covariance), n_obs), updated(last, is_solution=True))
+    converged, n_iter = converged & solution.converged & found.converged, first.n_iter + found.n_iter
     return solution._replace(converged=converged, n_iter=n_iter), covariance, found.log_likelihood
 
 

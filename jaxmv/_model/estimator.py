@@ -73,13 +73,12 @@ class Parameters(NamedTuple):
 
 @record
 class Start:
-    """An earlier orthogonal solution, on the analysed scale. The other fields are as in ``Warm``."""
+    """An earlier orthogonal solution, on the analysed scale. The last two fields are as in ``Warm``."""
 
     loadings: Array
     uniquenesses: Array
     heywood: Array
     trusted: bool = static()
-    is_solution: bool = static(default=False)
 
     def floors(self, floor: Array, least: Array) -> Array:
         if not self.trusted:
@@ -139,7 +138,7 @@ class Warm:
     heywood: Array  # Its mask of uniquenesses on a floor, which only a trusted model needs.
     trusted: bool = static()  # Whether it is only to be followed: no other start is tried, and its floors carry over.
     parameters: Parameters | None = None  # Of a confirmatory model.
-    is_solution: bool = static(default=False)  # Of this very sample, so that only its derivative is wanted.
+    is_solution: bool = static(default=False)  # Of this very sample, by ML, so that only its derivative is wanted.
 
     def start(self, variances: Array) -> Start:
         """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
