@@ -9,6 +9,7 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
+from .._fits.diagnosis import REPAIRED
 from .._fits.fitted import log_det_or_nan
 from .._fits.goodness import bartlett_multiplier
 from .._input.checks import Names, columns
@@ -53,7 +54,9 @@ def _adequacy(moments: Moments) -> tuple[Adequacy, Array]:
     xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
     log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
     whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
-    chi_square = nan_unless(has_classical_theory(moments), -bartlett_multiplier(n_obs, p, 0) * log_det)
+    # A repair chooses the least eigenvalues, and so the determinant.
+    testable = has_classical_theory(moments) & ~(moments.repair > 0)
+    chi_square = nan_unless(testable, -bartlett_multiplier(n_obs, p, 0) * log_det)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
     if moments.internals.converged is not None:  # EM stops short of a singular matrix.
         regular = regular & moments.internals.converged
@@ -97,4 +100,5 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
         raise ValueError(
             f"In `data`, {columns(moments.names, null > 1e-3 * null.max())} determine each other. Drop one."
         )
-    return updated(result, names=moments.names, _why=NO_THEORY.get(moments.kind, ""))
+    was_repaired = not is_traced(moments) and (to_numpy(moments.repair) > 0).any()
+    return updated(result, names=moments.names, _why=NO_THEORY.get(moments.kind, REPAIRED if was_repaired else ""))

@@ -104,6 +104,14 @@ def test_a_repaired_matrix_has_no_test_of_fit():
     assert "singular, to within its rounding" in str(alone.goodness_of_fit())
 
 
+def test_a_repaired_matrix_has_no_test_of_sphericity():
+    with quietly():
+        matrices = np.stack([np.corrcoef(simulate(100, 8, 2).T), rounded(8)])
+        batch, alone = (mv.adequacy(mv.Moments.from_covariance(a, 300)) for a in (matrices, matrices[1]))
+    assert np.isnan([batch.chi_square, batch.p_value]).tolist() == [[False, True]] * 2
+    assert "No test of sphericity: the given matrix is singular" in str(alone)
+
+
 @pytest.mark.exhaustive
 def test_a_repaired_matrix_has_no_test_of_a_users_structure():
     with quietly():
