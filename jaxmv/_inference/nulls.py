@@ -16,6 +16,9 @@ from .weight_groups import WeightGroups
 
 _AMPLE_ROWS = 500  # For each pair. With more, a correlation's distribution changes only in its scale.
 _AMPLE_CELL = 50  # Expected rows in the rarest cell of a 2×2 table, whose log odds ratio is then normal.
+_SHIFTED_FROM = 500  # Rows. Two of a hundred draws then seldom shift a pair of columns by the same lag.
+# From so many rows, and columns for each row, a Wishart matrix's quantiles were within a third of 100 draws' error.
+_WISHART_ROWS, _WISHART_COLUMNS = 50, 10
 _EM_TOLERANCE = 1e-4  # Far below the sampling error of that many rows.
 
 
@@ -48,9 +51,26 @@ def wishart_factors(random: np.random.Generator, count: int, n: float, p: int) -
     return factors
 
 
+def _wide_null(n: int, p: int) -> Null:
+    """The rows' Gram matrix is a sum of p products u u', of unit vectors in d = n − 1 dimensions.
+
+    A Wishart matrix on p (d + 2)/d degrees of freedom, scaled to a trace of p, has the same mean and variance, and its
+    cost does not grow with p.
+    """
+    if n < _WISHART_ROWS or p < _WISHART_COLUMNS * n:
+        return Null(lambda random, count: smaller_gram(random.standard_normal((count, n, p))), n * p)
+
+    def wishart(random: np.random.Generator, count: int) -> np.ndarray:
+        factors = wishart_factors(random, count, 1 + p * (n + 1) / (n - 1), n - 1)
+        gram = factors @ factors.mT
+        return gram * (p / np.linalg.trace(gram))[:, None, None]
+
+    return Null(wishart, 4 * n * n)
+
+
 def normal_null(n: float, p: int) -> Null:
     if n <= p:
-        return Null(lambda random, count: smaller_gram(random.standard_normal((count, round(n), p))), round(n) * p)
+        return _wide_null(round(n), p)
 
     def wishart(random: np.random.Generator, count: int) -> np.ndarray:
         factors = wishart_factors(random, count, n, p)
@@ -155,16 +175,29 @@ def incomplete_null(n: float, groups: WeightGroups, shared: np.ndarray, kind: st
     return Null(em if kind == "em" else pairwise, 8 * seen.size)
 
 
+def _shuffled(random: np.random.Generator, columns: np.ndarray, count: int) -> np.ndarray:
+    """(count, p, n): each of the ``columns`` (p, n) in a random order.
+
+    Long ones are shuffled once, and then shifted round by random lags. Each draw is still an exact shuffle, and
+    correlations at different lags are uncorrelated.
+    """
+    p, n = columns.shape
+    if n < _SHIFTED_FROM:
+        return random.permuted(np.tile(columns, (count, 1, 1)), axis=-1)
+    shifts = np.lib.stride_tricks.sliding_window_view(np.tile(random.permuted(columns, axis=-1), 2), n, axis=-1)
+    return shifts[np.arange(p), random.integers(n, size=(count, p))]
+
+
 def shuffled_null(x: np.ndarray, weights: np.ndarray | None = None) -> Null:
     """Each column's own values in a new order, with its empty cells and the rows' weights left where they are."""
     if not np.isnan(x).any():
         unit = np.ascontiguousarray(_unit_columns(x).T)
 
         def complete(random: np.random.Generator, count: int) -> np.ndarray:
-            draws = random.permuted(np.tile(unit, (count, 1, 1)), axis=-1).mT
+            draws = _shuffled(random, unit, count).mT
             return _smaller_product(draws) if weights is None else smaller_gram(draws, weights)
 
-        return Null(complete, 8 * x.size)
+        return Null(complete, x.size)
     weights = np.ones(len(x)) if weights is None else weights
     seen, _, _, z = observed_margins(x, weights)
     columns = [(rows, z[rows, j]) for j, rows in enumerate(map(np.flatnonzero, seen.T))]
@@ -172,9 +205,9 @@ def shuffled_null(x: np.ndarray, weights: np.ndarray | None = None) -> Null:
     def pairwise(random: np.random.Generator, count: int) -> np.ndarray:
         draws = np.zeros((count, *x.T.shape))
         for j, (rows, values) in enumerate(columns):
-            draws[:, j, rows] = random.permuted(np.broadcast_to(values, (count, len(rows))), axis=1)
+            draws[:, j, rows] = _shuffled(random, values[None], count)[:, 0]
         with np.errstate(all="ignore"):
             # A shuffle can leave a rare column constant beside another, which must not spoil the other pairs.
             return repaired(np.nan_to_num(shared_rows(draws.mT, seen, weights).correlation))[0]
 
-    return Null(pairwise, 8 * x.size)
+    return Null(pairwise, 2 * x.size)

@@ -114,3 +114,19 @@ def test_the_null_of_polychorics_does_not_grow_with_the_counts():
     assert nulls.ordinal_null(many.n_obs, groups, many.internals.coding, None).size < 10_000
     wide, narrow = (mv.parallel_analysis(moments).thresholds[0] - 1 for moments in (few, many))
     assert_allclose(wide / narrow, 100, rtol=0.15)
+
+
+def test_the_null_of_very_wide_rows_has_the_eigenvalues_of_normal_ones():
+    x = np.random.default_rng(0).normal(size=(400, 50, 500))
+    z = (x - x.mean(axis=1, keepdims=True)) / x.std(axis=1, keepdims=True)
+    spectra = np.linalg.eigvalsh(z @ z.mT / 50)[:, :0:-1]
+    found = mv.parallel_analysis(x[0], n_resamples=400, quantile=0.5).thresholds
+    # The difference of two medians of 400 has a standard error of 0.09 deviations.
+    assert (np.abs(found - np.median(spectra, axis=0)) < 0.35 * spectra.std(axis=0)).all()
+
+
+def test_shuffles_of_long_columns_forget_the_order_of_the_rows():
+    x = np.random.default_rng(0).binomial(3, 0.3, size=(1000, 600, 4)).astype(float)
+    first = largest(mv.moments(x))
+    thresholds = mv.parallel_analysis(np.sort(x[0], axis=0), n_resamples=1000).thresholds
+    assert 0.02 < np.mean(first > thresholds[0]) < 0.08
