@@ -15,21 +15,23 @@ from .control import keeping_its_rule
 from .kernels import full_precision
 from .linalg import inverse_factor
 
-_NUMPY_ORDER, _JAX_ORDER = 20, 32  # Up to which elimination on all the matrices at once is the quicker, on one core.
+_NUMPY_ORDER, _JAX_ORDER = 16, 32  # Up to which elimination on all the matrices at once is the quicker, on one core.
 _FEWEST = 100  # Matrices that repay NumPy's overhead for each step of the elimination.
 
 
 def _by_bordering(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of each leading block follows from that of the one before."""
-    inverses, pivots = np.empty_like(matrices), np.empty(matrices[..., 0, :, :].shape, matrices.dtype)
+    """Each row of the inverse Cholesky factor follows from those above it.
+
+    To border the inverse itself would square the condition number, and rows with a total have one of 1e9.
+    """
+    factors, log_dets = np.zeros(matrices.shape, matrices.dtype), 0.0
     for j in range(matrices.shape[-2]):
-        earlier, border = inverses[..., :j, :j, :], matrices[..., j, :j, :]
-        slopes = np.einsum("...abr,...br->...ar", earlier, border)
-        pivots[..., j, :] = matrices[..., j, j, :] - np.einsum("...ar,...ar->...r", slopes, border)
-        inverses[..., j, j, :] = 1 / pivots[..., j, :]
-        inverses[..., j, :j, :] = inverses[..., :j, j, :] = edge = -slopes * inverses[..., j, j, None, :]
-        earlier -= edge[..., :, None, :] * slopes[..., None, :, :]
-    return inverses, np.log(pivots).sum(axis=-2)
+        earlier = factors[..., :j, :j, :]
+        row = np.einsum("...abr,...br->...ar", earlier, matrices[..., j, :j, :])
+        pivots = matrices[..., j, j, :] - np.einsum("...ar,...ar->...r", row, row)
+        factors[..., j, j, :], log_dets = 1 / np.sqrt(pivots), log_dets + np.log(pivots)
+        factors[..., j, :j, :] = np.einsum("...abr,...ar->...br", earlier, row) * -factors[..., j, j, None, :]
+    return np.einsum("...jar,...jbr->...abr", factors, factors), np.asarray(log_dets)
 
 
 @jax.custom_jvp

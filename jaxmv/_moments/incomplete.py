@@ -29,13 +29,13 @@ from .._arrays.arrays import (
     outer,
     plus_diagonal,
     scatter_sum,
+    summed,
     symmetric,
     total,
 )
-from .._arrays.control import cut, slices, sum_over_rows
+from .._arrays.control import cut, slices, sum_over_rows, when
 from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse
 from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
@@ -123,6 +123,14 @@ def start_from(first: Array, second: Array, coverage: Array) -> tuple[Array, Arr
     return first, plus_diagonal(symmetric(second) - outer(first, first), 1 - coverage)
 
 
+def _common_to_members(shares: Array, x: Array) -> Array:
+    """Weights for the margins of ``x``, with no batch axes but its own. A row of no weight may hold any number."""
+    xp = namespace(x)
+    if shares.shape[:-1] in ((), x.shape[:-2]):
+        return shares
+    return xp.sum(xp.reshape(xp.where(shares > 0, shares, 0.0), (-1, shares.shape[-1])), axis=0)
+
+
 @kernel
 def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     """Without a plan, as under a trace, every row is taken to lack any cell."""
@@ -130,8 +138,7 @@ def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     complete, patterns, groups = plan or Plan(None, [], [(None, None)])
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None]
     # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
-    frozen = stop_gradient(x)
-    seen, centre, scale, _ = observed_margins(frozen, xp.ones_like(frozen[..., 0]))
+    seen, centre, scale, _ = observed_margins(*stop_gradient((x, _common_to_members(share[..., 0], x))))
     z = xp.where(seen > 0, x - centre[..., None, :], 0.0) / scale[..., None, :]
 
     def rows(a: Array, index: Array | None) -> Array:
@@ -220,7 +227,7 @@ def conditional_rows(
 ) -> Iterator[tuple[np.ndarray, Any]]:
     """Of centred rows that hold NaN, a few at a time, as if each took ``size``: their numbers, and the fields of their
     ``Conditional``, with covariances (..., rows, k, k) and places (..., rows, k·k)."""
-    xp, precision = namespace(z), inverse(covariance)
+    xp, precision = namespace(z), _precision(covariance)[0]
     counts = empty.sum(axis=-1).reshape(-1, empty.shape[-2]).max(axis=0, initial=1)
     for rows in by_count(z, counts):
         pieces = slices(len(rows), max(size, counts[rows].max() ** 2), least, like=z)
@@ -324,9 +331,16 @@ def _is_regular(covariance: Array, precision: Array) -> Array:
     return greatest(diagonal(precision) * diagonal(covariance)) < 1 / singular_share(precision)
 
 
-def _em_step(
-    restrict: Restriction | None, state: Array, inputs: Any, is_solved: bool = True
-) -> tuple[Array, Array, Array, Any]:
+class _Step(NamedTuple):
+    """Of the model that a step of EM fitted."""
+
+    warm: Any  # For the next M-step.
+    log_likelihood: Array
+    height: Array  # What EM raises: the log-likelihood of all groups, less any penalty.
+    steepness: Array  # The trace of K, by which a change in the moments moves the likelihood.
+
+
+def _em_step(restrict: Restriction | None, state: Array, inputs: Any, is_solved: bool = True) -> tuple[Array, _Step]:
     rows, warm, parameters = inputs
     mean, covariance = _unpack(state, rows)
     penalty: Any = 0.0
@@ -339,7 +353,10 @@ def _em_step(
     mean, scatter, log_likelihood = _expectation(rows, mean, precision, log_det)
     if restrict is None:  # This ends the search, which would otherwise follow rounding errors.
         log_likelihood = nan_unless(_is_regular(*stop_gradient((covariance, precision))), log_likelihood)
-    return _pack(mean, scatter, rows), log_likelihood, penalty, warm
+    height, steepness = log_likelihood, summed(diagonal(precision))
+    if isinstance(rows, ByGroup):
+        height, steepness = summed(height * rows.n_obs) / summed(rows.n_obs), greatest(steepness)
+    return _pack(mean, scatter, rows), _Step(warm, log_likelihood, height - penalty / 2, steepness)
 
 
 @kernel
@@ -352,13 +369,6 @@ def first_step(rows: Rows) -> tuple[Array, Array]:
     return rows.centre + mean * rows.scale, scatter * outer(rows.scale, rows.scale)
 
 
-class _Step(NamedTuple):
-    """What a step of EM leaves beside the moments."""
-
-    warm: Any
-    log_likelihood: Array
-
-
 def maximize(
     rows: Rows,
     start: tuple[Array, Array] | None = None,
@@ -368,39 +378,32 @@ def maximize(
     tol: Any = None,
 ) -> Completed:
     """EM from a mean and a scatter. Without ``restrict`` the model is saturated."""
-    xp, units = namespace(rows.scale), outer(rows.scale, rows.scale)
-    inputs = stop_gradient((rows, parameters))
+    units, (frozen, given) = outer(rows.scale, rows.scale), stop_gradient((rows, parameters))
     mean, scatter = start or first_step(rows)
     state = stop_gradient(_pack((mean - rows.centre) / rows.scale, scatter / units, rows))
-
-    tick = ticker("EM")
+    tol, tick = max(1e-9, 200 * epsilon(state)) if tol is None else tol, ticker("EM")
 
     def step(state: Array, last: _Step) -> tuple[Array, Array, _Step]:
         tick()
-        state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], last.warm, inputs[1]), False)
-        height = log_likelihood
-        if isinstance(frozen := inputs[0], ByGroup):
-            height = xp.sum(height * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
-        return state, height - penalty / 2, _Step(warm, log_likelihood)
+        state, taken = _em_step(restrict, state, (frozen, last.warm, given), is_solved=False)
+        return state, taken.height, taken
 
-    tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
-    found = fixed_point(step, state, _Step(stop_gradient(warm), full(mean.shape[:-1], math.nan, state)), tol, _MAX_ITER)
-    warm, log_likelihood = found.warm
-    live = (rows, warm, parameters)
-    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
-    mean, scatter = _unpack(state, rows)
-    if restrict is None:
-        log_likelihood = _em_step(None, state, live)[1]
-    else:
-        log_likelihood = as_value_of(lambda both: _em_step(restrict, *both)[1], log_likelihood, (state, live))
-    converged, n_iter = found.converged, found.n_iter
+    unknown = (full(shape, math.nan, state) for shape in (mean.shape[:-1], state.shape[:-1], state.shape[:-1]))
+    found = fixed_point(step, state, _Step(stop_gradient(warm), *unknown), tol, _MAX_ITER)
+    last, n_iter = found.warm, found.n_iter
+
+    # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
+    rise = max(singular_share(state), _STILL_RISING, tol)
+    may_rise = found.converged & ((last.steepness * mean.shape[-1] * tol) ** 2 > rise)
+    converged = when(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
-    if restrict is None:  # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
-        converged = converged & (
-            stop_gradient(log_likelihood) - found.height < max(singular_share(state), _STILL_RISING)
-        )
-    return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, converged, n_iter, warm)
+
+    live = (rows, last.warm, parameters)
+    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
+    maximum = as_value_of(lambda both: _em_step(restrict, *both)[1].log_likelihood, last.log_likelihood, (state, live))
+    mean, scatter = _unpack(state, rows)
+    return Completed(rows.centre + mean * rows.scale, scatter * units, maximum, converged, n_iter, last.warm)
 
 
 @kernel
