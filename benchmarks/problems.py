@@ -9,9 +9,15 @@ import jaxmv as mv
 
 from . import data, objectives, peers
 from .harness.jobs import Contender, Data, Job
-from .ours import ARRAYS, Interface, fields, orthogonal_model, ours
+from .harness.verdicts import Faster
+from .ours import ARRAYS, JAX64, NUMPY, Interface, fields, orthogonal_model, ours
 
 Rows = Callable[[], Data]
+
+
+def faster(numpy: float, jax: float | None = None, **options: Any) -> list[Faster]:
+    """Targets in the peers' own precision: from NumPy, and from JAX in float64, for which one ratio serves too."""
+    return [Faster(numpy, on=NUMPY.name, **options), Faster(jax or numpy, on=JAX64.name, **options)]
 
 
 def ml(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .formats import megabytes, seconds, times
-from .jobs import OURS, PEER, Outcome, Result
+from .jobs import FLOOR, OURS, PEER, Outcome, Result
 
 _MEMORY_NOISE = 2e6  # Resident bytes move by about this much with the allocator alone.
 
@@ -57,11 +57,15 @@ class Target:
 
 @dataclass(frozen=True)
 class Faster(Target):
-    """At least ``ratio`` times as fast as the peer named ``than``, or as the fastest."""
+    """At least ``ratio`` times as fast as the peer named ``than``, or as the fastest.
+
+    With ``or_within``, it is enough to take no more than that many times as long as the bare products.
+    """
 
     ratio: float
     than: str | None = None
     first_call: bool = False
+    or_within: float | None = None
 
     def judge(self, result: Result, outcome: Outcome) -> Verdict | None:
         peer = outcome.named(self.than) if self.than else fastest(outcome.of_role(PEER))
@@ -69,7 +73,11 @@ class Faster(Target):
             return None
         ratio = peer.timing.warm / (result.timing.first if self.first_call else result.timing.warm)
         target = f"{'first call ' * self.first_call}≥ {times(self.ratio)} {self.than or 'the fastest peer'}"
-        return Verdict(target, times(ratio), ratio >= self.ratio)
+        if self.or_within is None or (floor := fastest(outcome.of_role(FLOOR))) is None:
+            return Verdict(target, times(ratio), ratio >= self.ratio)
+        over = result.timing.warm / floor.timing.warm
+        target = f"{target}, or time ≤ {times(self.or_within)} {floor.contender.name}"
+        return Verdict(target, f"{times(ratio)} and {times(over)}", ratio >= self.ratio or over <= self.or_within)
 
 
 @dataclass(frozen=True)

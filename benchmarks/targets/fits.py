@@ -27,8 +27,8 @@ for m in range(1, 7):
 """
 
 
-def _targets(numpy: float, jax: float) -> list[Target]:
-    return [Faster(numpy, on="NumPy"), Faster(jax, on="JAX"), FirstCallUnder(2.5, on="JAX")]
+def _targets(numpy: float, jax: float, or_within: float | None = None) -> list[Target]:
+    return [*problems.faster(numpy, jax, or_within=or_within), FirstCallUnder(2.5, on="JAX")]
 
 
 def ml(
@@ -97,16 +97,16 @@ def jobs(quick: bool) -> list[Job]:
     ]
     large_peers = [peers.sklearn_factors(20), peers.gram_products()]  # The others take tens of seconds here.
     return [
-        ml("ml-small", 500, 25, 5, _ml_peers(5), targets=_targets(2, 6)),
-        ml("ml-medium", 2000, 100, 10, _ml_peers(10), targets=_targets(10, 12)),
-        ml("ml-large", *((1000, 300) if quick else (5000, 1000)), 20, large_peers, targets=_targets(4, 3)),
-        ml("ml-batch", 300, 12, 3, batch_peers, batch=batch, targets=_targets(8, 10)),
+        ml("ml-small", 500, 25, 5, _ml_peers(5), targets=_targets(2, 5)),
+        ml("ml-medium", 2000, 100, 10, _ml_peers(10), targets=_targets(10, 15)),
+        ml("ml-large", *((1000, 300) if quick else (5000, 1000)), 20, large_peers, targets=_targets(4, 4, 1.3)),
+        ml("ml-batch", 300, 12, 3, batch_peers, batch=batch, targets=_targets(15, 15)),
         problems.cca(
             "cca",
             f"CCA, {n:,}×(100+100)",
             partial(data.two_blocks, n, 100, 100),
             [*peers.cca_peers(), peers.gram_products()],
-            targets=_targets(10, 6),
+            targets=_targets(13, 12, 1.2),
         ),
         _fresh_process(),
     ]

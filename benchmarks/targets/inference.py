@@ -26,7 +26,7 @@ def _geomin_errors() -> Job:
         peers.in_r("R lavaan", "lavaan_geomin", m=5, epsilon=objectives.GEOMIN_EPSILON),
     ]
     title = "ML + geomin with standard errors, bfi's complete rows, m=5"
-    targets = [Faster(10), Faster(1, first_call=True)]
+    targets = [*problems.faster(40), Faster(1, first_call=True)]
     return Job("geomin-errors", title, _BFI, contenders, objectives.covariance_discrepancy, targets)
 
 
@@ -72,7 +72,7 @@ def _bootstrap(n_resamples: int, of_peer: int) -> Job:
     psych = replace(psych, share=(of_peer + 1) / (n_resamples + 1))
     contenders = [*ours(resample, lambda result: orthogonal_model(result[0])), psych]
     title = f"{n_resamples:,} bootstraps of ML + oblimin, bfi's complete rows, m=5"
-    return Job("bootstrap", title, _BFI, contenders, objectives.factor_discrepancy, [Faster(10)])
+    return Job("bootstrap", title, _BFI, contenders, objectives.factor_discrepancy, problems.faster(80))
 
 
 def _permutations(n_resamples: int) -> Job:
@@ -85,7 +85,7 @@ def _permutations(n_resamples: int) -> Job:
 
 
 def jobs(quick: bool) -> list[Job]:
-    over_lavaan = [Faster(10, "R lavaan")]
+    over_lavaan = problems.faster(30, than="R lavaan")
     return [
         problems.cfa(
             "cfa-small",

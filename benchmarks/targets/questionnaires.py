@@ -4,18 +4,22 @@ from functools import partial
 
 from .. import data, peers, problems
 from ..harness.jobs import Job
-from ..harness.verdicts import Faster, OverheadUnder
+from ..harness.verdicts import OverheadUnder
 from ..ours import NUMPY, PANDAS, POLARS
 
 
 def jobs(quick: bool) -> list[Job]:
-    bfi, targets = partial(data.real, "bfi"), [Faster(20, "R lavaan", on="NumPy")]
+    bfi = partial(data.real, "bfi")
     polychoric_peers = [peers.in_r("R lavaan", "lavaan_polychoric")]
     if not quick:
         polychoric_peers.append(peers.in_r("R psych", "psych_polychoric"))
     return [
-        problems.polychoric("polychoric", "polychorics of bfi, 2,800×25", bfi, polychoric_peers, targets=targets),
-        problems.full_information("fiml", "full-information ML of bfi, m=5, unrotated", bfi, targets=targets),
+        problems.polychoric(
+            "polychoric", "polychorics of bfi, 2,800×25", bfi, polychoric_peers, targets=problems.faster(50)
+        ),
+        problems.full_information(
+            "fiml", "full-information ML of bfi, m=5, unrotated", bfi, targets=problems.faster(40)
+        ),
         problems.ml(
             "frames",
             "ML + varimax of bfi's complete rows, m=5",

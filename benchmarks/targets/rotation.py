@@ -2,11 +2,10 @@
 
 from .. import problems
 from ..harness.jobs import Job
-from ..harness.verdicts import Faster
 
 
 def jobs(quick: bool) -> list[Job]:
-    targets = [Faster(10, on="NumPy"), Faster(20, on="JAX")]
+    targets = problems.faster(12, 25)
     return [
         problems.rotation("geomin-small", "geomin", 25, 5, 30, targets=targets),
         problems.rotation("geomin-medium", "geomin", 100, 10, 30, targets=targets),

@@ -25,7 +25,7 @@ def _wide(p: int) -> list[Job]:
 
     others = [peers.sklearn_factors(10)]
     return [
-        ml("wide", 500, p, 10, others, targets=[Faster(4), *quarter_of_data(p)]),
+        ml("wide", 500, p, 10, others, targets=[*problems.faster(5), *quarter_of_data(p)]),
         ml("wider", 500, 10 * p, 10, others, targets=[TimeAtMost(12), *quarter_of_data(10 * p)], baseline="wide"),
     ]
 
