@@ -1,14 +1,11 @@
 """``efa(l1=)``: whether BIC finds a true pattern, and whether random starts find lower optima."""
 
 import numpy as np
+from scipy.optimize import minimize
 
 import jaxmv as mv
-from jaxmv._exploratory.lasso_newton import Given, descend
-from jaxmv._exploratory.lasso_objective import Expected, packed
-from jaxmv._model.estimator import Stopping
-from jaxmv._moments.operators import Dense
 
-N_SAMPLES, N_PROBLEMS, N_STARTS = 20, 20, 50
+N_SAMPLES, N_PROBLEMS, N_STARTS = 20, 20, 20
 FLOOR = 0.005
 
 
@@ -27,22 +24,39 @@ def recovery(n: int, p: int, m: int) -> str:
     return f"| {n:,} × {p}, {m} factors fitted | {cells[0]} | {cells[1]} |"
 
 
+def _objective(parameters: np.ndarray, correlation: np.ndarray, strength: float) -> tuple[float, np.ndarray]:
+    """Up to a constant, with its gradient. A row of parameters is ψ, and the loadings' positive and negative parts."""
+    table = parameters.reshape(len(correlation), -1)
+    positive, negative = np.hsplit(table[:, 1:], 2)
+    loadings = positive - negative
+    covariance = loadings @ loadings.T + np.diag(table[:, 0])
+    precision = np.linalg.inv(covariance)
+    value = np.linalg.slogdet(covariance)[1] + np.sum(precision * correlation) + strength * table[:, 1:].sum()
+    slope = precision - precision @ correlation @ precision
+    return value, np.c_[slope.diagonal(), strength + 2 * slope @ loadings, strength - 2 * slope @ loadings].ravel()
+
+
+def _parameters(loadings: np.ndarray, uniquenesses: np.ndarray) -> np.ndarray:
+    return np.c_[uniquenesses, loadings.clip(0), (-loadings).clip(0)].ravel()
+
+
 def excess(seed: int) -> np.ndarray:
-    """Of the fit's objective over the best of the random starts, for several strengths."""
+    """Of the fit's objective over the best that L-BFGS-B finds from random starts, for several strengths."""
     random, strengths = np.random.default_rng(seed), np.array([0.02, 0.05, 0.1, 0.2, 0.4])
     p, true, n = random.integers(9, 25), random.integers(1, 5), random.choice([30, 100, 500])
     loadings = random.uniform(-1, 1, (p, true)) * (random.random((p, true)) < random.choice([0.3, 0.6, 1]))
     x = mv.FactorModel(loadings, random.uniform(0.05, 1, p)).sample(n, seed=seed)
-    m, operator = int(np.clip(true + random.integers(-1, 3), 1, p // 3)), Dense(np.corrcoef(x.T)[None])
+    m, correlation = int(np.clip(true + random.integers(-1, 3), 1, p // 3)), np.corrcoef(x.T)
     path = mv.efa(x, m, l1=strengths, min_uniqueness=FLOOR)
-    own = Expected.of(packed(path.loadings.mT, np.log(path.uniquenesses)[:, None]), operator).objective(strengths)
+    bounds = [(least, None) for least in _parameters(np.zeros((p, m)), np.full(p, FLOOR))]
 
-    each = np.repeat(strengths, N_STARTS)
-    starts = packed(random.normal(0, 0.4, (len(each), m, p)), np.log(random.uniform(0.05, 1, (len(each), 1, p))))
-    given = Given(operator, each, np.ones((len(each), m, p), bool))
-    with np.errstate(all="ignore"):
-        ends = descend(given, starts, np.full((len(each), p), FLOOR), Stopping(1e-6, 60)).parameters
-    return own - Expected.of(ends, operator).objective(each).reshape(-1, N_STARTS).min(axis=1)
+    def from_a_random_start(strength: float) -> float:
+        start = _parameters(random.normal(0, 0.4, (p, m)), random.uniform(0.05, 1, p))
+        return minimize(_objective, start, (correlation, strength), jac=True, bounds=bounds, tol=1e-11).fun
+
+    best = [min(from_a_random_start(strength) for _ in range(N_STARTS)) for strength in strengths]
+    ends = map(_parameters, path.loadings, path.uniquenesses)
+    return np.array([_objective(own, correlation, each)[0] for own, each in zip(ends, strengths, strict=True)]) - best
 
 
 if __name__ == "__main__":
