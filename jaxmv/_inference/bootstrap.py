@@ -29,7 +29,7 @@ from .refitters import Refitter, batch_of, checked_fit, layout_of, needs_jax, re
 from .replicates import Replicate
 from .structures import bootstrap_errors, own_rows_of, resampled, rows_to_resample, structure_layout
 
-MAX_STORED = 500_000_000
+MAX_STORED = 250_000_000  # Numbers, which take 2 GB. Three copies are held at the peak.
 _MANY_FAILED = 0.05
 
 
@@ -163,8 +163,17 @@ def _overfitting(refitter: Refitter, errors: dict[str, Array], resamples: Replic
     return overfitting_of(refitter.fit, spreads)
 
 
+def _check_storage(n_resamples: int, n_estimates: int) -> None:
+    if (stored := n_resamples * n_estimates) > MAX_STORED:
+        raise ValueError(
+            f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. "
+            "Lower `n_resamples`."
+        )
+
+
 def _of_structure(fit: StructureFit, given: Observations, n_resamples: int, random: np.random.Generator) -> Bootstrap:
-    used = rows_to_resample(fit, given, n_resamples, MAX_STORED)
+    used = rows_to_resample(fit, given)
+    _check_storage(n_resamples, fit.internals.form.tree.size)
     base, parts = _base_counts(given, [used], given=True), []
     for s in progress(slices(n_resamples, math.prod(given.blocks[0].shape) // 2), "Bootstrap"):
         parts.append(resampled(fit, given, _draw_design(random, base, given.design, s.stop - s.start, given.work)))
@@ -227,17 +236,13 @@ def bootstrap(
     with given.work as work:
         refitter, xp = refitter_of(fit, work), work.xp
         estimates = refitter.estimates()
-        if (stored := n_resamples * sum(math.prod(a.shape) for a in estimates.values())) > MAX_STORED:
-            raise ValueError(
-                f"{n_resamples:,} resamples would store {stored:,} numbers, and the limit is {MAX_STORED:,}. "
-                "Lower `n_resamples`."
-            )
+        _check_storage(n_resamples, sum(math.prod(a.shape) for a in estimates.values()))
         base = _base_counts(given, check_own_rows(refitter, given), given=counts is not None)
         size = len(base) * sum(table.shape[-1] for table in own.tables.values())
-        parts = [
+        parts = (
             _replicates(refitter, given, _draw_design(random, base, own.design, s.stop - s.start, work))
             for s in progress(slices(n_resamples, size // 2, like=given.blocks[0]), "Bootstrap")
-        ]
+        )
         resamples = jax.tree.map(lambda *a: xp.concat(a), *parts)
         draws, good, loose = resamples.estimates, resamples.converged, undetermined(refitter)
         layout, n_failed = layout_of(fit), xp.count_nonzero(~good, axis=0)

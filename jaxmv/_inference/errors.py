@@ -27,17 +27,11 @@ from .ignored import of_varying_columns
 from .likelihood import check_size
 from .overfitting import overfitting_of
 from .own_rows import OwnRows, check_own_rows, read_own_rows
-from .refitters import (
-    batch_of,
-    checked_fit,
-    layout_of,
-    needs_jax,
-    refitter_of,
-)
+from .refitters import batch_of, checked_fit, layout_of, needs_jax, refitter_of
 from .structures import structure_errors
 from .variances import INCOMPLETE, variances_of
 
-MAX_DELTA_VARIABLES = 250  # The work grows with the fourth power.
+MAX_DELTA_VARIABLES = 300  # The work grows with the fourth power.
 
 
 def _is_wls(fit: FactorFit | CanonicalFit) -> bool:

@@ -3,18 +3,7 @@
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    as_float,
-    constant,
-    eye,
-    is_traced,
-    largest,
-    namespace,
-    outer,
-    take,
-    to_numpy,
-)
+from .._arrays.arrays import Array, as_float, constant, eye, is_traced, largest, namespace, outer, take, to_numpy
 from .._arrays.control import select
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel

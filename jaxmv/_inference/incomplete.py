@@ -18,7 +18,7 @@ from .._moments.sample import standardized, unbiased
 from .directions import Directions, gram_root, positions, row_directions, sampled, unpacked
 from .refitters import Refitter
 
-MAX_DELTA_EM_VARIABLES = 80  # EM's Jacobian has a row and a column for each moment.
+MAX_DELTA_EM_VARIABLES = 120  # Six matrices with a row and a column for each moment then take 3 GB.
 _RIDGE = 1e-6  # Its inverse is squared in the Jacobian, which leaves four digits.
 
 

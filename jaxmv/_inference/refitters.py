@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from .._arrays.arrays import (
-    epsilon,
-)
+from .._arrays.arrays import epsilon
 from .._arrays.workspace import Workspace
 from .._canonical.result import CanonicalFit, pair_labels
 from .._fits.fit import FactorFit

@@ -4,9 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-)
+from .._arrays.arrays import Array
 
 Fingerprint = tuple[np.ndarray, np.ndarray]
 """Standardised numbers as some rows give them, and as the fit has them."""

@@ -66,13 +66,11 @@ def structure_errors(
     return _as_result(fit, errors, "robust" if rows or fit.internals.clustered else "normal-theory")
 
 
-def rows_to_resample(fit: StructureFit, rows: Observations, n_resamples: int, limit: int) -> Observations:
+def rows_to_resample(fit: StructureFit, rows: Observations) -> Observations:
     """As the fit used them."""
     structure_of(fit, "bootstrap")
     if fit.n_obs.ndim or is_traced(fit, rows.blocks, rows.totals):
         raise ValueError("`bootstrap` takes one concrete fit of a structure and its rows, without batch axes.")
-    if (stored := n_resamples * fit.internals.form.tree.size) > limit:
-        raise ValueError(f"The resamples would store {stored:,} numbers, over {limit:,}. Lower `n_resamples`.")
     return as_used(fit, rows)
 
 

@@ -18,9 +18,7 @@ from .directions import Directions, empirical_directions, normal_directions
 from .factor_refitter import FactorRefitter
 from .incomplete import em_directions, pairwise_directions
 from .likelihood import likelihood_variances
-from .refitters import (
-    Refitter,
-)
+from .refitters import Refitter
 from .sufficient import saves_work, sufficient_directions
 
 INCOMPLETE = ("em", "pairwise")
