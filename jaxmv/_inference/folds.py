@@ -6,6 +6,7 @@ from .._canonical.cross_validation import assign_folds
 from .._moments.observations import Observations
 
 _MOST_DEALT = 10**6  # Observations that are dealt one by one. Beyond that, a multinomial draw is as even.
+_FIRST_ROWS = 200  # In so few, nearly every column is seen to vary, and needs no further look.
 
 
 def _dealt(counts: np.ndarray, n_folds: int, random: np.random.Generator) -> np.ndarray:
@@ -20,14 +21,18 @@ def _dealt(counts: np.ndarray, n_folds: int, random: np.random.Generator) -> np.
     return held * (counts / np.maximum(copies, 1))
 
 
-def _indispensable(x: np.ndarray, train: np.ndarray) -> np.ndarray:
-    """The rows with the least and the greatest value of each column that is constant in one of the ``train`` masks."""
+def _vary_in_each(x: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """A mask of the columns that vary in the rows of every ``train`` mask."""
+    ranges = ((np.fmin.reduce(x[mask], initial=np.inf), np.fmax.reduce(x[mask], initial=-np.inf)) for mask in train)
+    return np.all([bottom < top for bottom, top in ranges], axis=0)
 
-    def varies(rows: np.ndarray) -> np.ndarray:
-        return np.fmax.reduce(rows, initial=-np.inf) > np.fmin.reduce(rows, initial=np.inf)
 
-    rare = x[:, varies(x) & ~np.all([varies(x[mask]) for mask in train], axis=0)]
-    return np.concatenate([np.nanargmin(rare, axis=0), np.nanargmax(rare, axis=0)])
+def _indispensable(x: np.ndarray, among: np.ndarray, train: np.ndarray) -> np.ndarray:
+    """Of the rows ``among``, those with the least and the greatest value of each column that a fold leaves constant."""
+    first = among[:_FIRST_ROWS]
+    rare = x[:, ~_vary_in_each(x[first], train[:, first])][among]
+    rare = rare[:, _vary_in_each(rare, np.ones((1, len(rare)), bool)) & ~_vary_in_each(rare, train[:, among])]
+    return among[np.concatenate([np.nanargmin(rare, axis=0), np.nanargmax(rare, axis=0)])]
 
 
 def held_out_counts(rows: Observations, n_folds: int, random: np.random.Generator) -> np.ndarray:
@@ -41,6 +46,5 @@ def held_out_counts(rows: Observations, n_folds: int, random: np.random.Generato
         counts = counts * (rows.work.array(rows.weights) > 0)
     held = _dealt(counts, n_folds, random)
     for shown in {column.tobytes(): column for column in seen.T}.values():
-        among = np.flatnonzero(shown & (counts > 0))
-        held[:, among[_indispensable(x[among], (held < counts)[:, among])]] = 0
+        held[:, _indispensable(x, np.flatnonzero(shown & (counts > 0)), held < counts)] = 0
     return held

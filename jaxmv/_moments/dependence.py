@@ -166,10 +166,10 @@ def _likely_sets(x: np.ndarray, weights: np.ndarray, blocks: np.ndarray) -> Iter
 def _relations_by_whole_rows(
     x: np.ndarray, weights: np.ndarray, columns: np.ndarray, exact: float, blocks: np.ndarray
 ) -> list[Relation]:
-    for chosen in _likely_sets(x[:, columns], weights, blocks[columns]):
+    for chosen in _likely_sets(x.take(columns, 1), weights, blocks[columns]):
         if len(some := columns[chosen]) < 2:
             continue
-        whole = x[np.ix_(~np.isnan(x[:, some]).any(axis=1), some)]
+        whole = x.compress(~np.isnan(x).take(some, 1).any(axis=1), 0).take(some, 1)
         z = whole - whole.mean(axis=0)
         regular = (cholesky(standardized(z.T @ z)[0]).diagonal() ** 2 > _SUSPECT_SHARE).all()
         if not regular and (found := _relations_in(z.T @ z, some, x, weights, exact)):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from .bivariate_normal import Floats
+from .pairwise import PairSums
 from .polychoric_pairs import Correction, Margin, polychoric_pairs
 from .polyserial_pairs import polyserial_pairs
 
@@ -15,7 +16,6 @@ MAX_CATEGORIES = 50
 
 _NARROWEST_CATEGORY = 1e-9  # A category of negligible weight would otherwise round to no width and no probability.
 _CANCELLED = 1e-6  # A variance this small beside its mean square has lost six digits.
-_ROWS_AT_ONCE = 2**12
 
 
 class Latent(NamedTuple):
@@ -58,8 +58,8 @@ def latent_correlations(
     Thresholds, means and standard deviations come from each whole column.
 
     Args:
-        values: Shape (n, p), with NaN in empty cells and finite elsewhere. A column that varies does so in the rows
-            of every other column too, which ``Observations.check_pairs`` makes sure of.
+        values: Shape (n, p), with NaN in empty cells and finite elsewhere. Each pair shares some rows, in
+            which a column that varies does so too, as ``Observations.check_pairs`` makes sure of.
         ordinal: Which of the p columns are ordinal.
         weights: Non-negative. A row of zero weight is as if absent.
         labels: The columns' names as they should appear in errors.
@@ -84,11 +84,9 @@ def two_step(
     categories, thresholds = [np.empty(0)] * p, [np.empty(0)] * p
     mean, sd = np.zeros(p), np.ones(p)
     columns = Columns([], [])
-    seen = [np.empty(0, dtype=np.uint8)] * p
     for j in np.argsort(~ordinal, kind="stable").tolist():  # Ordinal columns are refused before others are copied.
         column = np.ascontiguousarray(values[:, j][rows])
-        present = ~np.isnan(column)
-        observed, seen[j] = column[present], np.packbits(present)
+        observed = column[~np.isnan(column)]
         if ordinal[j]:
             categories[j] = distinct_codes(observed, labels[j])
             codes = _codes(column, categories[j])
@@ -98,7 +96,6 @@ def two_step(
             _check_varies(observed, labels[j])
             standardised, mean[j], sd[j] = _standardise(column, weights)
             columns.continuous.append(standardised)
-    _check_seen_together(np.array(seen), labels)
     correlation = _correlations([columns], ordinal, weights, correction)[0]
     latent = Latent(correlation, tuple(categories), tuple(thresholds), mean, sd)
     return TwoStep(latent, rows, columns, weights, correction)
@@ -165,17 +162,6 @@ def _check_varies(observed: Floats, label: str) -> None:
         raise ValueError(f"Column {label} is constant, so it has no correlations. Drop it.")
 
 
-def _check_seen_together(seen: NDArray[np.uint8], labels: Sequence[str]) -> None:
-    """``seen`` has a row of packed bits for each column."""
-    for i, bits in enumerate(seen):
-        together = (seen[i:] & bits).max(axis=1)
-        if not together.all():
-            raise ValueError(
-                f"Columns {labels[i]} and {labels[i + together.argmin()]} are never observed together, "
-                "so they have no correlation. Drop one of them."
-            )
-
-
 def distinct_codes(observed: Floats, label: str) -> Floats:
     """Of an ordinal column, sorted."""
     _check_varies(observed, label)
@@ -222,18 +208,8 @@ def _standardise(column: Floats, weights: Floats | None) -> tuple[Floats, float,
 
 def _pearson(columns: Sequence[Floats], weights: Floats | None) -> Floats:
     """Correlations of standardised columns, with each pair centred and scaled on the rows that it shares."""
-    total, sums, squares, products = np.zeros((4, len(columns), len(columns)))
-    for begin in range(0, len(columns[0]), _ROWS_AT_ONCE):
-        rows = slice(begin, begin + _ROWS_AT_ONCE)
-        x = np.stack([column[rows] for column in columns])
-        weight = 1.0 if weights is None else weights[rows]
-        present = ~np.isnan(x)
-        x[~present] = 0
-        partners = (present * weight).T
-        total += present @ partners
-        sums += x @ partners
-        squares += x**2 @ partners
-        products += x @ (x * weight).T
+    z = np.stack(columns).T
+    total, sums, squares, products = PairSums.of_cells(z, np.ones(len(z)) if weights is None else weights)
     spread = squares - sums * (sums / total)
     cancelled = spread <= _CANCELLED * squares
     scale = np.sqrt(np.where(cancelled, 1, spread))

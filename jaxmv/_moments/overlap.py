@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from .._arrays.arrays import Array, at_least, at_most, epsilon, eye, namespace
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -49,3 +51,24 @@ def informative_sizes(overlap: Overlap, n_obs: Array) -> Array:
     """The sizes, with zero where ample rows say nothing of a correlation because one column is constant in them."""
     xp, (sizes, constant) = namespace(n_obs), overlap
     return xp.where((constant | constant.mT) & ~too_few(sizes, n_obs), 0.0, sizes)
+
+
+def _is_rare(cells: np.ndarray, weights: np.ndarray, n_obs: float) -> bool:
+    """Whether a column has one value in all but fewer rows than a correlation needs, as a small group's dummy has.
+
+    Whatever those rows hold in another column, they can move its correlation with this one but little.
+    """
+    seen = ~np.isnan(cells)
+    sizes = np.bincount(np.unique(cells[seen], return_inverse=True)[1], weights[seen]) * n_obs / weights.sum()
+    return bool(falls_short(sizes.sum() - sizes.max(), np.asarray(sizes.sum())))
+
+
+def rare_pairs(x: np.ndarray, weights: np.ndarray, n_obs: np.ndarray, constant: np.ndarray) -> np.ndarray:
+    """Of the pairs (..., j, k) in which column j is ``constant``, those in which it is nearly so in all its rows."""
+    batch, found = constant.shape[:-2], np.zeros_like(constant)
+    x, weights = np.broadcast_to(x, (*batch, *x.shape[-2:])), np.broadcast_to(weights, (*batch, x.shape[-2]))
+    varies = ~np.diagonal(constant, axis1=-2, axis2=-1)
+    for *member, j in np.argwhere(constant.any(axis=-1) & varies):
+        at = tuple(member)
+        found[at][j] = _is_rare(x[at][:, j], weights[at], np.broadcast_to(n_obs, batch)[at])
+    return found & constant

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
-from .._arrays.control import when
+from .._arrays.control import sum_over_rows, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky, eigh
@@ -89,6 +89,15 @@ class PairSums(NamedTuple):
     def of(cls, z: Array, seen: Array, weights: Array) -> "PairSums":
         weighted = seen * weights[..., None]
         return cls(weighted.mT @ seen, z.mT @ weighted, (z * z).mT @ weighted, (z * weights[..., None]).mT @ z)
+
+    @classmethod
+    def of_cells(cls, z: np.ndarray, weights: np.ndarray) -> "PairSums":
+        """On the host, of standardised cells with NaN in the empty ones."""
+
+        def of_some(rows: tuple[np.ndarray, np.ndarray]) -> PairSums:
+            return cls.of(np.nan_to_num(rows[0]), 1.0 - np.isnan(rows[0]), rows[1][:, 0])
+
+        return sum_over_rows(of_some, (z, weights[:, None]), 4 * z.shape[1])
 
 
 class Pairs(NamedTuple):

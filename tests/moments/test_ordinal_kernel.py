@@ -249,7 +249,6 @@ def test_memory_is_a_small_multiple_of_the_data():
         ([1, 1, 2, 1], np.array([1.0, 1, 0, 1]), 'Column "v1" is constant'),
         ([np.nan] * 4, None, 'Column "v1" is never observed'),
         ([1, 2, 1, 2], np.zeros(4), 'Column "v0" is never observed'),
-        ([np.nan, np.nan, 1, 2], None, 'Columns "v0" and "v1" are never observed together'),
     ],
 )
 def test_columns_without_a_correlation_are_named(column, weights, message, ordinal):
