@@ -35,10 +35,9 @@ from .._input.tables import Table, check_finite, check_paired, columns_with
 from .dependence import Basis, em_on_basis, find_basis, pairwise_on_basis
 from .incomplete import Completed, Incomplete, arrange, first_step, saturated
 from .moments import Moments, plain_moments
-from .overlap import Overlap, informative_sizes, overlap_of, too_few
+from .overlap import Overlap, informative_sizes, overlap_of, rare_pairs, too_few
 from .pairwise import Pairs, pairs_of, pairwise_moments
 from .patterns import plan_for
-from .rare import rare_pairs
 from .sample import mean_and_scatter, side_by_side, unbiased
 from .weights import Totals, read_weights, totals_of
 
