@@ -230,7 +230,8 @@ def conditional_rows(
     xp, precision = namespace(z), _precision(covariance)[0]
     counts = empty.sum(axis=-1).reshape(-1, empty.shape[-2]).max(axis=0, initial=1)
     for rows in by_count(z, counts):
-        pieces = slices(len(rows), max(size, counts[rows].max() ** 2), least, like=z)
+        each = math.prod(z.shape[:-2]) * max(size, counts[rows].max() ** 2)
+        pieces = slices(len(rows), each, least, like=z)
         for s, some in zip(pieces, cut(xp.take(z, constant(rows, z), axis=-2), pieces, -2), strict=True):
             cells = constant(empty_first(empty[..., rows[s], :]), z)
             holes = xp.take_along_axis(as_float(xp.isnan(some), z), cells, axis=-1)

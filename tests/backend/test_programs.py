@@ -102,7 +102,7 @@ BUDGETS = {
     "cfa": (lambda x: mv.cfa(x, cluster_pattern(28, 4)), (500, 28), 695),
     "cca": (lambda x: mv.cca(x[:, :10], x[:, 10:]), (500, 20), 710),
     "geomin": (lambda x: mv.rotate(x, "geomin"), (25, 5), 650),
-    "gradient with empty cells": (jax.grad(lambda x: mv.efa(x, 3, missing="fiml").loadings.sum()), (300, 9), 20990),
+    "gradient with empty cells": (jax.grad(lambda x: mv.efa(x, 3, missing="fiml").loadings.sum()), (300, 9), 15500),
 }
 
 

@@ -132,6 +132,18 @@ def test_full_information_runs_under_jit_where_auto_gives_a_flagged_nan():
     assert np.isnan(blind.loadings).all() and not blind.converged
 
 
+def test_members_with_their_own_gaps_and_weights_have_andersons_means():
+    """With one incomplete column, its mean is that of its regression on the others, in the rows that show it."""
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(3, 400, 4)) @ np.triu(np.ones((4, 4))), random.uniform(0.2, 2, (2, 3, 400))
+    x[..., 3][random.random((3, 400)) < [[0.0], [0.1], [0.6]]] = np.nan
+    found = mv.moments(x, weights=weights).mean[..., 3]
+    for i, j in np.ndindex(2, 3):
+        design, seen, roots = np.c_[np.ones(400), x[j, :, :3]], ~np.isnan(x[j, :, 3]), np.sqrt(weights[i, j])
+        slopes = np.linalg.lstsq((design * roots[:, None])[seen], (x[j, :, 3] * roots)[seen])[0]
+        assert_allclose(found[i, j], np.average(design @ slopes, weights=weights[i, j]), atol=1e-7)
+
+
 def test_a_batch_of_incomplete_tables_equals_a_loop():
     x = np.stack([SMALL, simulate(200, 6, 1, seed=5), np.full((200, 6), np.nan)])
     batch = mv.efa(x, 1)
@@ -170,11 +182,14 @@ def test_an_indefinite_pairwise_matrix_is_repaired_and_the_summary_says_by_how_m
     assert f"{found.repair:.2g}" in repr(found)
 
 
-def test_a_pair_that_was_never_observed_is_named():
-    x = SMALL.copy()
+@pytest.mark.parametrize(
+    "estimate", [lambda x: mv.efa(x, 1, method="minres"), mv.polychoric, lambda x: mv.efa(x, 1, ordinal=True)]
+)
+def test_a_pair_that_was_never_observed_is_named(estimate):
+    x = np.sign(SMALL)
     x[:100, 1] = x[100:, 4] = np.nan
     with pytest.raises(ValueError, match="Columns 1 and 4 are never observed together"):
-        mv.efa(x, 1, method="minres")
+        estimate(x)
 
 
 def test_complete_data_tests_are_withheld_from_estimated_moments():
