@@ -16,7 +16,7 @@ from .._arrays.arrays import is_array, is_traced, to_numpy
 
 Names = tuple[str, ...] | None
 
-MAX_VARIABLES = 30_000
+MAX_VARIABLES = 10_000  # A matrix of this order takes 0.8 GB, and a job holds up to ten.
 """The most variables for which a p×p matrix is formed: 7 GB in float64."""
 
 CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
@@ -119,9 +119,9 @@ def number(argument: str, value: Any, low: float, high: float, *, closed: bool =
     return float(value) if isinstance(value, numbers.Real) else value
 
 
-def square_limit(p: int, instead: str) -> None:
-    if p > MAX_VARIABLES:
-        raise ValueError(f"This needs a {p:,}×{p:,} matrix, and the limit is {MAX_VARIABLES:,} variables. {instead}")
+def square_limit(p: int, instead: str, most: int | None = None) -> None:
+    if p > (most := most or MAX_VARIABLES):
+        raise ValueError(f"This needs a {p:,}×{p:,} matrix, and the limit is {most:,} variables. {instead}")
 
 
 def generator(seed: Any) -> np.random.Generator:

@@ -43,6 +43,7 @@ from .weights import Totals, read_weights, totals_of
 
 MISSING = ("auto", "fiml", "pairwise", "listwise", "raise")
 MAX_EM_VARIABLES = 3_000  # EM keeps some thirty p×p matrices.
+MAX_PAIRWISE_VARIABLES = 7_000  # Their sums and their repair take seventeen.
 
 TOLD_TO_RAISE = '{argument} has empty cells in {columns}, and `missing="raise"`.'
 
@@ -199,7 +200,7 @@ class Observations:
             filled = xp.where(used[..., None], x, stand_in)  # With no weight; any finite row would do.
             return self._with_values(filled, counts=self._counting(used), n_missing=n_missing), "complete"
         if missing == "pairwise":
-            checks.square_limit(x.shape[-1], "Pairwise moments need it; `efa` by full-information ML does not.")
+            self.check_width(missing)
         seen = None if traced else to_numpy(empty)
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
@@ -207,8 +208,12 @@ class Observations:
         return rows, "pairwise" if missing == "pairwise" else "fiml"
 
     def check_width(self, how: str) -> None:
-        """Raise if there are too many columns for moments by EM, and that is ``how`` they are to be estimated."""
-        if how == "fiml" and (p := sum(table.shape[-1] for table in self.tables.values())) > MAX_EM_VARIABLES:
+        """Raise if there are too many columns for moments that are estimated in this way."""
+        p = sum(table.shape[-1] for table in self.tables.values())
+        if how == "pairwise":
+            instead = "Pairwise moments need it; `efa` by full-information ML does not."
+            checks.square_limit(p, instead, MAX_PAIRWISE_VARIABLES)
+        if how == "fiml" and p > MAX_EM_VARIABLES:
             raise ValueError(
                 f"With empty cells the limit for EM is {MAX_EM_VARIABLES:,} variables, and there are {p:,}. "
                 'Use `missing="pairwise"` or "listwise". '
@@ -355,11 +360,16 @@ class Observations:
         Without ``saturate``, EM is left to the caller, and the moments are those of its first step.
         With ``every_pair``, one that shares too few rows is refused; in a batch its covariance is NaN.
         """
-        if missing in ("auto", "raise") or not is_traced(self.blocks):
+        if is_traced(self.blocks):
+            may_be_complete = missing in ("auto", "raise")
+        else:  # Where a limit may apply, it must do so before a matrix is made.
+            may_be_complete = sum(b.shape[-1] for b in self.blocks) <= MAX_EM_VARIABLES or not _has_nan(self.blocks)
+        if may_be_complete:
             moments = self.complete_moments()
             if is_traced(self.blocks) or (not _has_nan(self.blocks) if is_traced(moments) else _is_finite(moments)):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
+        rows.check_width(how)
         if how == "complete":
             return rows.complete_moments(), rows, how
         return rows.estimated(how, saturate=saturate, every_pair=every_pair), rows, how
