@@ -3,7 +3,19 @@
 import math
 from typing import Any
 
-from .._arrays.arrays import Array, as_float, at_least, diagonal, epsilon, full, namespace, nan_unless, outer, summed
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    at_least,
+    diagonal,
+    epsilon,
+    full,
+    is_jax,
+    namespace,
+    nan_unless,
+    outer,
+    summed,
+)
 from .._arrays.control import on_any_sharding, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -169,7 +181,8 @@ def solve_incomplete(
     scatter = covariance * (1 - 1 / stop_gradient(n_obs))[..., None, None]
     found = maximize(rows, (mean, scatter), restrict, (following(first), first.converged), (estimator, n_obs), tol)
     covariance, (last, converged) = unbiased(found.scatter, n_obs), found.warm
-    solution = estimator.solve(Sample.of(found.mean, Dense(covariance), n_obs), updated(last, is_solution=True))
+    last = updated(last, is_solution=is_jax(n_obs))  # It is one step behind, but JAX would compile the solver again.
+    solution = estimator.solve(Sample.of(found.mean, Dense(covariance), n_obs), last)
     converged, n_iter = converged & solution.converged & found.converged, first.n_iter + found.n_iter
     return solution._replace(converged=converged, n_iter=n_iter), covariance, found.log_likelihood
 
