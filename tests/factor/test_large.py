@@ -99,7 +99,7 @@ def test_a_wide_gradient_forms_no_square_matrix():
 def test_size_limits_refuse_before_memory_is_taken():
     x = np.random.default_rng(0).normal(size=(4, 40_000))
     model = mv.FactorModel(np.ones((40_000, 1)), np.ones(40_000))
-    holes = with_holes(x, 0.01)
+    holes, few = with_holes(x, 0.01), simulate(100, 9, 1)
     calls = [
         lambda: mv.moments(x),
         lambda: mv.moments(iter([x])),
@@ -110,7 +110,7 @@ def test_size_limits_refuse_before_memory_is_taken():
         lambda: mv.moments(holes[:, :3001]),
         lambda: mv.moments(holes[:, :7001], missing="pairwise"),
         lambda: mv.moments(x[:, :10_001]),
-        lambda: mv.bootstrap(mv.efa(WIDE[:, :9], 1), WIDE[:, :9], n_resamples=10**7),
+        lambda: mv.bootstrap(mv.efa(few, 1), few, n_resamples=10**7),
         lambda: mv.cca_loss(x, x),
         lambda: model.covariance,
         lambda: mv.Moments.from_covariance(np.broadcast_to(1.0, (40_000, 40_000))),
