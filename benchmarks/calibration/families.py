@@ -23,7 +23,7 @@ class Family(NamedTuple):
     description: str
     draw: Callable[[np.random.Generator, np.ndarray, int, int], Samples]
     most_samples: int = 400
-    in_batches: bool = True  # With empty cells, fits are quicker one at a time.
+    in_batches: bool = True  # The tests of a batch pad each row to the most empty cells that a member has there.
 
 
 def _normal(random: np.random.Generator, covariance: np.ndarray, count: int, n: int) -> Samples:

@@ -17,12 +17,14 @@ GRID = [(p, n) for p in (12, 30, 60) for n in (200, 1000)]
 DESCRIPTIONS = {
     "sizes": "Three factors correlate at 0.3, and all loadings are 0.7. The level is 5%. "
     "Ordinal fits take the skewed items as they are, and the other rows cut into five categories; "
-    "their classical test is lavaan's scaled and shifted one.",
-    "power": "The same, with a weak fourth factor.",
+    "their classical test is lavaan's scaled and shifted one. "
+    "In a CCA each half of the variables has one factor, and for the second root those correlate at 0.9.",
+    "power": "The same, with a weak fourth factor, or a weak correlation between the halves.",
     "differences": "The same model, with p=12 and n=400. Invariance is of two groups of 160 and 240 rows.",
 }
 _HOLDS, _FEW_ROWS = (0.02, 0.09), (0.0, 0.12)
 _CELLS = 2**21  # In one batch of samples.
+_CONFOUNDERS = 10
 
 
 def population(p: int) -> np.ndarray:
@@ -36,6 +38,24 @@ def _with_weak_factor(p: int, n: int) -> np.ndarray:
     return population(p) + np.outer(signs, signs) * 1.4 / np.sqrt(n * p)
 
 
+def two_halves(p: int, related: float = 0.0) -> np.ndarray:
+    """Each has one factor, with loadings of 0.7. The factors correlate by ``related``."""
+    loadings = 0.7 * cluster_pattern(p, 2)
+    return loadings @ np.array([[1, related], [related, 1]]) @ loadings.T + 0.51 * np.eye(p)
+
+
+def _weakly_related(p: int, n: int) -> np.ndarray:
+    """The classical test finds it in about half of the samples."""
+    noncentrality, reliability = 2.4 * p / 2 + 3, 0.49 * p / (0.49 * p + 1.02)
+    return two_halves(p, (noncentrality / (n + noncentrality)) ** 0.5 / reliability)
+
+
+def _confounded(p: int, related: float) -> np.ndarray:
+    """Two halves, and after them the confounders, which explain half of each variance."""
+    slopes = np.random.default_rng(0).choice([-1, 1], (p, _CONFOUNDERS)) / (2 * _CONFOUNDERS) ** 0.5
+    return np.block([[two_halves(p, related) / 2 + slopes @ slopes.T, slopes], [slopes.T, np.eye(_CONFOUNDERS)]])
+
+
 class PValues(NamedTuple):
     default: np.ndarray
     classical: np.ndarray
@@ -47,6 +67,7 @@ class Analysis(NamedTuple):
     families: Collection[str] = tuple(FAMILIES)
     covariance: Callable[[int], np.ndarray] = population  # Of p variables, for which the null holds.
     most_samples: int = 400
+    alternative: Callable[[int, int], np.ndarray] | None = None  # Of p and n, for a study of its power.
 
 
 def _efa(samples: Samples, *, summary: Callable[[np.ndarray], Any] = np.asarray) -> PValues:
@@ -75,13 +96,20 @@ def _ordinal(samples: Samples, *, fit: Callable[..., Any]) -> PValues:
     return PValues(*np.reshape(np.transpose([of_one(index) for index in np.ndindex(batch)]), (2, *batch)))
 
 
+def _cca(samples: Samples, *, root: int, n_confounders: int = 0) -> PValues:
+    half = (samples.rows.shape[-1] - n_confounders) // 2
+    x, y, confounds = np.split(samples.rows, [half, 2 * half], axis=-1)
+    fit = mv.cca(x, y, root + 1, confounds=confounds if n_confounders else None, **samples.options)
+    return PValues(*(fit.tests(correction).p_value[..., root] for correction in ("auto", None)))
+
+
 def _three_clusters(x: np.ndarray, **options: Any) -> Any:
     return mv.cfa(x, cluster_pattern(x.shape[-1], 3), **options)
 
 
 ANALYSES = {
-    "efa": Analysis("`efa`", _efa),
-    "cfa": Analysis("`cfa`", _cfa),
+    "efa": Analysis("`efa`", _efa, alternative=_with_weak_factor),
+    "cfa": Analysis("`cfa`", _cfa, alternative=_with_weak_factor),
     "efa-moments": Analysis("`efa` of moments", partial(_efa, summary=mv.moments), ["normal"]),
     "cfa-moments": Analysis("`cfa` of moments", partial(_cfa, summary=mv.moments), ["normal"]),
     "ordinal-cfa": Analysis("ordinal `cfa`", partial(_ordinal, fit=_three_clusters), most_samples=100),
@@ -91,10 +119,23 @@ ANALYSES = {
         ["normal", "skewed"],
         most_samples=100,
     ),
+    "cca": Analysis("`cca`, first root", partial(_cca, root=0), covariance=two_halves, alternative=_weakly_related),
+    "cca-second": Analysis(
+        "`cca`, second root",
+        partial(_cca, root=1),
+        [rows for rows in FAMILIES if rows != "empty"],
+        partial(two_halves, related=0.9),
+    ),
+    "cca-confounded": Analysis(
+        f"`cca` with {_CONFOUNDERS} confounders, second root",
+        partial(_cca, root=1, n_confounders=_CONFOUNDERS),
+        ["t7"],
+        partial(_confounded, related=0.9),
+    ),
 }
 
 
-def _p_values(
+def p_values(
     test: Callable[[Samples], Any], family: Family, covariance: np.ndarray, n: int, random: Any, replications: int
 ) -> np.ndarray:
     """With the samples as a last axis."""
@@ -115,7 +156,7 @@ def _sizes(analysis: Analysis, family: Family, random: np.random.Generator, repl
     return [
         _rate(
             f"p={p}, n={n:,}",
-            *_p_values(
+            *p_values(
                 analysis.test, family, analysis.covariance(p), n, random, min(replications, analysis.most_samples)
             ),
             _FEW_ROWS if n < 5 * p else _HOLDS,
@@ -127,8 +168,8 @@ def _sizes(analysis: Analysis, family: Family, random: np.random.Generator, repl
 def _power(analysis: Analysis, random: np.random.Generator, replications: int) -> list[Rate]:
     def rate(p: int, n: int) -> Rate:
         (_, null), (default, classical) = (
-            _p_values(analysis.test, FAMILIES["normal"], covariance, n, random, replications)
-            for covariance in (population(p), _with_weak_factor(p, n))
+            p_values(analysis.test, FAMILIES["normal"], covariance, n, random, replications)
+            for covariance in (analysis.covariance(p), analysis.alternative(p, n))
         )
         bar = np.mean(classical <= np.quantile(null, ALPHA))
         return rejections(f"p={p}, n={n:,}", default, (bar - 0.05, 1.0))._replace(classical=bar)
@@ -152,7 +193,7 @@ def _nested(samples: Samples) -> list[PValues]:
 
 
 def _differences(family: Family, random: np.random.Generator, replications: int) -> list[Rate]:
-    found = _p_values(_nested, family, population(12), 400, random, replications)
+    found = p_values(_nested, family, population(12), 400, random, replications)
     return [_rate(label, *each, _HOLDS) for label, each in zip(_RESTRICTIONS, found, strict=True)]
 
 
@@ -164,7 +205,11 @@ def studies() -> tuple[list[Study], list[Study], list[Study]]:
         for rows, family in FAMILIES.items()
         if rows in analysis.families
     ]
-    power = [Study(f"power-{name}", f"`{name}`", partial(_power, ANALYSES[name])) for name in ("efa", "cfa")]
+    power = [
+        Study(f"power-{name}", each.description, partial(_power, each))
+        for name, each in ANALYSES.items()
+        if each.alternative
+    ]
     differences = [
         Study(f"difference-{rows}", family.description, partial(_differences, family))
         for rows, family in FAMILIES.items()

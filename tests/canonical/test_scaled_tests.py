@@ -8,11 +8,12 @@ from scipy.sparse import csr_array
 from scipy.stats import chi2
 
 import jaxmv as mv
-from benchmarks.calibration import canonical_grid as grid
+from benchmarks.calibration.families import FAMILIES
+from benchmarks.calibration.sizes import ANALYSES, p_values, two_halves
 from tests.support import simulate, with_holes
 
 RANDOM = np.random.default_rng(0)
-HEAVY = grid.heavy_tailed(RANDOM, (1, 240, 10), 0.6).rows[0]
+HEAVY = FAMILIES["t7"].draw(RANDOM, two_halves(10, 0.6), 1, 240).rows[0]
 LABELS = np.repeat(np.arange(30), [2, 5, 17] * 10)
 
 
@@ -20,16 +21,20 @@ def fitted(z, k=None, **options):
     return mv.cca(z[..., :3], z[..., 3:8], k, confounds=z[..., 8:], **options)
 
 
-@pytest.mark.parametrize("step", [0, 1])
-@pytest.mark.parametrize("kind", [name for name in grid.KINDS if "empty" not in name])
-def test_a_true_hypothesis_is_rejected_at_about_its_level(kind, step):
-    assert 0.02 <= grid.rejections(grid.KINDS[kind], 12, 200, 0.9 * step, step, 600).default <= 0.09
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [(name, rows) for name, each in ANALYSES.items() if "cca" in name for rows in each.families if rows != "empty"],
+)
+def test_a_true_hypothesis_is_rejected_at_about_its_level(name, rows):
+    analysis, random = ANALYSES[name], np.random.default_rng(0)
+    default, _ = p_values(analysis.test, FAMILIES[rows], analysis.covariance(12), 200, random, 400)
+    assert 0.02 <= np.mean(default < 0.05) <= 0.09
 
 
 @pytest.mark.parametrize("step", [0, 1])
 def test_so_it_is_where_cells_are_empty_by_selection(step):
     random = np.random.default_rng(step)
-    z = grid.heavy_tailed(random, (300, 300, 4), 0.9 * step).rows
+    z = FAMILIES["t7"].draw(random, two_halves(4, 0.9 * step), 300, 300).rows
     z[..., 2][(z[..., 0] > 0) & (random.random(z.shape[:2]) < 0.5)] = np.nan
     assert 0.02 <= np.mean(mv.cca(z[..., :2], z[..., 2:]).tests().p_value[:, step] < 0.05) <= 0.09
 
@@ -43,13 +48,14 @@ def test_manova_needs_no_equal_covariances(sizes, spreads):
 
 
 def test_normal_rows_keep_the_classical_p_values():
-    z = grid.normal(np.random.default_rng(0), (200, 500, 12), 0.5).rows
+    z = FAMILIES["normal"].draw(np.random.default_rng(0), two_halves(12, 0.5), 200, 500).rows
     fit = mv.cca(z[..., :6], z[..., 6:])
     assert np.mean(fit.tests().p_value == fit.tests(correction=None).p_value) > 0.97
 
 
 def test_one_column_in_each_block_gives_the_score_test_with_hc2():
-    u, v = (HEAVY[:, [0, 9]] - HEAVY[:, [0, 9]].mean(axis=0)).T
+    pair = HEAVY[:, [0, 9]] * np.abs(HEAVY[:, 4:5])  # So far from normal that the classical test is not kept.
+    u, v = (pair - pair.mean(axis=0)).T
     terms = (u * v) ** 2
     df = 1 / (1 - np.sum(terms**2) / terms.sum() ** 2)
     expected = chi2.sf((u @ v) ** 2 / terms.sum() * 239 / 240 * df, df)
@@ -150,7 +156,7 @@ def test_copies_of_a_row_in_one_cluster_add_nothing_to_its_precision(analysis, h
 
 
 def test_intervals_cover_the_correlation_of_clustered_rows():
-    samples, options = grid.clustered(np.random.default_rng(0), (150, 400, 12), 0.8)
+    samples, options = FAMILIES["clusters"].draw(np.random.default_rng(0), two_halves(12, 0.8), 150, 400)
     x, y, truth = samples[..., :6], samples[..., 6:], 0.8 * 2.94 / (2.94 + 0.51)
     low, high = mv.standard_errors(mv.cca(x, y, 1, **options), x, y, **options).interval().correlations
     assert 0.9 <= np.mean((low <= truth) & (truth <= high)) <= 0.99
