@@ -8,7 +8,7 @@ import numpy as np
 from .._arrays.arrays import Array, constant, is_jax
 
 _MOST_PATTERNS = 64  # Each adds its own products to a compiled program.
-_PADDING = 2**14  # Numbers that padding may add to a group: about what a further group costs in overhead.
+_PADDING = 2**12  # Numbers that padding may add to a group: about what a further group costs in overhead.
 
 
 class Plan(NamedTuple):
@@ -33,11 +33,11 @@ def _common_patterns(bits: np.ndarray, rows: np.ndarray, p: int) -> list[np.ndar
 
 def by_count(x: Array, counts: np.ndarray, n_members: int = 1) -> list[np.ndarray]:
     """Rows of ``x`` that lack about as many cells, and at least one. A row that is padded to k costs k² numbers."""
-    ratio = 3 if is_jax(x) else 1.2  # JAX compiles each group.
+    ratio, padding = (3, 4 * _PADDING) if is_jax(x) else (1.2, _PADDING)  # JAX compiles each group.
     tally, groups = np.bincount(counts) * n_members, []
     sizes = np.flatnonzero(tally[1:])[::-1] + 1
     while len(sizes):
-        together = np.cumsum(tally[sizes] * (sizes[0] ** 2 - sizes**2)) <= _PADDING
+        together = np.cumsum(tally[sizes] * (sizes[0] ** 2 - sizes**2)) <= padding
         together |= sizes * ratio > sizes[0]
         groups.append(np.flatnonzero(np.isin(counts, sizes[together])))
         sizes = sizes[~together]
