@@ -123,12 +123,12 @@ def start_from(first: Array, second: Array, coverage: Array) -> tuple[Array, Arr
     return first, plus_diagonal(symmetric(second) - outer(first, first), 1 - coverage)
 
 
-def _common_to_members(shares: Array, x: Array) -> Array:
+def _common_to_members(weights: Array, x: Array) -> Array:
     """Weights for the margins of ``x``, with no batch axes but its own. A row of no weight may hold any number."""
     xp = namespace(x)
-    if shares.shape[:-1] in ((), x.shape[:-2]):
-        return shares
-    return xp.sum(xp.reshape(xp.where(shares > 0, shares, 0.0), (-1, shares.shape[-1])), axis=0)
+    if weights.shape[:-1] in ((), x.shape[:-2]):
+        return weights
+    return xp.sum(xp.reshape(xp.where(weights > 0, weights, 0.0), (-1, weights.shape[-1])), axis=0)
 
 
 @kernel
@@ -138,7 +138,7 @@ def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     complete, patterns, groups = plan or Plan(None, [], [(None, None)])
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None]
     # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
-    seen, centre, scale, _ = observed_margins(*stop_gradient((x, _common_to_members(share[..., 0], x))))
+    seen, centre, scale, _ = observed_margins(*stop_gradient((x, _common_to_members(weights, x))))
     z = xp.where(seen > 0, x - centre[..., None, :], 0.0) / scale[..., None, :]
 
     def rows(a: Array, index: Array | None) -> Array:
