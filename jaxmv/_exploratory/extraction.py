@@ -77,6 +77,15 @@ def _independent(variances: Array) -> Extracted:
     return Extracted(variances[..., None][..., :0], variances, *flags, deviance)
 
 
+def known_maximum(operator: Operator, loadings: Array, uniquenesses: Array, on_floor: Array) -> Extracted:
+    """The ML solution that was found earlier, with its derivative and no new search."""
+    m, batch = loadings.shape[-1], uniquenesses.shape[:-1]
+    plan = Plan(Likelihood, m, is_dense(operator, m), True, True, True)
+    conditions = Conditions(operator, ~on_floor, uniquenesses)
+    rows, uniquenesses = implicit((loadings.mT, uniquenesses), conditions, partial(newton_step, plan))
+    return Extracted(rows.mT, uniquenesses, on_floor, full(batch, True, rows), full(batch, 0, rows), None)
+
+
 def _floors(method: Method, variances: Array, limits: Limits, start: Start | None) -> tuple[Array, Array]:
     """The floor on each uniqueness, and the least to which it may drop."""
     if not method.bounded:

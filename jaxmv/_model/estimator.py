@@ -138,6 +138,7 @@ class Warm:
     heywood: Array  # Its mask of uniquenesses on a floor, which only a trusted model needs.
     trusted: bool = static()  # Whether it is only to be followed: no other start is tried, and its floors carry over.
     parameters: Parameters | None = None  # Of a confirmatory model.
+    is_solution: bool = static(default=False)  # Of this very sample, by ML, so that only its derivative is wanted.
 
     def start(self, variances: Array) -> Start:
         """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
