@@ -357,8 +357,8 @@ def scatter_sum(index: Array, values: Array, size: int) -> Array:
         import cupy
 
         sums = cupy.bincount(index, values, count * size).astype(values.dtype)
-    elif values.dtype.kind == "c":  # A complex step, which `bincount` does not take.
-        sums = np.bincount(index, values.real, count * size) + 1j * np.bincount(index, values.imag, count * size)
+    elif xp is NUMPY and np.iscomplexobj(values):  # A complex step, which `bincount` does not take.
+        sums = scatter_sum(index, values.real, count * size) + 1j * scatter_sum(index, values.imag, count * size)
     else:
         sums = constant(np.bincount(to_numpy(index), to_numpy(values), count * size), values)
     return xp.reshape(sums, (*batch, size))

@@ -190,5 +190,5 @@ def statistics_of(fit: Fitted) -> FitStatistics:
     return compute(fit_statistics, without_names(fit))
 
 
-def with_statistics(fit: Fitted, statistics: FitStatistics) -> Fitted:
+def with_statistics(fit: F, statistics: FitStatistics) -> F:
     return with_internals(fit, statistics=statistics, has_statistics=full(fit.n_obs.shape, True, fit.n_obs))

@@ -118,7 +118,7 @@ class Likelihoods(NamedTuple):
     def hessian(self, which: Directions) -> Array:
         return self._stacked([group.hessian(which) for group in self.groups])
 
-    def information(self, rows: Directions, columns: Directions, groups: slice = slice(None)) -> Array:
+    def information(self, rows: Directions, columns: Directions, *, groups: slice = slice(None)) -> Array:
         return self._stacked([group.information(rows, columns) for group in self.groups[groups]])
 
     def own_information(self, which: Directions) -> Array:

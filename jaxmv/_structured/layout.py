@@ -84,7 +84,7 @@ class Layout:
         self.numbers = np.where(self.is_free, np.hstack([table.numbers, last_two]), table.n_free).astype(int)
         """(groups, rows + 2): each value's place among the free parameters, or one past them."""
 
-        self.is_ever_free = self.is_free.any(axis=0)
+        self.is_ever_free = self.is_free.sum(axis=0) > 0
         self.moving = np.flatnonzero(self.is_ever_free)
         """The rows that are free in some group."""
         self.moving_numbers = self.numbers[:, self.moving]

@@ -80,7 +80,7 @@ class Derivatives(NamedTuple):
     def gradient(self, which: Directions) -> Array:
         return constant(2 * which.c, self.misfit) * entries(self.misfit, which.a, which.b)
 
-    def information(self, rows: Directions, columns: Directions, groups: slice | None = None) -> Array:
+    def information(self, rows: Directions, columns: Directions, *, groups: slice | None = None) -> Array:
         """The expected Hessian."""
         precision = self.precision if groups is None else self.precision[..., groups, :, :]
         return traces(precision, precision, rows, columns)

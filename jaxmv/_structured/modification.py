@@ -26,7 +26,7 @@ class Curvature(Protocol):
     """Derivatives of a fit function, for one observation of each group (..., groups, ...)."""
 
     def gradient(self, which: Directions) -> Array: ...
-    def information(self, rows: Directions, columns: Directions, groups: slice = ...) -> Array: ...
+    def information(self, rows: Directions, columns: Directions, *, groups: slice = ...) -> Array: ...
     def own_information(self, which: Directions) -> Array: ...
 
 
@@ -75,7 +75,7 @@ def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Arr
     # A piece is some whole groups or a part of one, so the pieces are in the order of ``flat``.
     pieces = product(slices(table.n_groups, len(free.a) * len(every.a)), slices(len(every.a), len(free.a)))
     for groups, where in progress(list(pieces), "Modification indices"):
-        cross = sizes[..., groups, :, None] * curvature.information(free, every.some(where), groups)
+        cross = sizes[..., groups, :, None] * curvature.information(free, every.some(where), groups=groups)
         taken.append(flat(xp.sum(between[..., groups, :, :] @ cross * cross, axis=-2)))
     index, change = tests_of_scores(gradient, own, xp.concat(taken, axis=-1))
     return take(index, chosen, -1), take(change, chosen, -1)
