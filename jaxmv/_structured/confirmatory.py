@@ -84,7 +84,6 @@ class _Gradient(NamedTuple):
 
 def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) -> Minimum:
     xp, which, p = namespace(inputs.guess), layout.directions, layout.table.p
-
     is_two_sided = layout.of_parameters(layout.is_bounded_loading)
 
     def facing_bound(x: Array) -> Array | float:

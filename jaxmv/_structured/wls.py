@@ -105,8 +105,7 @@ class ExploratoryWLS(Exploratory):
 
     def for_codes(self, codes: Codes, names: Names) -> "ExploratoryWLS":
         check_width(len(codes), by_pairs=True)
-        estimator = updated(self, codes=codes)
-        check_size(estimator.table, by_group=False)
+        check_size((estimator := updated(self, codes=codes)).table, by_group=False)
         return estimator
 
 

@@ -181,3 +181,11 @@ def test_the_memory_for_modification_indices_grows_as_the_groups_do():
     fits = [mv.cfa(x, pattern, groups=groups) for x, pattern, groups in (sample(count, 200) for count in (20, 80))]
     few, many = (peak_memory(fit.modification_indices) for fit in fits)
     assert many < 6 * few
+
+
+def test_tied_parameters_of_pairwise_moments_get_the_errors_of_the_likelihood_if_one_cell_is_empty():
+    x = sample(1, 2000)[0]
+    x[0, 0] = np.nan
+    table, text = mv.Table(x, NAMES), "h =~ a + k*b + k*c; g =~ d + e + f"
+    pairwise, fiml = (mv.standard_errors(mv.cfa(table, text, missing=how), table) for how in ("pairwise", "fiml"))
+    assert_allclose(pairwise.uniquenesses, fiml.uniquenesses, rtol=0.05)
