@@ -176,7 +176,8 @@ def diagonal(matrix: Array) -> Array:
 
 
 def plus_diagonal(matrix: Array, values: Array) -> Array:
-    if type(matrix) is np.ndarray and matrix.shape[-1] > 256:  # A pass less, and no identity of that size.
+    is_large = type(matrix) is np.ndarray and matrix.shape[-1] > 256
+    if is_large and (values.shape, values.dtype) == (matrix.shape[:-1], matrix.dtype):  # No identity of that size.
         result, index = matrix.copy(), np.arange(matrix.shape[-1])
         result[..., index, index] += values
         return result

@@ -84,28 +84,36 @@ def _identity(matrix: Array) -> Array:
     return jnp.eye(matrix.shape[-1], dtype=matrix.dtype)
 
 
+def _line(a: Array, k: Array, axis: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(a, k, 1, a.ndim + axis, allow_negative_indices=False)
+
+
+def _places(a: Array, k: Array, axis: int) -> Array:
+    return jax.lax.broadcasted_iota(k.dtype, a.shape, a.ndim + axis)
+
+
+def swept(k: Array, a: Array, rows: int = -2) -> tuple[Array, Array]:
+    """Step k of Gauss–Jordan inversion without pivoting, and its pivot. The columns' axis follows that of ``rows``."""
+    in_row, in_column = _places(a, k, rows) == k, _places(a, k, rows + 1) == k
+    down, across = jnp.where(in_row, -1, _line(a, k, rows + 1)), jnp.where(in_column, 1, _line(a, k, rows))
+    pivot = _line(_line(a, k, rows + 1), k, rows)
+    return jnp.where(in_row | in_column, 0, a) - divided(down * across, pivot), pivot
+
+
+def _factored(k: Array, a: Array) -> Array:
+    """The same step for the rows below k alone. Row k becomes that of the inverse Cholesky factor."""
+    row, column, (below, pivot) = _places(a, k, -2), _places(a, k, -1), swept(k, a)
+    root = jax.lax.rsqrt(jnp.where((row == k) & (column <= k), pivot, jnp.inf))
+    own = jnp.where(column == k, 1, _line(a, k, -2)) * root
+    return jnp.where(row > k, below, jnp.where(row == k, own, a))
+
+
 def by_sweeps(matrix: Array, *, factor: bool) -> Array:
-    """The inverse of a matrix, or of its Cholesky ``factor``, by elimination without pivoting.
-
-    That is one looped kernel, where LAPACK's wrappers compile up to six.
-    """
-
-    def line(a: Array, k: Array, axis: int) -> Array:
-        return jax.lax.dynamic_slice_in_dim(a, k, 1, a.ndim + axis, allow_negative_indices=False)
-
-    def sweep(k: Array, a: Array) -> Array:
-        row, column = (jax.lax.broadcasted_iota(k.dtype, a.shape, a.ndim + axis) for axis in (-2, -1))
-        pivot, across = line(line(a, k, -1), k, -2), jnp.where(column == k, 1, line(a, k, -2))
-        if not factor:
-            rest, down = jnp.where((row == k) | (column == k), 0, a), jnp.where(row == k, -1, line(a, k, -1))
-            return rest - divided(down * across, pivot)
-        below = jnp.where(column == k, 0, a) - divided(line(a, k, -1) * across, pivot)
-        root = jax.lax.rsqrt(jnp.where((row == k) & (column <= k), pivot, jnp.inf))
-        return jnp.where(row > k, below, jnp.where(row == k, across * root, a))
-
+    """The inverse of a matrix, or of its Cholesky ``factor``: one looped kernel, where LAPACK's wrappers take six."""
     # A GPU starts kernels for each sweep, which a batch there repays the compiler for sparing.
     unroll = matrix.shape[-1] <= 6 and math.prod(matrix.shape[:-2]) >= 128
-    return jax.lax.fori_loop(0, matrix.shape[-1], sweep, matrix, unroll=unroll)
+    step = _factored if factor else lambda k, a: swept(k, a)[0]
+    return jax.lax.fori_loop(0, matrix.shape[-1], step, matrix, unroll=unroll)
 
 
 def _cholesky_tangent(factor: Array, matrix: Array, change: Array) -> Array:

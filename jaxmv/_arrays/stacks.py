@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import Array, diagonal, divided, is_jax, namespace
+from .arrays import Array, diagonal, is_jax, namespace
 from .control import keeping_its_rule
+from .jax_linalg import swept
 from .kernels import full_precision
 from .linalg import inverse_factor
 
@@ -37,20 +38,12 @@ def _by_bordering(matrices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 @jax.custom_jvp
 def _by_sweeps(matrices: Array) -> tuple[Array, Array]:
     """Gauss–Jordan elimination, whose shapes are fixed. It compiles to a tenth of the kernels that LAPACK needs."""
-    order = matrices.shape[-2]
 
-    def line(a: Array, j: Array, axis: int) -> Array:
-        return jax.lax.dynamic_slice_in_dim(a, j, 1, a.ndim + axis, allow_negative_indices=False)
+    def sweep(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        matrices, pivots = swept(k, state[0], rows=-3)
+        return matrices, state[1] + jnp.log(pivots[..., 0, 0, :])
 
-    def sweep(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        a, log_dets = state
-        in_column = jnp.arange(order, dtype=j.dtype)[:, None] == j
-        in_row, pivots = in_column[..., None], line(line(a, j, -2), j, -3)
-        down, across = jnp.where(in_row, -1, line(a, j, -2)), jnp.where(in_column, 1, line(a, j, -3))
-        swept = jnp.where(in_row | in_column, 0, a) - divided(down * across, pivots)
-        return swept, log_dets + jnp.log(pivots[..., 0, 0, :])
-
-    return jax.lax.fori_loop(0, order, sweep, (matrices, 0 * matrices[..., 0, 0, :]))
+    return jax.lax.fori_loop(0, matrices.shape[-2], sweep, (matrices, 0 * matrices[..., 0, 0, :]))
 
 
 @_by_sweeps.defjvp

@@ -194,7 +194,9 @@ def cca_cv(
     rows, blocks, used = complete_blocks(varying, "cca_cv")
     n, eps = len(blocks[0]), rows.work.epsilon
     k = n_pairs(n_components, min(blocks[0].shape[1], blocks[1].shape[1], n - 1))
-    checks.square_limit(min(n, max(blocks[0].shape[1], blocks[1].shape[1])), "Use fewer rows or fewer columns.")
+    checks.square_limit(
+        min(n, max(blocks[0].shape[1], blocks[1].shape[1])), "Use fewer rows or fewer columns.", checks.MAX_WHITENED
+    )
     clusters = read_clusters(clusters, tables["x"], "x")
     labels = clusters if groups is None else read_labels(groups, "groups", tables["x"], "x")
     labels = np.arange(n) if labels is None else np.unique(labels[used], return_inverse=True)[1]

@@ -128,7 +128,7 @@ def cca_loss(x: Any, y: Any, n_components: int | None = None, *, shrinkage: Any 
     first, second = read_quietly(x, "x", vector="column"), read_quietly(y, "y", vector="column")
     check_paired(x=first, y=second)
     checks.batch_shape(x=first.shape[:-2], y=second.shape[:-2])
-    checks.square_limit(max(first.shape[-1], second.shape[-1]), "`cca` takes wide blocks.")
+    checks.square_limit(max(first.shape[-1], second.shape[-1]), "`cca` takes wide blocks.", checks.MAX_WHITENED)
     check_two_rows(first)
     k = n_pairs(n_components, min(first.shape[-1], second.shape[-1]))
     problems = table_problems(x, first, "x") + table_problems(y, second, "y")

@@ -82,7 +82,7 @@ def _fit_pairs(
     if max(p, q) >= n:
         if rows.are_sparse and options.l1 is not None:
             raise ValueError("`l1` needs wide blocks to be dense. Use `.toarray()`, or `cca_from_moments`.")
-        checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")
+        checks.square_limit(n, "Blocks with more columns than rows need it in the rows.", checks.MAX_WHITENED)
     found = statistics_of(rows, shape, missing, zeros, every_pair=not resample)
     if found.moments is None:
         shape = shape._replace(keeps_within=not resample)

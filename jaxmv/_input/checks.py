@@ -16,8 +16,10 @@ from .._arrays.arrays import is_array, is_traced, to_numpy
 
 Names = tuple[str, ...] | None
 
-MAX_VARIABLES = 10_000  # A matrix of this order takes 0.8 GB, and a job holds up to ten.
-"""The most variables for which a p×p matrix is formed: 7 GB in float64."""
+# Orders of a square matrix, at which a job takes up to 8 GB in float64.
+MAX_VARIABLES = 10_000  # Most jobs hold up to ten such matrices.
+MAX_ALONE = 20_000  # A model's covariance takes two.
+MAX_WHITENED = 5_000  # CCA's losses, its cross-validation and its fit of wide blocks take up to 35.
 
 CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
 NO_VALUES = "{argument} has no values at all in {columns}. Drop what is empty."
@@ -119,9 +121,9 @@ def number(argument: str, value: Any, low: float, high: float, *, closed: bool =
     return float(value) if isinstance(value, numbers.Real) else value
 
 
-def square_limit(p: int, instead: str, most: int | None = None) -> None:
-    if p > (most := most or MAX_VARIABLES):
-        raise ValueError(f"This needs a {p:,}×{p:,} matrix, and the limit is {most:,} variables. {instead}")
+def square_limit(p: int, instead: str, most: int = MAX_VARIABLES) -> None:
+    if p > most:
+        raise ValueError(f"This needs a {p:,}×{p:,} matrix, and the limit is {most:,}×{most:,}. {instead}")
 
 
 def generator(seed: Any) -> np.random.Generator:

@@ -137,7 +137,9 @@ class FactorModel(Summarized):
     @property
     def covariance(self) -> Array:
         """Σ, in the data's units."""
-        checks.square_limit(self.loadings.shape[-2], "`solve`, `log_det`, `log_prob` and `sample` do not.")
+        checks.square_limit(
+            self.loadings.shape[-2], "`solve`, `log_det`, `log_prob` and `sample` do not.", checks.MAX_ALONE
+        )
         return self._compute(algebra.covariance)
 
     @property

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, constant, diagonal, eye, namespace, outer, total
+from .._arrays.arrays import Array, as_float, constant, diagonal, eye, namespace, outer, plus_diagonal, total
 from .._arrays.linalg import general_log_det, inverse, solve
 from .._moments.operators import Operator
 
@@ -39,8 +39,7 @@ class LowRank(NamedTuple):
         return LowRank(self.diagonal, columns, identity[:, :m] @ self.core @ identity[:m, :] + corner + corner.mT)
 
     def dense(self) -> Array:
-        identity = eye(self.columns.shape[-2], self.core)
-        return self.columns @ self.core @ self.columns.mT + identity * self.diagonal[..., None]
+        return plus_diagonal(self.columns @ self.core @ self.columns.mT, self.diagonal)
 
     def variances(self) -> Array:
         return namespace(self.core).sum(self.columns @ self.core * self.columns, axis=-1) + self.diagonal
