@@ -205,6 +205,8 @@ def pick(x: Array, index: Array) -> Array:
     if type(x) is np.ndarray and not index.ndim:
         return x[index]
     xp = namespace(x)
+    if xp is jnp and not index.ndim:
+        return jax.lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False)
     return xp.squeeze(xp.take_along_axis(x, expand(index, x), axis=index.ndim), axis=index.ndim)
 
 
