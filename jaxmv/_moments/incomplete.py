@@ -113,6 +113,14 @@ class Completed(NamedTuple):
     warm: Any
 
 
+def _common_to_members(shares: Array, x: Array) -> Array:
+    """Weights for the margins of ``x``, with no batch axes but its own. A row of no weight may hold any number."""
+    xp = namespace(x)
+    if shares.shape[:-1] in ((), x.shape[:-2]):
+        return shares
+    return xp.sum(xp.reshape(xp.where(shares > 0, shares, 0.0), (-1, shares.shape[-1])), axis=0)
+
+
 @kernel
 def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     """Without a plan, as under a trace, every row is taken to lack any cell."""
@@ -121,7 +129,7 @@ def arrange(x: Array, weights: Array, plan: Plan | None) -> Incomplete:
     share = weights / xp.sum(weights, axis=-1, keepdims=True)
     seen = as_float(~xp.isnan(x), x)
     # Any centre and scale give the same estimates, so these are shared by a batch of weights and carry no derivative.
-    _, centre, scale, _ = observed_margins(stop_gradient(x), as_float(xp.any(seen > 0, axis=-1), x))
+    _, centre, scale, _ = observed_margins(*stop_gradient((x, _common_to_members(share, x))))
     z = xp.where(seen > 0, x - centre[..., None, :], 0.0) / scale[..., None, :]
 
     def rows(a: Array, index: Array | None) -> Array:
@@ -324,26 +332,27 @@ def maximize(
 
     tick = ticker("EM")
 
+    def height(log_likelihood: Array, penalty: Array) -> Array:
+        if isinstance(frozen := inputs[0], ByGroup):
+            log_likelihood = xp.sum(log_likelihood * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
+        return log_likelihood - penalty / 2
+
     def step(state: Array, warm: Any) -> tuple[Array, Array, Any]:
         tick()
         state, log_likelihood, penalty, warm = _em_step(restrict, state, (inputs[0], warm, inputs[1]))
-        if isinstance(frozen := inputs[0], ByGroup):
-            log_likelihood = xp.sum(log_likelihood * frozen.n_obs, axis=-1) / xp.sum(frozen.n_obs, axis=-1)
-        return state, log_likelihood - penalty / 2, warm
+        return state, height(log_likelihood, penalty), warm
 
     tol = max(1e-9, 200 * epsilon(state)) if tol is None else tol
     found = fixed_point(step, state, stop_gradient(warm), tol, _MAX_ITER)
     live = (rows, found.warm, parameters)
     state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
     mean, scatter = _unpack(state, rows)
-    log_likelihood = _em_step(restrict, state, live)[1]
-    converged, n_iter = found.converged, found.n_iter
+    _, log_likelihood, penalty, _ = _em_step(restrict, state, live)
+    # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
+    rise = stop_gradient(height(log_likelihood, penalty)) - found.height
+    converged, n_iter = found.converged & (rise < max(singular_share(state), _STILL_RISING, tol)), found.n_iter
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
-    if restrict is None:  # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
-        converged = converged & (
-            stop_gradient(log_likelihood) - found.height < max(singular_share(state), _STILL_RISING)
-        )
     return Completed(rows.centre + mean * rows.scale, scatter * units, log_likelihood, converged, n_iter, found.warm)
 
 
