@@ -142,9 +142,9 @@ def log_det_or_nan(correlation: Array, n_obs: Array, n_variables: Any = None) ->
     xp, p = namespace(correlation), correlation.shape[-1]
     first = correlation if is_torch(correlation) else stop_gradient(correlation)
     pivots = diagonal(cholesky(first))
-    regular = (xp.min(pivots, axis=-1) ** 2 > 16 * epsilon(pivots) * p**0.5) & ~(
-        n_obs <= (p if n_variables is None else n_variables)
-    )
+    # A zero pivot is rounded to ε‖β‖², for the slopes β that determine its column. float64 has room for large ones.
+    least = max(16 * epsilon(pivots), 1e-12) * p**0.5
+    regular = (xp.min(pivots, axis=-1) ** 2 > least) & ~(n_obs <= (p if n_variables is None else n_variables))
     if first is not correlation or (is_torch(first) and any_true(~regular)):
         pivots = diagonal(cholesky(xp.where(regular[..., None, None], correlation, eye(p, pivots))))
     return xp.where(regular, 2 * xp.sum(xp.log(pivots), axis=-1), xp.nan)
