@@ -171,7 +171,8 @@ def centred(blocks: list[Array], weights: Array, n_obs: Array, *, by_column: boo
     xp, found = namespace(weights), []
     share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
     # A weight of zero has no root to differentiate, so it is given one far below rounding.
-    roots = xp.sqrt((share + epsilon(share) ** 1.5 / share.shape[-1]) * (n_obs / (n_obs - 1))[..., None, None]).mT
+    least = 0.0 if is_constant(share) else epsilon(share) ** 1.5 / share.shape[-1]
+    roots = xp.sqrt((share + least) * (n_obs / (n_obs - 1))[..., None, None]).mT
     for block in blocks:
         shift = stop_gradient(share) @ stop_gradient(block)
         finite = xp.isfinite(shift) if by_column else xp.all(xp.isfinite(shift), axis=-1, keepdims=True)
