@@ -12,7 +12,7 @@ from .._arrays.members import over_members
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._model.algebra import count_true
+from .._model.algebra import count_true, orthogonal_loadings
 from .._model.estimator import Limits, Sample, Selection, Solution, Start, Stopping, Warm, spread
 from .._model.model import bare_model
 from .._moments.operators import Operator, Wide
@@ -50,6 +50,17 @@ def _minimum_of(member: _Member, shared: tuple[Operator | None, Stopping]) -> De
 def _parameters(solution: Start | Extracted) -> Array:
     loadings, uniquenesses = stop_gradient((solution.loadings, solution.uniquenesses))
     return packed(loadings.mT, namespace(loadings).log(uniquenesses)[..., None, :])
+
+
+def _start_from(warm: Warm, variances: Array, unit: Array) -> Start:
+    """A fit that is followed is standardised by its ``unit``, since the variances that it implies are shrunken.
+
+    Standardising by those would raise a uniqueness on its floor, and with it the floor, at every step of EM.
+    """
+    if not warm.trusted:
+        return warm.start(variances)
+    model = stop_gradient(warm.model)
+    return Start(orthogonal_loadings(model) / unit[..., None], model.uniquenesses / unit**2, warm.heywood, True)
 
 
 def _minimum(
@@ -165,7 +176,7 @@ class Lasso(Exploratory):
         batch, ones = self.batch_with(own), xp.ones_like(deviations)
         unit, scale = (ones, deviations) if self.standardize else (deviations, ones)
         strength = self.strength + full(batch, 0.0, deviations)
-        start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
+        start = None if warm is None else _start_from(warm, *stop_gradient((operator.diagonal, unit)))
         found, gain = self._extract(operator, strength, start, unit)
 
         mean, scale, is_valid = spread((mean, scale, is_valid), own, batch)

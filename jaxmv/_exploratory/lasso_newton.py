@@ -64,8 +64,10 @@ def _evaluate(tol: Any, given: Given, x: Array, bounds: Bounds, caution: Array) 
     slope = packed(xp.where(moves, pull + strength * signs, 0.0), in_x)
 
     value = expected.objective(given.strength)
-    errors = given.operator.rounding[..., None, None] * (2 + 1 / expected.uniquenesses)
-    rounding = _as_vector(xp.broadcast_to(64 * errors, slope.shape))
+    precisions = 2 + 1 / expected.uniquenesses
+    errors, worst = given.operator.rounding[..., None, None] * precisions, largest(precisions, _MEMBER)[..., None, None]
+    # Through W the least uniqueness spoils every slope: by ε/ψ, and those of its near duplicates by ε/ψ^1.5.
+    rounding = _as_vector(xp.broadcast_to(errors * (64 + xp.sqrt(worst) + worst / precisions), slope.shape))
     verdict = judge(x, _as_vector(slope), tol / 16, rounding, bounds)
     free = packed(moves, _as_matrix(verdict.free, loadings)[..., -1:, :])
     local = _Local(expected, xp.where(free, slope, 0.0), signs, free)
