@@ -107,9 +107,10 @@ def _stays_whole(rows: Observations, estimator: Estimator) -> bool:
     return is_large and not may_have_gaps(rows)
 
 
-def _check_enough_columns(estimator: Estimator, kept: np.ndarray) -> None:
+def _check_enough_columns(estimator: Estimator, kept: np.ndarray, missing: str) -> None:
     if not kept.any():
-        raise ValueError("Every column of `data` is constant or empty in the rows used, so it has no correlations.")
+        rows = 'that `missing="listwise"` leaves' if missing == "listwise" else "used"
+        raise ValueError(f"Every column of `data` is constant or empty in the rows {rows}, so it has no correlations.")
     if not kept.all() and not estimator.is_identified_by(int(kept.sum())):
         raise ValueError(
             f"`n_factors` is {estimator.m}, but only {kept.sum():,} of the {len(kept):,} columns of `data` vary, "
@@ -136,7 +137,7 @@ def fit_ignoring(
         return fit_data(data, estimator, missing, sampling, init, names, None)
 
     kept, names = ~to_numpy(constants.mask), data.names or names
-    _check_enough_columns(estimator, kept)
+    _check_enough_columns(estimator, kept, missing)
     if stays_whole:
         return fit_data(data, estimator, missing, sampling, init, names, None)
     estimator = estimator.for_variables(names)

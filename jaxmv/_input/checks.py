@@ -21,6 +21,7 @@ MAX_VARIABLES = 30_000
 
 CONSTANT = "{argument} is constant in {columns}, and a constant has no correlations. Drop it."
 NO_VALUES = "{argument} has no values at all in {columns}. Drop what is empty."
+LISTWISE_LEAVES_NONE = '`data` has fewer than 2 complete rows, and `missing="listwise"` drops the others. Leave it out.'
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _LISTED = 8
