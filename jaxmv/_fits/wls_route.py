@@ -31,7 +31,7 @@ from .._structured.matrices import values_of
 from .._structured.starts import other_starts, with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
 from .._structured.wls_search import Found, WeightedSample, derived_cells, first_values, is_derived, least_squares
-from .._structured.wls_structure import Implied, cells_of, weighted_products
+from .._structured.wls_structure import Cells, Implied, Sparse, cells_of, weighted_products
 from .fitted import FitStatistics, Fitted, Kept, with_statistics
 from .kept import on_host
 from .pipeline import as_reported, is_replicate
@@ -105,6 +105,17 @@ def _estimates(
     return found._replace(x=with_usual_signs(layout, units, found.x, guess if is_replicate(warm) else None)), pinned
 
 
+def _lightest_where_exact(weights: np.ndarray, jacobian: Sparse, cells: Cells) -> np.ndarray:
+    """The least weight for each mean and variance that a parameter of its own fits exactly.
+
+    Errors and traces do not depend on those weights. But under ULS they grow with the fourth power of a column's
+    unit, and the traces would be lost in their cancellation.
+    """
+    moves = jacobian != 0
+    is_exact = (moves @ (moves.sum(axis=0) == 1)).reshape(weights.shape) & ~cells.is_pair & ~cells.is_unit
+    return np.where(is_exact, weights[weights > 0].min(), weights)
+
+
 def _with_inference(
     member: _Member, estimator: AnyWLS, groups: list[Group], target: WeightedSample, found: Found, pinned: np.ndarray
 ) -> _Member:
@@ -115,6 +126,9 @@ def _with_inference(
     information = weighted_products(jacobian, weights * ~cells.is_unit, jacobian)
     on_floors = weighted_products(jacobian, weights * cells.is_unit, jacobian)
     root = root_of_inverse(information + on_floors, movable)
+    if estimator.method == "uls" and not all(estimator.categories):
+        weights = _lightest_where_exact(weights, jacobian[:, movable], cells)
+        root = root_of_inverse(weighted_products(jacobian, weights, jacobian), movable)
     spread, traces = sandwich(influences_of(groups, units_of(target, estimator)), weights, jacobian, root, cells)
 
     ridge = 1e-14 * np.trace(spread) * np.eye(len(spread))

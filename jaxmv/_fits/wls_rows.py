@@ -10,7 +10,7 @@ from .._arrays.arrays import outer, to_numpy
 from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace
 from .._influence.wls import Influence
-from .._input.checks import Names, label
+from .._input.checks import LISTWISE_LEAVES_NONE, Names, label
 from .._input.design import shown
 from .._input.frames import levels
 from .._moments.coding import Coding
@@ -24,6 +24,8 @@ from .._structured.wls_structure import cells_of
 
 # Of a Pearson correlation of 0.99, for one observation. A statistic that no row moves would have an infinite weight.
 _LEAST_VARIANCE = 4e-4
+# ULS weighs by the fourth power of a unit. From a ratio of 300, searches from two starts end at different estimates.
+_MOST_UNLIKE_UNITS = 200
 
 
 def rows_on_host(rows: Observations) -> Observations:
@@ -47,6 +49,8 @@ def codes_of(rows: Observations, is_ordinal: Sequence[object], missing: str) -> 
     from .._moments.ordinal import distinct_codes
 
     used, names = _counted(rows, missing), rows.tables["data"].names
+    if missing == "listwise" and used.sum() < 2:
+        raise ValueError(LISTWISE_LEAVES_NONE)
 
     def of_column(j: int) -> tuple[float, ...]:
         column = np.broadcast_to(rows.values[..., j], used.shape)[used]
@@ -149,6 +153,16 @@ def units_of(target: WeightedSample, estimator: AnyWLS) -> np.ndarray:
     return deviations[cells.first] * deviations[cells.second]
 
 
+def _check_units(deviations: np.ndarray, names: Names) -> None:
+    least, most = int(deviations.argmin()), int(deviations.argmax())
+    if (ratio := deviations[most] / deviations[least]) > _MOST_UNLIKE_UNITS:
+        raise ValueError(
+            f'method="uls" adds up squares in the data\'s units, and the standard deviation of column '
+            f"{label(names, most)} is {ratio:,.0f} times that of column {label(names, least)}, which would be lost in "
+            'rounding. Rescale the continuous columns, or use method="dwls".'
+        )
+
+
 def target_of(groups: Sequence[Group], estimator: AnyWLS) -> WeightedSample:
     """The weights of DWLS take the rows to be independent, so that clusters leave the estimates as they are."""
     cells, sizes = cells_of(estimator.table), sizes_of(groups)
@@ -162,8 +176,11 @@ def target_of(groups: Sequence[Group], estimator: AnyWLS) -> WeightedSample:
         least = _LEAST_VARIANCE * variances[:, cells.first] * variances[:, cells.second]
         spreads = sizes[:, None] * np.array([group.for_weights.variances(len(units)) for group in groups])
         weights = units**2 / np.maximum(spreads, least)
-    else:  # A standardised exploratory fit is of the correlations, as in minres.
-        weights = np.ones_like(statistics) * (1.0 if estimator.rotates and estimator.standardize else units**2)
+    elif estimator.rotates and estimator.standardize:  # It is of the correlations, as in minres.
+        weights = np.ones_like(statistics)
+    else:
+        _check_units(deviations, groups[0].rows.tables["data"].names)
+        weights = np.ones_like(statistics) * units**2
     origins = centre[cells.first] * (cells.second == len(centre))
     return target._replace(statistics=(statistics - origins) / units, weights=weights * ~cells.is_unit)
 
