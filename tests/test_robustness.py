@@ -1,19 +1,27 @@
-"""A seeded slice of generated problems, from benign to nearly singular.
+"""Generated problems, each of which must give a right answer, a true flag or a clear error.
 
-Each must give a right answer, a true flag or a clear error: no unflagged NaN, and no false convergence.
-``python -m tests.test_robustness N`` runs N of them, half in each precision.
+Plain ones run from benign to nearly singular, and from tall to wide. The others combine features: see ``problems.py``
+and ``judge.py``. ``python -m tests.test_robustness N [FIRST]`` runs N problems, of which every fourth is plain, and
+counts their outcomes. With ``--float32`` they are all plain, and are fitted by JAX.
 """
 
+import argparse
 import sys
 import warnings
+from collections import Counter
+from contextlib import suppress
+from itertools import combinations
 
 import jax
 import numpy as np
 import pytest
 
 import jaxmv as mv
+from tests import problems
+from tests.judge import check_objective, judge
 from tests.support import METHODS, quietly
 
+SLICE = range(4, 184)
 SHAPES = [(60, 6, 2), (25, 9, 3), (8, 12, 2), (300, 14, 5), (120, 40, 3), (150, 70, 4), (20, 1050, 2)]
 ROTATIONS = [None, "varimax", "oblimin", "geomin", "promax", "quartimax", "bentler"]
 
@@ -111,17 +119,72 @@ def test_a_variance_that_float32_leaves_unmatched_is_flagged():
     assert not fit.converged or np.where(fit.heywood, -excess, np.abs(excess)).max() < 3e-3
 
 
-if __name__ == "__main__":
-    from collections import Counter
-
-    warnings.simplefilter("error")
-    tally = Counter()
-    for seed in range(int(sys.argv[1])):
-        single = tuple(range(len(SHAPES))) if seed // len(SHAPES) % 2 else None
+def test_combined_features_get_a_right_answer_a_flag_or_a_clear_error():
+    outcomes, met = Counter(), set()
+    for seed in SLICE:
+        problem = problems.generate(seed)
         try:
-            tally.update(zip(["float32" if single else "float64"] * 2, ("efa", "cca"), run(seed, single), strict=True))
+            outcome = judge(problem, seed)
+        except Exception as error:
+            error.add_note(f"Problem {seed}: {problem}")
+            raise
+        outcomes[outcome] += 1
+        met |= set(combinations(sorted(problem.features), 2)) if outcome.startswith("right") else set()
+    right = {outcome: count for outcome, count in outcomes.items() if outcome.startswith("right")}
+    assert sum(right.values()) > 0.8 * len(SLICE) and len(right) == 6, outcomes
+    of_cfa = ["clusters", "counts", "empty cells", "equal", "groups", "ordinal", "weights"]
+    of_efa = ["clusters", "constant", "counts", "empty cells", "l1", "weights"]
+    assert met >= {*combinations(of_cfa, 2), *combinations(of_efa, 2)}
+
+
+def nudged(fit):
+    """Each estimate is off by a tenth of its sampling error, or less."""
+
+    def moved(a):
+        return a * (1 + 3e-3 * np.cos(np.arange(a.size))).reshape(a.shape) if a.dtype == float and a.ndim else a
+
+    return jax.tree.map(moved, fit)
+
+
+def test_every_oracle_rejects_estimates_that_are_slightly_wrong():
+    rejected = set()
+    for problem in map(problems.generate, SLICE):
+        if problem.awkward or problem.features & {"empty cells", "constant"}:
+            continue
+        with suppress(ValueError), quietly():
+            fit = problem.fit()
+            if (
+                not np.any(getattr(fit, "heywood", False))
+                and (oracle := check_objective(problem, fit, ""))
+                and oracle not in rejected
+            ):
+                with pytest.raises(AssertionError):
+                    check_objective(problem, nudged(fit), "")
+                rejected.add(oracle)
+    assert rejected == {"likelihood", "minres", "least squares", "singular values", "sparse pairs"}
+
+
+def outcomes_of(seed, float32):
+    if float32 or seed % 4 == 0:
+        found = run(seed, tuple(range(len(SHAPES)))) if float32 else run(seed // 4, None)
+        return [f"plain {analysis}: {outcome}" for analysis, outcome in zip(("efa", "cca"), found, strict=True)]
+    return [judge(problems.generate(seed), seed)]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("first", type=int, nargs="?", default=0)
+    parser.add_argument("--float32", action="store_true")
+    arguments, tally = parser.parse_args(), Counter()
+    warnings.simplefilter("error")
+    for seed in range(arguments.first, arguments.first + arguments.count):
+        try:
+            tally.update(outcomes_of(seed, arguments.float32))
         except Exception as error:
             tally["failed"] += 1
-            print(seed, bool(single), repr(error)[:200])
-    print(*sorted(tally.items(), key=str), sep="\n")
+            problem = "plain" if arguments.float32 or seed % 4 == 0 else problems.generate(seed)
+            print(f"{seed}: {problem}\n    {type(error).__name__}: {' '.join(str(error).split())[:240]}", flush=True)
+    for outcome, count in sorted(tally.items()):
+        print(f"{count:6,}  {outcome}")
     sys.exit(bool(tally["failed"]))
