@@ -136,13 +136,60 @@ def large_hard_problem(seed):
 seeds = st.integers(0, 2**31)
 
 
+def hundredths(low, high):
+    """Round numbers shrink well and print well, and they tie often."""
+    return st.integers(round(100 * low), round(100 * high)).map(lambda k: k / 100)
+
+
+def arrays_of(draw, elements, *shape):
+    size = int(np.prod(shape))
+    return np.reshape(draw(st.lists(elements, min_size=size, max_size=size)), shape)
+
+
+STRONG = hundredths(0.3, 0.7)
+"""Communalities of the usual sizes. The others are those of weak variables, and of near Heywood cases."""
+ANY_STRENGTH = st.one_of(STRONG, STRONG, hundredths(0.05, 0.3), hundredths(0.9, 0.99))
+
+
+def units(p, powers=8):
+    return st.lists(hundredths(-powers, powers), min_size=p, max_size=p).map(lambda a: 10.0 ** np.array(a))
+
+
 @st.composite
-def identified_models(draw, most=4):
-    """At least three strong indicators for each factor, in units that differ."""
-    m = draw(st.integers(1, most))
-    p, seed = draw(st.integers(3 * m + 1, 3 * m + 8)), draw(seeds)
-    model = simple_model(p, m, seed)
-    return mv.FactorModel(model.loadings, model.uniquenesses, scale=np.random.default_rng(seed).uniform(0.2, 5, p))
+def factor_correlations(draw, m):
+    """Any matrix whose partial correlations are at most 0.7 in size."""
+    partial, root = arrays_of(draw, hundredths(-0.7, 0.7), m, m), np.zeros((m, m))
+    for i in range(m):
+        for j in range(i + 1):
+            root[i, j] = np.sqrt(1 - root[i] @ root[i]) * (partial[i, j] if j < i else 1)
+    return root @ root.T
+
+
+@st.composite
+def factor_models(draw, p=None, m=None, *, communalities=ANY_STRENGTH, cross=0.3, oblique=True, powers=8):
+    """Variable j belongs to factor j mod m, with either sign, so that each factor has at least three.
+
+    Its other loadings are at most ``cross`` times that one, and its unit lies within 10^±``powers``.
+    """
+    m = m or draw(st.integers(1, 4))
+    p = p or draw(st.integers(3 * m + 1, 3 * m + 8))
+    correlation = draw(factor_correlations(m)) if oblique else np.eye(m)
+    loadings = arrays_of(draw, st.just(0) | hundredths(-cross, cross), p, m).astype(float)
+    loadings[np.arange(p), np.arange(p) % m] = arrays_of(draw, st.sampled_from([1, -1]), p)
+    common, scale = arrays_of(draw, communalities, p), draw(units(p, powers))
+    loadings *= np.sqrt(common / np.sum(loadings @ correlation * loadings, axis=1))[:, None]
+    mean = scale * draw(st.sampled_from([0, 3, 1000]))
+    return mv.FactorModel(loadings, 1 - common, correlation, mean, scale)
+
+
+def identified_models():
+    """Of uncorrelated factors, in units that are near enough for covariances to be compared as they are."""
+    return factor_models(oblique=False, powers=0.7)
+
+
+@st.composite
+def samples(draw, n, p, m, **options):
+    return draw(factor_models(p, m, **options)).sample(n, seed=draw(seeds))
 
 
 def orthogonal(m, seed):

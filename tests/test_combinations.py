@@ -6,23 +6,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxmv as mv
-from tests.support import METHODS, assert_close, quietly, seeds, simulate, with_holes
+from tests.support import METHODS, assert_close, factor_models, quietly, seeds, simulate, with_holes
 
 N = 150
 PATTERN = {"even": [0, 2, 4, 6], "odd": [1, 3, 5, 7]}
+NEW_ROWS = with_holes(3 + simulate(10, 8, 2) * np.arange(1, 9), 0.1)
 SCORES = ["regression", "bartlett", "anderson_rubin", "ten_berge"]
 
 with_and_without_holes = pytest.mark.parametrize("holes", [0, 0.06], ids=["complete", "incomplete"])
+truths = factor_models(8, 2, powers=0)
 treatments = st.sampled_from(["auto", "pairwise", "listwise"])
 
 
 def examples(count):
-    """Without shrinking, since one seed is no simpler than another."""
+    """Without shrinking, which would take hundreds of fits."""
     return settings(max_examples=count, phases=["generate"])
 
 
-def draw(seed, holes, n=N):
-    return with_holes(3 + simulate(n, 8, 2, seed, low=0.6) * np.arange(1, 9), holes, seed)
+def draw(truth, seed, holes, n=N):
+    return with_holes(3 + (truth.sample(n, seed=seed) - truth.mean) * np.arange(1, 9), holes, seed)
 
 
 def coded(x):
@@ -106,7 +108,7 @@ ANALYSES = {
     "cfa": lambda x, **options: of_factors(mv.cfa(x, PATTERN, residual_covariances=[(0, 1)], **options)),
     "discrepancy": lambda x, **options: (mv.discrepancy(mv.efa(x, 2, **options), mv.moments(x, **options)),),
     "scores": lambda x, **options: tuple(
-        mv.cfa(x, PATTERN, **options).scores(draw(0, 0.1, 10), method=method) for method in ("regression", "ten_berge")
+        mv.cfa(x, PATTERN, **options).scores(NEW_ROWS, method=method) for method in ("regression", "ten_berge")
     ),
     "cca": lambda x, **options: of_pairs(mv.cca(*blocks(x), confounds=x[:, 6:], **options)),
     "shrunken cca": lambda x, **options: of_pairs(mv.cca(*blocks(x), shrinkage=0.3, **options)),
@@ -135,9 +137,9 @@ def likelihood_where_needed(name, missing):
 @with_and_without_holes
 @pytest.mark.parametrize("name", ANALYSES)
 @examples(12)
-@given(seed=seeds, missing=treatments, weighted=st.booleans())
-def test_counts_equal_repeated_rows(name, holes, seed, missing, weighted):
-    random, x, missing = np.random.default_rng(seed), draw(seed, holes), likelihood_where_needed(name, missing)
+@given(truth=truths, seed=seeds, missing=treatments, weighted=st.booleans())
+def test_counts_equal_repeated_rows(name, holes, truth, seed, missing, weighted):
+    random, x, missing = np.random.default_rng(seed), draw(truth, seed, holes), likelihood_where_needed(name, missing)
     counts, weights = random.integers(0, 4, N), random.uniform(0.5, 2, N) if weighted else None
     with quietly():
         found = ANALYSES[name](x, missing=missing, counts=counts, weights=weights)
@@ -148,9 +150,18 @@ def test_counts_equal_repeated_rows(name, holes, seed, missing, weighted):
 @with_and_without_holes
 @pytest.mark.parametrize("name", [*ANALYSES, "bootstrap"])
 @examples(9)
-@given(seed=seeds, missing=treatments, how=st.sampled_from([("weights", 1.0), ("weights", 0.3), ("counts", 1)]))
-def test_equal_weights_equal_none(name, holes, seed, missing, how):
-    analysis, x, missing = ANALYSES.get(name, bootstrap), draw(seed, holes), likelihood_where_needed(name, missing)
+@given(
+    truth=truths,
+    seed=seeds,
+    missing=treatments,
+    how=st.sampled_from([("weights", 1.0), ("weights", 0.3), ("counts", 1)]),
+)
+def test_equal_weights_equal_none(name, holes, truth, seed, missing, how):
+    analysis, x, missing = (
+        ANALYSES.get(name, bootstrap),
+        draw(truth, seed, holes),
+        likelihood_where_needed(name, missing),
+    )
     argument, value = how
     with quietly():
         assert_same(analysis(x, missing=missing, **{argument: np.full(N, value)}), analysis(x, missing=missing))
@@ -192,9 +203,16 @@ TESTS = {
 @with_and_without_holes
 @pytest.mark.parametrize("name", TESTS)
 @examples(18)
-@given(seed=seeds, missing=treatments, weighted=st.booleans(), block=st.integers(0, 2), terms=st.integers(1, 3))
-def test_a_redundant_column_changes_no_test(name, holes, seed, missing, weighted, block, terms):
-    random, plain = np.random.default_rng(seed), np.hsplit(draw(seed, holes), [3, 6])
+@given(
+    truth=truths,
+    seed=seeds,
+    missing=treatments,
+    weighted=st.booleans(),
+    block=st.integers(0, 2),
+    terms=st.integers(1, 3),
+)
+def test_a_redundant_column_changes_no_test(name, holes, truth, seed, missing, weighted, block, terms):
+    random, plain = np.random.default_rng(seed), np.hsplit(draw(truth, seed, holes), [3, 6])
     sources, padded = plain[block][:, :terms], list(plain)
     redundant = 7 + sources @ random.uniform(0.5, 2, sources.shape[1])
     padded[block] = np.insert(plain[block], random.integers(3), redundant, axis=1)
@@ -225,9 +243,11 @@ def fitted(source, model, x, missing, **how):
 @with_and_without_holes
 @pytest.mark.parametrize("source", SOURCES)
 @examples(36)
-@given(seed=seeds, model=models, missing=treatments, argument=st.sampled_from([None, "weights", "counts"]))
-def test_a_refit_of_the_same_rows_is_the_same_fit(source, holes, seed, model, missing, argument):
-    x, sizes = coded(draw(seed, holes)), np.random.default_rng(seed).integers(1, 4, N)
+@given(
+    truth=truths, seed=seeds, model=models, missing=treatments, argument=st.sampled_from([None, "weights", "counts"])
+)
+def test_a_refit_of_the_same_rows_is_the_same_fit(source, holes, truth, seed, model, missing, argument):
+    x, sizes = coded(draw(truth, seed, holes)), np.random.default_rng(seed).integers(1, 4, N)
     how = {None: {}, "weights": {"weights": sizes / 2}, "counts": {"counts": sizes}}[argument]
     with quietly():
         fit = fitted(source, model, x, missing, **how)
@@ -240,11 +260,11 @@ def test_a_refit_of_the_same_rows_is_the_same_fit(source, holes, seed, model, mi
 @with_and_without_holes
 @pytest.mark.parametrize("source", SOURCES)
 @examples(45)
-@given(seed=seeds, model=models, missing=treatments, n=st.sampled_from([30, 60, N]))
-def test_no_determinacy_exceeds_one(source, holes, seed, model, missing, n):
+@given(truth=truths, seed=seeds, model=models, missing=treatments, n=st.sampled_from([30, 60, N]))
+def test_no_determinacy_exceeds_one(source, holes, truth, seed, model, missing, n):
     """A proper factor's determinacy of exactly one would be an excess that was cut off."""
     with quietly():
-        fit = fitted(source, model, coded(draw(seed, holes, n)), missing)
+        fit = fitted(source, model, coded(draw(truth, seed, holes, n)), missing)
     residual = fit.covariance / np.outer(fit.scale, fit.scale) - fit.structure @ fit.loadings.T
     proper = all(np.linalg.eigvalsh(matrix)[0] > 0 for matrix in (residual, fit.factor_correlation))
     found = np.array([fit.determinacy(method) for method in SCORES[: None if proper else 1]])

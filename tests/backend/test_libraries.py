@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
 from jaxmv._arrays.arrays import to_numpy
-from tests.support import THREE, assert_close, float32, quietly, rows, run_python, seeds, simulate, with_holes
+from tests.support import STRONG, THREE, assert_close, float32, quietly, rows, run_python, samples, simulate, with_holes
 
 HS = rows("holzinger")
 
@@ -96,9 +97,8 @@ def test_pytorch_agrees_with_numpy(job, gradient, torch):
 @pytest.mark.quick
 @pytest.mark.parametrize("job", [factor_job, canonical_job])
 def test_jax_float64_agrees_with_numpy(job, x64):
-    @given(seeds)
-    def check(seed):
-        x = simulate(301, 9, 3, seed)
+    @given(samples(301, 9, 3, powers=1))
+    def check(x):
         with quietly():
             assert_same(job(jnp.asarray(x)), job(x), jnp.asarray(x), 1e-6)
 
@@ -107,9 +107,8 @@ def test_jax_float64_agrees_with_numpy(job, x64):
 
 @pytest.mark.parametrize("job", JOBS)
 @settings(max_examples=4)
-@given(seed=seeds)
-def test_a_batch_equals_a_loop(job, seed):
-    x = np.stack([simulate(60, 9, 3, seed + i, low=0.6) for i in range(4)])
+@given(x=st.lists(samples(60, 9, 3, communalities=STRONG, powers=1), min_size=4, max_size=4).map(np.stack))
+def test_a_batch_equals_a_loop(job, x):
     batch = job(x.reshape(2, 2, 60, 9))
     for index in range(4):
         with quietly():

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.linalg import fractional_matrix_power
 
 import jaxmv as mv
-from tests.support import assert_close, cases, float32, quietly, rows, seeds, simulate, table
+from tests.support import assert_close, cases, float32, quietly, rows, samples, seeds, simulate, table
 
 X, Y = rows("holzinger")[:, :3], rows("holzinger")[:, 3:]
 
@@ -107,10 +107,9 @@ def test_blocks_that_fill_the_rows_are_refused(shape):
         mv.cca(random.normal(size=shape[:2]), random.normal(size=shape[::2]))
 
 
-@given(st.integers(1, 5), st.integers(1, 5), seeds)
-def test_correlations_survive_invertible_maps_and_variates_are_orthonormal(p, q, seed):
-    random = np.random.default_rng(seed)
-    x, y = np.hsplit(random.normal(size=(40, p + q)), [p])
+@given(samples(40, 10, 3, powers=0), st.integers(1, 5), st.integers(1, 5), seeds)
+def test_correlations_survive_invertible_maps_and_variates_are_orthonormal(sample, p, q, seed):
+    random, x, y = np.random.default_rng(seed), sample[:, :p], sample[:, -q:]
     fit = mv.cca(x @ random.normal(size=(p, p)) + 5, y @ random.normal(size=(q, q)))
     assert_allclose(fit.correlations, by_qr(x, y), atol=1e-8)
     plain = mv.cca(x, y)

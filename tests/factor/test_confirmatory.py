@@ -17,12 +17,12 @@ from tests.support import (
     assert_close,
     cases,
     data,
+    factor_models,
     float32,
-    identified_models,
+    implied,
     load_cases,
     member,
     rows,
-    seeds,
     table,
     unit_model,
 )
@@ -85,15 +85,12 @@ def test_cfa_and_its_indices_run_under_jit_and_vmap_in_float32():
     check_indices(member(indices, 1), expected, 2e-3)
 
 
-@given(identified_models(), seeds)
-def test_cfa_recovers_a_true_model_whatever_its_signs(model, seed):
-    p, m = model.loadings.shape
-    pattern = np.arange(p)[:, None] % m == np.arange(m)
-    loadings = model.loadings * pattern * np.random.default_rng(seed).choice([-1, 1], (p, 1))
-    truth = mv.FactorModel(loadings, model.uniquenesses, 0.3 + 0.7 * np.eye(m), scale=model.scale)
+@given(factor_models(cross=0))
+def test_cfa_recovers_a_true_model_whatever_its_signs(truth):
+    pattern = truth.loadings != 0
     fit = mv.cfa(mv.Moments.from_covariance(truth.covariance), pattern)
-    assert_allclose(fit.covariance, truth.covariance, atol=1e-7)
-    assert (fit.loadings.sum(axis=0) > 0).all() and not fit.loadings[~pattern].any()
+    assert_allclose(fit.covariance / np.outer(truth.scale, truth.scale), implied(truth), atol=1e-8)
+    assert (fit.loadings.sum(axis=0) > -1e-9).all() and not fit.loadings[~pattern].any()
 
 
 def test_the_closed_form_derivatives_equal_autodiff_of_the_discrepancy(x64):

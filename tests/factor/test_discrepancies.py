@@ -14,7 +14,7 @@ from jaxmv._exploratory.objectives import LeastSquares, Likelihood, Spectrum, he
 from jaxmv._model.discrepancies import maximum_likelihood
 from jaxmv._model.woodbury import LowRank
 from jaxmv._moments.operators import Dense
-from tests.support import finite_differences, rows, seeds, simulate
+from tests.support import finite_differences, rows, samples, seeds
 
 P, M = 6, 2
 X = rows("holzinger")[:, :P]
@@ -28,9 +28,9 @@ def test_the_closed_forms_are_autodiffs_with_the_loadings_profiled_out(objective
 
     by_autodiff = jax.jit(lambda *at: (*jax.value_and_grad(discrepancy)(*at), jax.hessian(discrepancy)(*at)))
 
-    @given(seeds)
-    def check(seed):
-        matrix = np.corrcoef(simulate(200, P, M, seed).T)
+    @given(samples(200, P, M), seeds)
+    def check(sample, seed):
+        matrix = np.corrcoef(sample.T)
         x = objective.variables(np.random.default_rng(seed).uniform(0.3, 0.7, P))
         values, vectors = np.linalg.eigh(matrix_of(objective, matrix, x, np.eye(P)))
         spectrum = Spectrum(values, vectors.T, np.arange(P) >= P - M)

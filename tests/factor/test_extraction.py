@@ -10,6 +10,7 @@ from tests.support import (
     assert_close,
     cases,
     data,
+    factor_models,
     float32,
     hard_problem,
     identified_models,
@@ -301,7 +302,7 @@ def test_every_iterated_method_recovers_the_covariance_of_a_true_model(model):
         assert_allclose(implied(fit), model.covariance, atol=1e-6)
 
 
-@given(identified_models(), seeds)
+@given(factor_models(powers=0), seeds)
 def test_ml_is_equivariant_to_scaling_and_to_the_order_of_variables(model, seed):
     x, random = model.sample(400, seed=seed), np.random.default_rng(seed)
     order, units = random.permutation(x.shape[1]), 10 ** random.uniform(-8, 8, x.shape[1])

@@ -5,11 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
 from tests.structures import fitted
-from tests.support import THREE, finite_differences, float32, load_cases, rows, seeds, table, with_holes
+from tests.support import THREE, finite_differences, float32, load_cases, rows, table, units, with_holes
 
 HS, WHOLE = table("holzinger"), table("holzinger_groups")
 SCHOOL = WHOLE["school"].values[:, 0]
@@ -18,10 +19,9 @@ FRAME = HS.to_frame("pandas").assign(school=np.where(SCHOOL == 1, "Pasteur", "Gr
 
 
 @settings(max_examples=8)
-@given(seeds)
-def test_both_scalings_give_one_covariance_in_any_units(seed):
-    random = np.random.default_rng(seed)
-    x = mv.Table(HS.values * 10 ** random.uniform(-4, 4, 9) * random.choice([-1, 1], 9), HS.names)
+@given(units(9, 4), st.lists(st.sampled_from([1, -1]), min_size=9, max_size=9))
+def test_both_scalings_give_one_covariance_in_any_units(scale, signs):
+    x = mv.Table(HS.values * scale * signs, HS.names)
     for text in (TEXT, TEXT + "\ng =~ visual + textual + speed"):
         variance, marker = (mv.cfa(x, text, scaling=scaling) for scaling in ("variance", "marker"))
         assert_allclose(marker.covariance, variance.covariance, rtol=1e-6)

@@ -89,7 +89,8 @@ def test_an_oblique_communality_uses_the_factor_correlation():
 
 @given(identified_models(), seeds)
 def test_an_orthogonal_transform_changes_nothing_observable(model, seed):
-    turned = mv.FactorModel(model.loadings @ orthogonal(model.n_factors, seed), model.uniquenesses, scale=model.scale)
+    loadings = model.loadings @ orthogonal(model.n_factors, seed)
+    turned = mv.FactorModel(loadings, model.uniquenesses, mean=model.mean, scale=model.scale)
     x = model.sample(40, seed=seed)
     assert_allclose(turned.covariance, model.covariance, atol=1e-12)
     assert_allclose(turned.communalities, model.communalities)

@@ -12,6 +12,7 @@ from jaxmv._rotation.options import NAMED
 from tests.support import (
     assert_close,
     cases,
+    factor_models,
     float32,
     identified_models,
     load_cases,
@@ -151,13 +152,12 @@ def test_a_users_function_is_a_criterion():
 @given(identified_models(), names_of_criteria, st.booleans(), seeds)
 def test_a_rotation_keeps_the_common_part_and_ignores_the_inputs_orientation(model, name, oblique, seed):
     options = {"oblique": (oblique and name != "bifactor") or name == "promax"}
-    result = mv.rotate(model.loadings, name, **options)
-    assert_allclose(
-        result.loadings @ result.factor_correlation @ result.loadings.T, model.loadings @ model.loadings.T, atol=1e-10
-    )
+    loadings = np.random.default_rng(seed).normal(model.loadings, 0.02)  # Exact ties would leave several answers.
+    result = mv.rotate(loadings, name, **options)
+    assert_allclose(result.loadings @ result.factor_correlation @ result.loadings.T, loadings @ loadings.T, atol=1e-10)
     assert (result.loadings.sum(axis=0) > 0).all()
     assert (np.diff((result.loadings**2).sum(axis=0)[int(name == "bifactor") :]) <= 0).all()
-    turned = mv.rotate(model.loadings @ orthogonal(model.n_factors, seed), name, **options)
+    turned = mv.rotate(loadings @ orthogonal(model.n_factors, seed), name, **options)
     assert_allclose(turned.loadings, result.loadings, atol=1e-5)
 
 
@@ -174,9 +174,9 @@ def test_a_rotation_keeps_the_common_part_and_ignores_the_inputs_orientation(mod
 def test_closed_form_gradients_equal_autodiff(criterion, x64):
     gradient = jax.jit(jax.grad(lambda loadings: criterion(loadings)))
 
-    @given(seeds)
-    def check(seed):
-        loadings = np.random.default_rng(seed).normal(0, 0.5, (9, 3))
+    @given(factor_models(9, 3), seeds)
+    def check(model, seed):
+        loadings = model.loadings @ orthogonal(3, seed)
         assert_allclose(criterion.gradient(loadings), gradient(loadings), atol=1e-10)
 
     check()
