@@ -245,10 +245,14 @@ def check_likelihood(problem, fit, said):
     return "likelihood"
 
 
-def sample_covariance(rows):
-    """By maximum likelihood. With empty cells it is jaxmv's, once that is shown to be the maximum."""
+def sample_covariance(problem):
+    """In any units, or None if it is singular. EM's is jaxmv's own, once that is shown to be the maximum."""
+    (rows,) = rows_of_each_group(problem)
     if rows.seen.all():
         return np.cov(rows.x.T, aweights=rows.shares)
+    if problem.options["missing"] == "pairwise":
+        correlation = oracles.pairwise_correlation(rows)
+        return correlation if np.linalg.eigvalsh(correlation)[0] > 1e-8 else None
     found = mv.moments(rows.x, weights=rows.weights, counts=rows.counts)
     covariance = found.covariance * (1 - 1 / rows.size)
     if np.linalg.eigvalsh(oracles.standardized(covariance))[0] < 1e-9:
@@ -259,8 +263,8 @@ def sample_covariance(rows):
 
 
 def check_minres(problem, fit):
-    (rows,), kept = rows_of_each_group(problem), kept_columns(problem)
-    if (covariance := sample_covariance(rows)) is None:
+    kept = kept_columns(problem)
+    if (covariance := sample_covariance(problem)) is None:
         return None
     loadings = fit.loadings[kept] @ np.linalg.cholesky(fit.factor_correlation)
     residual = oracles.standardized(covariance) - loadings @ loadings.T - np.diag(fit.uniquenesses[kept])
@@ -279,13 +283,13 @@ def check_least_squares(problem, fit, said):
         model = model._replace(thresholds=statistics[0].thresholds[None])
     else:
         model, directions = model_of_table(fit, p, m)
-    check_stationary(oracles.squares_slopes(groups, statistics, model, directions), False)
-    return "least squares"
+    check_stationary(oracles.squares_slopes(groups, statistics, model, directions, problem.options["method"]), False)
+    return problem.options["method"]
 
 
 def check_pairs(problem, fit):
-    (rows,), kept = rows_of_each_group(problem), kept_columns(problem)[: problem.x.shape[1]]
-    if (covariance := sample_covariance(rows)) is None or np.linalg.cond(oracles.standardized(covariance)) > 1e11:
+    kept = kept_columns(problem)[: problem.x.shape[1]]
+    if (covariance := sample_covariance(problem)) is None or np.linalg.cond(oracles.standardized(covariance)) > 1e11:
         return None
     correlation, p = (
         oracles.standardized(oracles.partial_covariance(covariance, kept.sum())),
@@ -316,13 +320,17 @@ def check_objective(problem, fit, said):
     """The name of the oracle that the estimates satisfy, or None if there is none for them."""
     options = problem.options
     if "ordinal" in options:
-        has_oracle = options["method"] == "uls" and len(options["ordinal"]) == problem.x.shape[1]
+        has_plain_rows = "weights" not in options and all(rows.seen.all() for rows in rows_of_each_group(problem))
+        has_oracle = options["method"] == "uls" or (options["method"] == "dwls" and has_plain_rows)
+        has_oracle &= len(options["ordinal"]) == problem.x.shape[1]
         return check_least_squares(problem, fit, said) if has_oracle else None
-    if options.get("missing") == "pairwise":
+    if options.get("missing") == "pairwise" and (has_a_constant_pair(problem) or "a total" in problem.awkward):
         return None
     if problem.analysis == "cca":
         return check_pairs(problem, fit)
-    return check_minres(problem, fit) if "method" in options else check_likelihood(problem, fit, said)
+    if "method" in options:
+        return check_minres(problem, fit)
+    return None if options.get("missing") == "pairwise" else check_likelihood(problem, fit, said)
 
 
 # Equivalences

@@ -139,7 +139,18 @@ def _bivariate_normal(h, k, rho):
 class Polychorics(NamedTuple):
     thresholds: np.ndarray  # (p, 4), with FAR beyond an item's last.
     correlation: np.ndarray
+    threshold_variances: np.ndarray  # For one complete row, as are the next.
+    correlation_variances: np.ndarray
     are_regular: bool  # No table of two binary items has an empty cell, and no cell is too unlikely for these sums.
+
+
+def _through_thresholds(h, k, rho, pulls):
+    """What each category of the first item does to a correlation's score, by moving its thresholds."""
+    h = h[:, 1:-1]
+    effects = -np.sum(
+        np.diff(ndtr((k - rho * h) / np.sqrt(1 - rho**2))) * np.diff(pulls, axis=1), axis=2, keepdims=True
+    )
+    return (np.tri(4, 5) - ndtr(h)).mT @ effects
 
 
 def polychorics(rows):
@@ -161,27 +172,42 @@ def polychorics(rows):
         rho = np.clip(rho + np.clip(step, -0.3, 0.3)[:, None, None], -0.98, 0.98)
         if np.abs(step).max() < 1e-7:
             break
-    correlation = np.eye(len(edges))
+    correlation, variances = np.eye(len(edges)), np.ones((len(edges), len(edges)))
     correlation[first, second] = correlation[second, first] = rho.ravel()
+    pulls = tables * scores / np.maximum(cells, 1e-12)
+    through = _through_thresholds(h, k, rho, pulls) + _through_thresholds(k.mT, h.mT, rho, pulls.mT).mT
+    information = np.sum(tables * scores**2, axis=(1, 2))
+    variances[first, second] = np.sum(tables * (scores - through) ** 2, axis=(1, 2)) / information**2
+    of_thresholds = ndtr(thresholds) * ndtr(-thresholds) * 2 * np.pi * np.exp(thresholds**2)
     is_binary = rows.n_values() == 2
     is_corrected = is_binary[first] & is_binary[second] & (tables[:, :2, :2] == 0).any(axis=(1, 2))
     are_regular = np.abs(step).max() < 1e-6 and cells[tables > 0].min() > 1e-9 and not is_corrected.any()
-    return Polychorics(thresholds, correlation, are_regular)
+    return Polychorics(thresholds, correlation, of_thresholds, variances, are_regular)
 
 
-def squares_slopes(groups, statistics, model, directions):
-    """Of half the mean over groups, by their n − 1, of the squared misfits to thresholds and polychorics."""
+def squares_slopes(groups, statistics, model, directions, method):
+    """Of half the mean over groups, by their n − 1, of the weighted squared misfits to thresholds and polychorics."""
     sizes = np.array([rows.size - 1 for rows in groups])[:, None, None]
-    thresholds, correlation = (np.array(a) for a in list(zip(*statistics, strict=True))[:2])
+    stacked = Polychorics(*map(np.array, zip(*statistics, strict=True)))
+    is_pair = np.triu(np.ones(stacked.correlation.shape), 1)
     slopes, curvatures = 0, 0
-    for function, sample, used in [
-        (Model.latent_thresholds, thresholds, thresholds < FAR),
-        (Model.latent_correlation, correlation, np.triu(np.ones(correlation.shape), 1)),
+    for function, sample, variances, used in [
+        (Model.latent_thresholds, stacked.thresholds, stacked.threshold_variances, stacked.thresholds < FAR),
+        (Model.latent_correlation, stacked.correlation, stacked.correlation_variances, is_pair),
     ]:
-        jacobian, weights = model.derivative(function, directions), used * sizes / sizes.sum()
+        jacobian = model.derivative(function, directions)
+        weights = used * sizes / sizes.sum() / (variances if method == "dwls" else 1)
         slopes += np.tensordot(jacobian, weights * (function(model) - sample), 3)
         curvatures += np.tensordot(jacobian**2, weights, 3)
     return Slopes(slopes, np.sqrt(curvatures))
+
+
+def pairwise_correlation(rows):
+    correlation = np.eye(rows.x.shape[1])
+    for j, k in zip(*np.triu_indices(len(correlation), 1), strict=True):
+        both = rows.where(rows.seen[:, j] & rows.seen[:, k])
+        correlation[j, k] = correlation[k, j] = standardized(np.cov(both.x[:, [j, k]].T, aweights=both.shares))[0, 1]
+    return correlation
 
 
 def partial_covariance(covariance, p):

@@ -131,7 +131,7 @@ def test_combined_features_get_a_right_answer_a_flag_or_a_clear_error():
         outcomes[outcome] += 1
         met |= set(combinations(sorted(problem.features), 2)) if outcome.startswith("right") else set()
     right = {outcome: count for outcome, count in outcomes.items() if outcome.startswith("right")}
-    assert sum(right.values()) > 0.8 * len(SLICE) and len(right) == 6, outcomes
+    assert sum(right.values()) > 0.8 * len(SLICE) and len(right) == 7, outcomes
     of_cfa = ["clusters", "counts", "empty cells", "equal", "groups", "ordinal", "weights"]
     of_efa = ["clusters", "constant", "counts", "empty cells", "l1", "weights"]
     assert met >= {*combinations(of_cfa, 2), *combinations(of_efa, 2)}
@@ -161,7 +161,7 @@ def test_every_oracle_rejects_estimates_that_are_slightly_wrong():
                 with pytest.raises(AssertionError):
                     check_objective(problem, nudged(fit), "")
                 rejected.add(oracle)
-    assert rejected == {"likelihood", "minres", "least squares", "singular values", "sparse pairs"}
+    assert rejected == {"likelihood", "minres", "uls", "dwls", "singular values", "sparse pairs"}
 
 
 def outcomes_of(seed, float32):
