@@ -41,15 +41,14 @@ def test_cca_refuses_a_column_that_varies_only_in_rows_of_no_weight():
 
 def test_a_likelihood_that_still_rises_has_not_converged():
     """Two indicators share so few rows that both uniquenesses can vanish, and the likelihood has no bound."""
-    with quietly():
-        fit = mv.cfa(with_holes(simulate(6, 4, 1, 126, low=0.8, high=0.95), 0.3, 126), {"f": range(4)}, max_iter=20)
-    assert not fit.converged or fit.heywood[fit.uniquenesses < 1e-6].all()
+    with pytest.warns(mv.FitWarning, match="did not converge.*share few rows"):
+        mv.cfa(with_holes(simulate(6, 4, 1, 126, low=0.8, high=0.95), 0.3, 126), {"f": range(4)}, max_iter=20)
 
 
 def test_em_ends_at_a_step_that_uses_up_its_iterations():
     """These weak factors have no finite correlation. Each of 2,000 steps would follow that ridge for `max_iter`."""
     x = with_holes(simulate(100, 6, 2, 8, low=0.1, high=0.3), 0.1)
-    with pytest.warns(mv.FitWarning, match="did not converge"):
+    with pytest.warns(mv.FitWarning, match="did not converge.*correlation grows without limit"):
         fit = mv.cfa(x, {"f": [0, 2, 4], "g": [1, 3, 5]}, max_iter=50)
     assert fit.n_iter <= 52
 

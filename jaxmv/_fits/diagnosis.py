@@ -33,6 +33,9 @@ SELECTED = "`l1` chose the zeros from these data; fit `cfa` with that pattern to
 REPAIRED = "the given matrix is singular, to within its rounding"
 SIZE_UNKNOWN = "the sample size is unknown (give `n_obs` to `Moments.from_covariance`)"
 
+_NOTES_ON_GROUPS = 4
+_RUNAWAY_CORRELATION = 2.0  # Fits that are merely slow, as of near duplicates, end near one.
+
 
 def each_group(fit: Fitted) -> list[Fitted]:
     """Of one fit of groups, each group's part, as far as what it says of itself needs."""
@@ -104,17 +107,29 @@ def heavy_tails(fit: Fitted) -> str:
     return f"these items' heavy tails call for about {inflation**0.5 - 1:.0%} more: use `bootstrap`"
 
 
-def advice(fit: Fitted) -> str:
+def _advice(fit: Fitted) -> str:
     estimator = fit.internals.recipe.estimator
     if estimator.method == "ml" and not estimator.is_likelihood and fit.internals.selection is None:
         return "`penalty` must be smooth: for exact zeros use `l1`. Otherwise try fewer factors or a larger `max_iter`."
-    if int(fit.n_iter) >= estimator.limits.max_iter:
+    if estimator.pattern is not None and np.abs(to_numpy(fit.factor_correlation)).max() > _RUNAWAY_CORRELATION:
+        return "A factor correlation grows without limit, as when a factor's indicators have too little in common."
+    groups = [fit] if fit.internals.n_groups == 1 else each_group(fit)
+    if fit.internals.full_information and any(thin_pairs(own) for group in groups if (own := group.internals.moments)):
+        return "Some columns have few values, or share few rows, which can leave the likelihood no maximum. Drop those."
+    if to_numpy(fit.n_iter).max() >= estimator.limits.max_iter:
         return "Try fewer factors, or a larger `max_iter`."
     if estimator.method == "principal_factor" and to_numpy(fit.heywood).any():
         return 'A uniqueness falls without limit: use method="minres".'
     if not estimator.standardize and estimator.method != "ml":
         return "The variances may differ too much for this precision: standardise."
     return "Try fewer factors, a larger `min_uniqueness`, or float64."
+
+
+def _not_converged(fit: Fitted) -> list[str]:
+    """Groups are fitted together, so this is of them all."""
+    if to_numpy(fit.internals.extracted).all():
+        return []
+    return [f"The fit did not converge in {int(to_numpy(fit.n_iter).max())} iterations. {_advice(fit)}"]
 
 
 def _residuals_are_improper(fit: Fitted) -> bool:
@@ -166,8 +181,7 @@ def problems(fit: Fitted) -> list[str]:
     """Of one concrete fit."""
     found, estimator = [], fit.internals.recipe.estimator
     if not fit.converged:
-        if not fit.internals.extracted:
-            found.append(f"The fit did not converge in {int(fit.n_iter)} iterations. {advice(fit)}")
+        found += _not_converged(fit)
         if fit.internals.rotation_converged is not None:
             found += rotation_problems(fit.internals.rotation_converged, fit.internals.collapsed)
     if (heywood := to_numpy(fit.heywood)).any():
@@ -191,8 +205,8 @@ def all_problems(fit: Fitted, *, of_data: bool = True) -> list[str]:
         moments = fit.internals.moments
         is_estimated = moments is not None and (moments.kind != "sample" or moments.repair > 0)
         return problems(fit) + (data_problems(moments) if of_data and moments and is_estimated else [])
-    found = [all_problems(part) for part in each_group(fit)]
-    common = [problem for problem in found[0] if all(problem in own for own in found)]
+    found = [all_problems(with_internals(part, extracted=np.True_)) for part in each_group(fit)]
+    common = _not_converged(fit) + [problem for problem in found[0] if all(problem in own for own in found)]
     labelled = zip(fit.internals.recipe.labels, found, strict=True)
     return common + [
         f"In group {shown(label)}: {each}" for label, own in labelled for each in own if each not in common
@@ -206,12 +220,9 @@ def _test_line(indices: GoodnessOfFit) -> str:
     return line
 
 
-def _has_robust_test(fit: Fitted) -> bool:
-    return fit.internals.wls is not None or has_rows(fit)
-
-
-def _notes(fit: Fitted, *, robust: bool) -> list[str]:
-    internals, notes = fit.internals, []
+def _notes(fit: Fitted, group: Fitted) -> list[str]:
+    """On the data of one ``group`` of the fit, which may be all of it."""
+    internals, notes, robust = group.internals, [], fit.internals.wls is not None or has_rows(fit)
     if internals.moments is not None:
         method = "full-information ML" if internals.full_information else "EM"
         notes = data_notes(internals.moments, method, robust=robust)
@@ -228,24 +239,16 @@ def _title(fit: Fitted) -> str:
 def report_of_groups(fit: Fitted, grids: Sequence[Part], indices: GoodnessOfFit) -> Report:
     described, labels = fit.internals.recipe.estimator.describe(), list(map(shown, fit.internals.recipe.labels))
     sizes = listing(f"{label} (n = {whole(n_obs)})" for label, n_obs in zip(labels, fit.n_obs, strict=True))
-    notes = [
-        f"In {label}: {note}"
-        for label, part in zip(labels, each_group(fit), strict=True)
-        for note in _notes(part, robust=_has_robust_test(fit))
-    ]
-    parts = [
-        f"{described.capitalize()}. Groups: {sizes}.",
-        *notes[:4],
-        *coding_notes(fit.names),
-        *grids,
-        _test_line(indices),
-    ]
+    groups = zip(labels, each_group(fit), strict=True)
+    notes = [f"In {label}: {note}" for label, group in groups for note in _notes(fit, group)][:_NOTES_ON_GROUPS]
+    heading = f"{described.capitalize()}. Groups: {sizes}."
+    parts = [heading, *notes, *coding_notes(fit.names), *grids, _test_line(indices)]
     return Report(_title(fit), parts, all_problems(fit))
 
 
 def report(fit: Fitted, grids: Sequence[Part], indices: GoodnessOfFit) -> Report:
     (p, m), estimator = fit.loadings.shape, fit.internals.recipe.estimator
-    notes = [*_notes(fit, robust=_has_robust_test(fit)), *coding_notes(fit.names)]
+    notes = [*_notes(fit, fit), *coding_notes(fit.names)]
     described = estimator.describe()
     if estimator.settings is not None and m > 1:
         starts = f"; {fit.n_best} of {estimator.settings.n_starts} starts reached the best rotation"
