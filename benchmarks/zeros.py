@@ -3,7 +3,7 @@
 import numpy as np
 
 import jaxmv as mv
-from jaxmv._exploratory.lasso_newton import Given, descend
+from jaxmv._exploratory.lasso_newton import Objective, descend
 from jaxmv._exploratory.lasso_objective import Expected, packed
 from jaxmv._model.estimator import Stopping
 from jaxmv._moments.operators import Dense
@@ -39,7 +39,7 @@ def excess(seed: int) -> np.ndarray:
 
     each = np.repeat(strengths, N_STARTS)
     starts = packed(random.normal(0, 0.4, (len(each), m, p)), np.log(random.uniform(0.05, 1, (len(each), 1, p))))
-    given = Given(operator, each, np.ones((len(each), m, p), bool))
+    given = Objective(operator, each, np.ones((len(each), m, p), bool))
     with np.errstate(all="ignore"):
         ends = descend(given, starts, np.full((len(each), p), FLOOR), Stopping(1e-6, 60)).parameters
     return own - Expected.of(ends, operator).objective(each).reshape(-1, N_STARTS).min(axis=1)

@@ -20,9 +20,9 @@ from .._rotation.arrangement import by_size
 from .._rotation.transform import Rotated, unrotated
 from .exploratory import Exploratory
 from .extraction import Extracted, extract
-from .lasso_newton import Conditions, Descended, Given, descend, newton_step
+from .lasso_newton import Conditions, LocalMinimum, Objective, descend, newton_step
 from .lasso_objective import Expected, packed
-from .lasso_starts import best_start, n_starts, sparsest_rotation
+from .lasso_starts import PlainLoadings, best_start, n_starts, sparsest_rotation
 
 _LEAST_POWER = 0.4  # Of the rounding unit: how far a floor may drop. The gradient's error grows as 1/ψ².
 _STAND_IN = 1.0  # For a strength of zero, whose result is not used: this one is quickly solved.
@@ -35,16 +35,16 @@ class _Member(NamedTuple):
     floor: Array
     start: Array
     allowed: Array
-    others: tuple[Array, Array] | None  # The plain fit in its sparsest rotation, and as it came. None for no search.
+    plain_loadings: PlainLoadings | None  # None for no search beyond the start.
     operator: Operator | None  # None where all members share one, which is then never copied.
 
 
-def _minimum_of(member: _Member, shared: tuple[Operator | None, Stopping]) -> Descended:
+def _minimum_of(member: _Member, shared: tuple[Operator | None, Stopping]) -> LocalMinimum:
     (common, stopping), start = shared, member.start
     operator = member.operator or jax.tree.map(lambda a: a[(None,) * member.strength.ndim + (...,)], common)
-    if member.others is not None:
-        start = best_start(operator, member.strength, member.floor, start, *member.others)
-    return descend(Given(operator, member.strength, member.allowed), start, member.floor, stopping)
+    if member.plain_loadings is not None:
+        start = best_start(operator, member.strength, member.floor, start, member.plain_loadings)
+    return descend(Objective(operator, member.strength, member.allowed), start, member.floor, stopping)
 
 
 def _parameters(solution: Start | Extracted) -> Array:
@@ -71,7 +71,7 @@ def _minimum(
     limits: Limits,
     *,
     keep_zeros: bool = False,
-    others: tuple[Array, Array] | None = None,
+    plain_loadings: PlainLoadings | None = None,
 ) -> Extracted:
     """The minimum for each ``strength``, differentiable in it and in the ``operator`` with the zeros held."""
     xp, batch, (m, p) = namespace(floor), tuple(strength.shape), start[..., :-1, :].shape[-2:]
@@ -82,10 +82,10 @@ def _minimum(
         xp.broadcast_to(floor, (*batch, p)),
         start,
         (start[..., :-1, :] != 0) | (not keep_zeros),
-        spread(others, own, batch),
+        spread(plain_loadings, own, batch),
         spread(frozen, own, batch) if own else None,
     )
-    size = 16 * m * p * (1 if others is None else n_starts(p, m))
+    size = 16 * m * p * (1 if plain_loadings is None else n_starts(p, m))
     if own:
         size += p * (frozen.x.shape[-2] if isinstance(frozen, Wide) else p)
     shared = None if own else frozen, stop_gradient(limits).stopping(floor, 1e-9)
@@ -108,7 +108,7 @@ def _best_minimum(
     start = packed(sparsest, start[..., -1:, :])
     if init is not None:  # Such as a failed fit in a scan, a start can hold NaN.
         start = xp.where(xp.isfinite(total(_parameters(init)))[..., None, None], _parameters(init), start)
-    return _minimum(operator, strength, start, floor, limits, others=(sparsest, rows))
+    return _minimum(operator, strength, start, floor, limits, plain_loadings=PlainLoadings(sparsest, rows))
 
 
 @record

@@ -23,23 +23,25 @@ _LONGEST = 0.3  # Of a step in a loading, as for a smooth penalty.
 _DEEPEST, _HIGHEST = 0.8, 4.0  # Of a step in a uniqueness, as shares of it: it changes fivefold at most.
 _SOLVES = 8  # For one step.
 _PRODUCTS = 200  # For one solve.
-_CAUTION = (1e-3, 1e6)  # The range of the damping, as a multiple of the gradient.
+_LEAST_DAMPING, _FIRST_DAMPING, _MOST_DAMPING = 1e-3, 4.0, 1e6  # As ratios to the size of the gradient.
 
 
-class Given(NamedTuple):
+class Objective(NamedTuple):
     operator: Operator
     strength: Array
     allowed: Array  # A mask (..., m, p) of the loadings that may be other than zero.
 
 
-class Descended(NamedTuple):
+class LocalMinimum(NamedTuple):
     parameters: Array
     on_floor: Array
     converged: Array
     n_iter: Array
 
 
-class _Local(NamedTuple):
+class _Orthant(NamedTuple):
+    """The smooth piece of the objective in which a step from some parameters stays."""
+
     expected: Expected
     slope: Array  # The gradient within the orthant.
     signs: Array  # Of the loadings in that orthant. Without a penalty they are zero, and either sign will do.
@@ -54,7 +56,7 @@ def _as_vector(a: Array) -> Array:
     return namespace(a).reshape(a, (*a.shape[:-2], -1))
 
 
-def _evaluate(tol: Any, given: Given, x: Array, bounds: Bounds, caution: Array) -> Point:
+def _evaluate(tol: Any, given: Objective, x: Array, bounds: Bounds, ratio: Array) -> Point:
     xp, strength = namespace(x), given.strength[..., None, None]
     expected = Expected.of(_as_matrix(x, given.allowed), given.operator)
     loadings, gradient = expected.loadings, expected.gradient()
@@ -70,20 +72,22 @@ def _evaluate(tol: Any, given: Given, x: Array, bounds: Bounds, caution: Array) 
     rounding = _as_vector(xp.broadcast_to(errors * (64 + xp.sqrt(worst) + worst / precisions), slope.shape))
     verdict = judge(x, _as_vector(slope), tol / 16, rounding, bounds)
     free = packed(moves, _as_matrix(verdict.free, loadings)[..., -1:, :])
-    local = _Local(expected, xp.where(free, slope, 0.0), signs, free)
+    orthant = _Orthant(expected, xp.where(free, slope, 0.0), signs, free)
     noise = 16 * (total(errors) + given.operator.rounding * xp.abs(value))
-    return Point(value, noise, verdict.stationary, verdict.bounds, local)
+    return Point(value, noise, verdict.stationary, verdict.bounds, orthant)
 
 
-class _Attempt(NamedTuple):
+class _ActiveSet(NamedTuple):
     step: Array
     slope: Array  # Of the quadratic model, after that step.
     moving: Array  # The parameters that no bound has stopped.
-    again: Array
+    going: Array
     count: Array
 
 
-def _within_bounds(curvature: Linear, metric: Metric, local: _Local, low: Array, high: Array, accuracy: Array) -> Array:
+def _within_bounds(
+    curvature: Linear, metric: Metric, orthant: _Orthant, low: Array, high: Array, accuracy: Array
+) -> Array:
     """A step between ``low`` and ``high`` toward the minimum of a quadratic model, by an active-set method.
 
     Newton's step is clipped at the bounds or, if that gains less, ends at the first that it meets. The parameters on
@@ -91,50 +95,49 @@ def _within_bounds(curvature: Linear, metric: Metric, local: _Local, low: Array,
     """
     xp, batch = namespace(low), tuple(low.shape[:-2])
 
-    def advance(attempt: _Attempt) -> _Attempt:
-        step, slope, mask = attempt.step, attempt.slope, as_float(attempt.moving, low)
+    def advance(active: _ActiveSet) -> _ActiveSet:
+        step, slope, mask = active.step, active.slope, as_float(active.moving, low)
         newton = conjugate_gradients(
             lambda v: mask * curvature(v), -mask * slope, _MEMBER, metric.solver(mask), accuracy, _PRODUCTS
         )
         clipped = xp.minimum(xp.maximum(step + newton, low), high)
-        past = attempt.moving & (clipped != step + newton)
+        past = active.moving & (clipped != step + newton)
         shares = xp.where(past, (clipped - step) / xp.where(past, newton, 1.0), 1.0)
         share = xp.min(shares, axis=_MEMBER, keepdims=True)
         met = past & (shares <= share)
 
-        def ending(end: Array, stopped: Array) -> tuple[_Attempt, Array]:
-            new_slope, count = slope + curvature(end - step), attempt.count + 1
-            again = xp.any(stopped, axis=_MEMBER) & (count < _SOLVES)
-            return _Attempt(end, new_slope, attempt.moving & ~stopped, again, count), total(
-                (slope + new_slope) * (end - step)
-            )
+        def ending(end: Array, stopped: Array) -> tuple[_ActiveSet, Array]:
+            new_slope, count = slope + curvature(end - step), active.count + 1
+            going = xp.any(stopped, axis=_MEMBER) & (count < _SOLVES)
+            change = total((slope + new_slope) * (end - step))  # Twice that of the quadratic model.
+            return _ActiveSet(end, new_slope, active.moving & ~stopped, going, count), change
 
         far, far_change = ending(clipped, past)
         near, near_change = ending(xp.where(met, clipped, step + share * newton), met)
-        return select(attempt.again, select(far_change < near_change, far, near), attempt)
+        return select(active.going, select(far_change < near_change, far, near), active)
 
-    first = _Attempt(xp.zeros_like(low), local.slope, local.free, full(batch, True, low), full(batch, 0, low))
-    return while_any(lambda attempt: attempt.again, advance, first).step
+    first = _ActiveSet(xp.zeros_like(low), orthant.slope, orthant.free, full(batch, True, low), full(batch, 0, low))
+    return while_any(lambda active: active.going, advance, first).step
 
 
-def _direction(given: Given, x: Array, point: Point, caution: Array, length: Array) -> tuple[Array, Array]:
+def _direction(given: Objective, x: Array, point: Point, ratio: Array, length: Array) -> tuple[Array, Array]:
     """Newton's step, damped as by Levenberg and Marquardt: F is flat along rotations, and the penalty concave."""
-    xp, local = namespace(x), point.derivatives
-    loadings, signs = local.expected.loadings, local.signs
+    xp, orthant = namespace(x), point.derivatives
+    loadings, signs = orthant.expected.loadings, orthant.signs
     to_floor = xp.expm1(_as_matrix(point.state.lower - x, loadings)[..., -1:, :])
     low = packed(xp.where(signs > 0, -loadings, -xp.inf), at_most(at_least(to_floor, -_DEEPEST), 0.0))
     high = packed(xp.where(signs < 0, -loadings, xp.inf), xp.full_like(to_floor, xp.inf))
 
-    hessian, metric = local.expected.hessian(given.operator), local.expected.metric()
-    caution = at_most(at_least(caution * xp.where(length < 1, 1 / length, 0.25), _CAUTION[0]), _CAUTION[1])
-    size = largest(metric.solver(as_float(local.free, x))(local.slope), _MEMBER)[..., None, None]
-    damping, accuracy = caution[..., None, None] * size, at_most(at_least(size, 1e-4), 0.03)
-    step = _within_bounds(lambda v: hessian(v) + damping * metric.times(v), metric, local, low, high, accuracy)
-    step = select(
-        total(step * local.slope) < 0, step, xp.minimum(xp.maximum(-local.slope / metric.diagonal(), low), high)
-    )
+    hessian, metric = orthant.expected.hessian(given.operator), orthant.expected.metric()
+    ratio = ratio * xp.where(length < 1, 1 / length, 0.25)  # It rises after a step that had to be shortened.
+    ratio = at_most(at_least(ratio, _LEAST_DAMPING), _MOST_DAMPING)
+    size = largest(metric.solver(as_float(orthant.free, x))(orthant.slope), _MEMBER)[..., None, None]
+    damping, accuracy = ratio[..., None, None] * size, at_most(at_least(size, 1e-4), 0.03)
+    step = _within_bounds(lambda v: hessian(v) + damping * metric.times(v), metric, orthant, low, high, accuracy)
+    steepest = xp.minimum(xp.maximum(-orthant.slope / metric.diagonal(), low), high)
+    step = select(total(step * orthant.slope) < 0, step, steepest)
     longest = packed(xp.full_like(loadings, _LONGEST), xp.full_like(to_floor, _HIGHEST))
-    return capped(_as_vector(step), _as_vector(longest)), caution
+    return capped(_as_vector(step), _as_vector(longest)), ratio
 
 
 def _move(x: Array, step: Array, bounds: Bounds) -> Array:
@@ -143,14 +146,15 @@ def _move(x: Array, step: Array, bounds: Bounds) -> Array:
     return bounds.move(x, xp.where(is_loading, step, xp.log1p(xp.where(is_loading, 0.0, step))))
 
 
-def descend(given: Given, start: Array, floor: Array, stopping: Stopping) -> Descended:
+def descend(given: Objective, start: Array, floor: Array, stopping: Stopping) -> LocalMinimum:
     """From the parameters ``start``, for one problem or a flat batch."""
     xp, batch = namespace(start), tuple(start.shape[:-2])
     lower = _as_vector(packed(xp.full_like(start[..., :-1, :], -xp.inf), xp.log(floor)[..., None, :]))
     problem = Problem(partial(_evaluate, stopping.tol), _direction, _move)
-    found = minimize(problem, given, _as_vector(start), Bounds.at(lower), full(batch, 4.0, start), stopping.max_iter)
+    damping = full(batch, _FIRST_DAMPING, start)
+    found = minimize(problem, given, _as_vector(start), Bounds.at(lower), damping, stopping.max_iter)
     on_floor = _as_matrix(found.state.reached, start)[..., -1, :]
-    return Descended(_as_matrix(found.x, start), on_floor, found.converged, found.n_iter)
+    return LocalMinimum(_as_matrix(found.x, start), on_floor, found.converged, found.n_iter)
 
 
 class Conditions(NamedTuple):

@@ -149,15 +149,22 @@ def _seeded(loadings: Array, variances: Array, seeds: Array) -> Array:
     return xp.where(is_weakest, seeds * xp.sqrt((1 - _LEAST_LEFT) * xp.abs(left)), loadings)
 
 
-def best_start(operator: Operator, strength: Array, floor: Array, first: Array, sparsest: Array, plain: Array) -> Array:
-    """Parameters near the best optimum that is found, from the parameters ``first`` and the rows of two fits."""
-    xp, (m, p) = namespace(first), plain.shape[-2:]
+class PlainLoadings(NamedTuple):
+    """Of the fit without a penalty, as rows (..., m, p)."""
+
+    sparsest: Array
+    unrotated: Array
+
+
+def best_start(operator: Operator, strength: Array, floor: Array, first: Array, plain: PlainLoadings) -> Array:
+    """Parameters near the best optimum that is found, from the parameters ``first`` and the ``plain`` fit."""
+    xp, (m, p) = namespace(first), plain.unrotated.shape[-2:]
     variances = operator.diagonal[..., None, None, :]
 
     def round_(state: tuple[Array, _Variations]) -> tuple[Array, _Variations]:
         best, table = state
         own = best[..., :-1, :]
-        mixed = table.mixtures[0, ...] @ xp.concat([own, sparsest, plain], axis=-2)[..., None, :, :]
+        mixed = table.mixtures[0, ...] @ xp.concat([own, plain.sparsest, plain.unrotated], axis=-2)[..., None, :, :]
         loadings = xp.concat([mixed, _seeded(own[..., None, :, :], variances, table.seeds[0, ...])], axis=-3)
         left = xp.maximum(variances - over_factors(loadings * loadings), _LEAST_LEFT * variances)
         starts = xp.concat([best[..., None, :, :], packed(loadings, xp.log(left))], axis=-3)

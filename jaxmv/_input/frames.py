@@ -117,10 +117,10 @@ def _ranks(series: Any, levels: tuple[Any, ...], where: str) -> np.ndarray:
     cells, ranks = series.drop_nulls().to_list(), {level: rank for rank, level in enumerate(levels)}
     if unknown := [cell for cell in cells if cell not in ranks]:
         raise ValueError(f"{where} holds {unknown[0]!r}, which is not among its labels, {listing(map(repr, levels))}.")
-    return _spread(series, [ranks[cell] for cell in cells])
+    return _with_empty_cells(series, [ranks[cell] for cell in cells])
 
 
-def _spread(series: Any, present: list[Any]) -> np.ndarray:
+def _with_empty_cells(series: Any, present: list[Any]) -> np.ndarray:
     values = np.full(len(series), np.nan)
     values[~series.is_null().to_numpy()] = present
     return values
@@ -140,7 +140,7 @@ def _numbers(series: Any, name: str, where: str, alone: bool) -> np.ndarray:
         raise TypeError(f"{where} holds dates or times. Drop it, or convert it to numbers.")
     cells = series.drop_nulls().to_list()
     if all(isinstance(cell, int | float | np.number | np.bool_) for cell in cells):
-        return _spread(series, cells)
+        return _with_empty_cells(series, cells)
     raise TypeError(f"{where} holds text. {plain(_why_text(name, list(map(str, cells)), alone))}")
 
 
@@ -153,7 +153,7 @@ def _column(series: Any, name: str, levels: tuple[Any, ...], argument: str, alon
             return _numbers(series, name, where, alone), name
         levels = _levels(orders, where)
     if not levels:
-        return _spread(series, series.drop_nulls().to_list()), name
+        return _with_empty_cells(series, series.drop_nulls().to_list()), name
     ranked = Ranked(name)
     ranked.levels = levels
     return _ranks(series, levels, where), ranked

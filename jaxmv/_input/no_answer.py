@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .checks import Names, label, listing
+from .checks import Names, columns, listing
 
 _TOP = 10  # The usual rating scales lie within −10 and 10.
 _FAR = 50  # So far from a scale, a code needs no other evidence.
@@ -110,7 +110,7 @@ def no_answer_problems(values: np.ndarray, names: Names, argument: str) -> list[
     if not stray:
         return []
     codes = sorted({code for own in stray.values() for code in own})
-    where = f"column{'s' * (len(stray) > 1)} {listing(label(names, column) for column in stray)}"
+    where = columns(names, [j in stray for j in range(values.shape[1])])
     return [
         f"`{argument}` has {listing(map(str, codes))} in {where}, apart from the rest of the rating scale, and such "
         f'a value counts as an answer. If it means "no answer", set it to NaN: `na_values={codes}` in `read_csv`.'
