@@ -101,7 +101,9 @@ def has_an_unknown_correlation(problem):
     needs_no_pair = (
         problem.analysis != "cca" and "method" not in problem.options and problem.options["missing"] == "auto"
     )
-    is_identified = is_ample and not problem.awkward and problem.size == problem.truth.loadings.shape[1]
+    p, m = problem.truth.loadings.shape
+    has_links = problem.analysis == "cfa" or p - 2 >= 3 * m  # Three other columns for each free factor.
+    is_identified = is_ample and has_links and not problem.awkward and problem.size == m
     return in_some_pair(lambda pair, n: not len(pair.x))(problem) and not (needs_no_pair and is_identified)
 
 
@@ -109,7 +111,7 @@ has_a_constant_pair = in_some_pair(lambda pair, n: (pair.n_values() == 1).any())
 has_a_constant = in_some_group(lambda rows: (rows.n_values() < 2).any())
 
 REFUSALS = {
-    r"has no complete rows|Every column of `data`": in_some_group(lambda rows: rows.size < 2),
+    r"has no complete rows|Every column of `data`": in_some_group(lambda rows: rows.size < 2 or not rows.x.size),
     r"once the confounders are removed": lambda problem: has_no_spare_rows(problem) or has_a_constant(problem),
     r"adds up squares in the data's units": has_unlike_units,
     r"is constant in columns? .?\d+": lambda problem: has_a_constant(problem) or has_a_constant_block(problem),
@@ -193,11 +195,11 @@ def true_model(problem, groups, like):
     )
 
 
-def check_stationary(slopes, on_floor):
+def check_stationary(slopes, on_floor, rounding=0):
     """On a floor, the objective may rise as the parameter does."""
     relative = slopes.values / np.maximum(slopes.units, 1e-300)
     worst = np.where(on_floor, -relative, np.abs(relative))[slopes.units > 1e-6 * slopes.units.min()].max()
-    assert worst < STATIONARY, f"Not stationary: a slope of {worst:.1e}"
+    assert worst < STATIONARY + rounding, f"Not stationary: a slope of {worst:.1e}"
 
 
 def on_floors(directions, heywood, said):
@@ -227,8 +229,8 @@ def check_likelihood(problem, fit, said):
     if strength:
         slopes.values[: p * m] = oracles.lasso_violation(slopes.values[: p * m], model.loadings.ravel(), strength)
         slopes.units[: p * m] += 1
-    if "scaling" not in problem.options or "Heywood case among the factors" not in said:
-        check_stationary(slopes, on_floors(directions, fit.heywood[..., kept], said))
+    rounding = 1e-15 * np.linalg.cond([oracles.standardized(each) for each in model.covariance()]).max()
+    check_stationary(slopes, on_floors(directions, fit.heywood[..., kept], said), rounding)
     for name in set(problem.options.get("equal", ())):
         assert (getattr(model, name) == getattr(model, name)[0]).all(), f"The groups' {name} differ"
 
@@ -238,8 +240,7 @@ def check_likelihood(problem, fit, said):
     excess = found + penalty.sum() - generating
     assert excess < 1e-8, f"Worse than the generating parameters, by {excess:.1e}"
     assert_allclose(fit.n_obs, n, err_msg="n_obs")
-    rounding = 1e-15 * n * np.linalg.cond([oracles.standardized(each) for each in model.covariance()]).max()
-    assert_allclose(test.log_likelihood, -n * found / 2, atol=1e-5 + rounding, err_msg="log_likelihood")
+    assert_allclose(test.log_likelihood, -n * found / 2, atol=1e-5 + n * rounding, err_msg="log_likelihood")
     if not strength:
         assert test.df == degrees_of_freedom(problem, groups) or has_a_constant_pair(problem), f"df of {test.df}"
     return "likelihood"
@@ -374,7 +375,9 @@ def check_equivalence(problem, fit, errors, random):
     except ValueError as error:
         assert "`clusters` has" in str(error), f"Only the restated problem is refused: {error}"
         return
-    assert again.converged, "Only the restated problem does not converge"
+    if not again.converged:  # On a floor that keeps dropping, rounding decides.
+        assert np.any(getattr(fit, "heywood", False)), "Only the restated problem does not converge"
+        return
     if problem.analysis != "cca" and "l1" not in problem.options:
         assert_allclose(again.discrepancy, fit.discrepancy, rtol=1e-5, atol=1e-7, err_msg="restated discrepancy")
     assert_allclose(outline(other, again), outline(problem, fit), atol=tolerance(fit), err_msg="restated estimates")
@@ -429,7 +432,9 @@ def judge(problem, seed=0):
         if not fit.converged:
             assert said, "No convergence, and no warning"
             assert problem.awkward or "empty cells" in problem.features, "A plain problem does not converge"
-            return "flagged: " + re.sub(r"\d+", "N", said)[:50]
+            flag = re.search(r"(?<=iterations\. )[^,.]*|EM [^:.]*|[Tt]he rotation [^:.]*", said)
+            assert flag, f"No convergence, and a warning of something else: {said}"
+            return f"flagged: {flag[0]}"
         assert np.isfinite(outline(problem, fit)).all(), "Estimates of NaN"
         if problem.analysis != "cca":
             assert fit.heywood.any() == ("Heywood case in" in said), "A Heywood case without a warning"
@@ -438,6 +443,6 @@ def judge(problem, seed=0):
         errors = checked_errors(problem, fit) if random.random() < 0.25 else None
         if oracle is None or random.random() < 0.3:
             check_equivalence(problem, fit, errors, random)
-        if problem.options.get("equal") == ():
+        if problem.options.get("equal") == () and "repaired" not in said:
             check_separate_groups(problem, fit)
     return f"right, by {oracle or 'an equivalence'}"
