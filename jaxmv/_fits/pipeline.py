@@ -158,7 +158,8 @@ def restrict(
     model, penalty = solution.model, 0.0 if solution.penalty is None else solution.penalty
     # A step that has used up its iterations is on a ridge, as all later ones would be. NaN ends the search.
     in_time = solution.converged | (solution.n_iter < estimator.limits.max_iter)
-    penalty = namespace(mean).where(in_time if estimator.n_groups == 1 else in_time[..., 0], penalty, math.nan)
+    in_time = in_time if estimator.n_groups == 1 else in_time[..., 0]
+    penalty = nan_unless(in_time, penalty + full(in_time.shape, 0.0, mean))
     covariance = low_rank(model).dense() * outer(model.scale, model.scale) * (1 - 1 / n_obs)[..., None, None]
     return model.mean if estimator.has_means else None, covariance, penalty, following(solution)
 
