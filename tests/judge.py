@@ -102,7 +102,8 @@ def has_an_unknown_correlation(problem):
         problem.analysis != "cca" and "method" not in problem.options and problem.options["missing"] == "auto"
     )
     p, m = problem.truth.loadings.shape
-    has_links = problem.analysis == "cfa" or p - 2 >= 3 * m  # Three other columns for each free factor.
+    are_distinct = np.triu(problem.truth.factor_covariances[0], 1).max() < 0.5
+    has_links = problem.analysis == "cfa" or (are_distinct and p - 2 >= 3 * m)  # Three other columns to a factor.
     is_identified = is_ample and has_links and not problem.awkward and problem.size == m
     return in_some_pair(lambda pair, n: not len(pair.x))(problem) and not (needs_no_pair and is_identified)
 
@@ -417,6 +418,12 @@ def checked_errors(problem, fit):
     return values
 
 
+def implies_a_singular_matrix(fit):
+    unique = fit.uniquenesses[..., None] * np.eye(fit.loadings.shape[-2])
+    covariances = np.reshape(fit.loadings @ fit.factor_correlation @ fit.loadings.mT + unique, (-1, *unique.shape[-2:]))
+    return any(np.linalg.eigvalsh(oracles.standardized(each))[0] < 1e-13 for each in covariances)
+
+
 def judge(problem, seed=0):
     """The outcome in a few words."""
     random = np.random.default_rng(seed)
@@ -436,6 +443,8 @@ def judge(problem, seed=0):
             assert flag, f"No convergence, and a warning of something else: {said}"
             return f"flagged: {flag[0]}"
         assert np.isfinite(outline(problem, fit)).all(), "Estimates of NaN"
+        if "factor correlations are not positive definite" in said and implies_a_singular_matrix(fit):
+            return "flagged: factor correlations that leave the likelihood no bound"
         if problem.analysis != "cca":
             assert fit.heywood.any() == ("Heywood case in" in said), "A Heywood case without a warning"
             assert (unique_shares(fit)[fit.heywood] < 10 * FLOOR).all(), "A false Heywood case"
