@@ -140,10 +140,16 @@ class Warm:
     parameters: Parameters | None = None  # Of a confirmatory model.
     is_solution: bool = static(default=False)  # Of this very sample, by ML, so that only its derivative is wanted.
 
-    def start(self, variances: Array) -> Start:
-        """As an orthogonal solution for variables of these ``variances``, whatever its own units were."""
+    def start(self, variances: Array, unit: Array | None = None) -> Start:
+        """As an orthogonal solution for variables of these ``variances``, whatever its own units were.
+
+        A penalty shrinks the variances that a fit implies. To rescale by those would raise a uniqueness on its floor,
+        and with it the floor, at every step of EM. So such a fit, where it is followed, is rescaled by its ``unit``.
+        """
         xp, model = namespace(variances), stop_gradient(self.model)
         loadings = orthogonal_loadings(model)
+        if self.trusted and unit is not None:
+            return Start(loadings / unit[..., None], model.uniquenesses / unit**2, self.heywood, trusted=True)
         ratio = variances / (xp.sum(loadings * loadings, axis=-1) + model.uniquenesses)
         return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, self.heywood, self.trusted)
 

@@ -45,9 +45,9 @@ def _best(ends: Reached, scale: Array) -> tuple[Array, Array, Array]:
     xp = namespace(ends.value)
     failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
     values = xp.where(failed, xp.inf, ends.value)
-    excess, scale = values - xp.min(values, axis=-1, keepdims=True), scale[..., None]
-    winner = xp.argmax(xp.astype(excess <= (_TIE + 64 * epsilon(values)) * scale, xp.int32), axis=-1)
-    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE * scale, xp.int32), axis=-1, dtype=xp.int32)
+    excess = (values - xp.min(values, axis=-1, keepdims=True)) / scale[..., None]
+    winner = xp.argmax(xp.astype(excess <= _TIE + 64 * epsilon(values), xp.int32), axis=-1)
+    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
     return pick(ends.axes, winner), pick(ends.converged, winner), n_best
 
 
