@@ -13,8 +13,6 @@ from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import solve
 from .._influence.residuals import Whitening
 from .._influence.sandwich import Information
-from .._influence.scores import equilibrated
-from .._influence.spread import root_of
 from .._model.parameter_table import ParameterTable
 from .._structured.layout import Directions, Layout, layout_of
 from .._structured.likelihood import traces
@@ -71,13 +69,12 @@ def _between(narrow: Fitted, wide: Fitted, source: Array, target: Array, order: 
 def _added(columns: Array, narrow: _Tangents, information: Information, n_obs: Array, layout: Layout) -> Array:
     """Takes the wider model's scores to orthonormal directions, without those that the ``narrow`` one has too."""
     xp, (a, b, c), count = namespace(n_obs), narrow.directions, columns.shape[-1]
-    both, root = xp.concat([columns, narrow.columns], axis=-1), root_of(information)
+    both, root = xp.concat([columns, narrow.columns], axis=-1), information.whitener()
     gram = both.mT @ both
     crossed = traces(gram, gram, Directions(a + count, b + count, c), layout.directions) * n_obs[..., None, None]
     crossed = by_parameter(layout, xp.moveaxis(constant(narrow.parameters, n_obs).mT @ crossed, -3, -2))
     shared = (crossed * information.unit[..., None, :]) @ root.mT
-    lengths = Information(*equilibrated(shared @ shared.mT))
-    shared = root_of(lengths) @ (shared * lengths.unit[..., None])
+    shared = Information.of(shared @ shared.mT).root_of_inverse() @ shared
     return root - shared.mT @ (shared @ root)
 
 

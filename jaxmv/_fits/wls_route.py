@@ -12,7 +12,6 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky, transposed_product
 from .._arrays.records import updated, with_internals
 from .._influence.sandwich import Information
-from .._influence.scores import equilibrated
 from .._influence.sparse_tables import corrected_traces, shown_inflation
 from .._influence.wls import Traces, sandwich
 from .._input.tables import check_finite
@@ -75,7 +74,7 @@ def for_rows(estimator: AnyWLS, rows: Observations, missing: str) -> AnyWLS:
 
 def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     """Rows whose squares sum to the inverse of the ``information`` of the ``movable`` parameters."""
-    own = Information(*equilibrated(information[np.ix_(movable, movable)])).root_of_inverse()
+    own = Information.of(information[np.ix_(movable, movable)]).root_of_inverse()
     root = np.zeros((len(own), len(movable)))
     root[:, movable] = own
     return root

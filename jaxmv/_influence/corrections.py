@@ -11,13 +11,14 @@ import numpy as np
 
 from .._arrays.arrays import Array
 from .._arrays.linalg import inverse, inverse_factor, log_det
+from .._moments.deviance import normal_deviance
 from .._structured.confirmatory import bordered
 from .._structured.layout import Directions
-from .._structured.likelihood import Derivatives
+from .._structured.likelihood import own_traces, traces
 from .._structured.matrices import Tangents, by_parameter
 from .rows import SampledRows, spread_of_products
-from .sandwich import Information, Local, trace_of_ratio
-from .scores import RowLikelihood, equilibrated, variance_of
+from .sandwich import Information, Local, equilibrated, trace_of_ratio
+from .scores import RowLikelihood, variance_of
 
 MAX_INCOMPLETE = 120  # Variables. With empty cells, the unrestricted model's information has (p²/2)² entries.
 
@@ -91,27 +92,25 @@ def _margins(rows: SampledRows) -> Normal:
     return Normal(mean, np.diag(rows.shares @ np.where(seen, rows.values - mean, 0) ** 2 / coverage))
 
 
-def _spread(rows: SampledRows, at: Normal, has_means: bool) -> float:
+def _whole_trace(rows: SampledRows, at: Normal, has_means: bool) -> float:
     """tr(A₁⁻¹B₁) over n for complete rows, with the expected information ``at`` some estimates."""
     whitened = (rows.values - rows.mean()) @ inverse_factor(at.covariance).T
     return spread_of_products(np.c_[whitened, np.ones(len(whitened))] if has_means else whitened, rows)
 
 
-def _ratio(likelihood: RowLikelihood, cells: Directions) -> float:
-    """tr(A⁻¹B) over n, where each of some ``cells`` is a parameter."""
-    variance = variance_of(likelihood.scores(cells), likelihood.rows)
-    return trace_of_ratio(Information(*equilibrated(likelihood.hessian(cells) / 2)), variance)
-
-
-def _of_baseline(groups: Sequence[SampledRows], has_means: bool) -> np.ndarray:
-    cells = _cells(groups[0].values.shape[-1], has_means, diagonal=True)
-    return np.array([_ratio(_margins(rows).likelihood(rows, has_means), cells) for rows in groups])
+def _baseline_trace(rows: SampledRows, has_means: bool) -> float:
+    """tr(A⁻¹B) over n, of uncorrelated variables."""
+    likelihood = _margins(rows).likelihood(rows, has_means)
+    cells = _cells(rows.values.shape[-1], has_means, diagonal=True)
+    return trace_of_ratio(Information.of(likelihood.hessian(cells) / 2), variance_of(likelihood.scores(cells), rows))
 
 
 def satorra_bentler(fit: Restricted, groups: Sequence[SampledRows], ratios: tuple[float, float]) -> Correction:
     """``ratios`` are the likelihood ratios of the fit and of its baseline."""
-    whole = [_spread(rows, at, fit.has_means) for rows, at in zip(groups, fit.moments, strict=True)]
-    baseline = [_spread(rows, _margins(rows), fit.has_means) for rows in groups] - _of_baseline(groups, fit.has_means)
+    whole = [_whole_trace(rows, at, fit.has_means) for rows, at in zip(groups, fit.moments, strict=True)]
+    baseline = [
+        _whole_trace(rows, _margins(rows), fit.has_means) - _baseline_trace(rows, fit.has_means) for rows in groups
+    ]
     expected = fit.n_obs @ whole - fit.taken
     return Correction(expected, ratios[0] - expected, ratios[1] - fit.n_obs @ baseline)
 
@@ -132,8 +131,10 @@ class _Unrestricted(NamedTuple):
             )
         likelihood, cells = estimates.likelihood(rows, True), _cells(p, True)
         matrix, unit = equilibrated(information := likelihood.hessian(cells) / 2)
-        complete = Derivatives.at(likelihood.tangents, likelihood.tangents.covariance).own_information(cells)
-        unseen = information.diagonal() < 1e-8 * complete  # Pairs of columns that no row shows.
+        precision = inverse(estimates.second_moments(True))
+        unseen = information.diagonal() < 1e-8 * own_traces(
+            precision, precision, cells
+        )  # Pairs of columns that no row shows.
         unit = unit * ~unseen
         covariance = inverse(np.where(unseen[:, None] | unseen, np.eye(len(unit)), matrix)) * np.outer(unit, unit)
         if is_normal:
@@ -143,8 +144,8 @@ class _Unrestricted(NamedTuple):
 
 def _discrepancy(model: Normal, sample: Normal) -> float:
     gap = sample.mean - model.mean
-    ratio = np.sum(inverse(model.covariance) * (sample.covariance + np.outer(gap, gap)))
-    return log_det(model.covariance) - log_det(sample.covariance) + ratio - len(gap)
+    deviance = normal_deviance(model.covariance, sample.covariance + np.outer(gap, gap))
+    return deviance - log_det(sample.covariance) - len(gap)
 
 
 def _excess(
@@ -157,8 +158,8 @@ def _excess(
     ratio = own = 0.0
     information = between = weighted = variance = np.zeros((slopes.shape[-1],) * 2)
     for model, slope, sample, whole, n in zip(models, slopes, samples, wholes, n_obs, strict=True):
-        moments = sample.second_moments(True)
-        weight = Derivatives.at(Tangents(moments, np.eye(len(moments))), moments).information(*[whole.cells] * 2) / 2
+        precision = inverse(sample.second_moments(True))
+        weight = traces(precision, precision, whole.cells, whole.cells) / 2
         pulled, pushed = slope.T @ whole.information, slope.T @ weight
         ratio, own = ratio + n * _discrepancy(model, sample), own + np.sum(weight * whole.variance)
         spread = n * pulled @ whole.variance
@@ -179,8 +180,9 @@ def yuan_bentler(
 ) -> Correction:
     """``samples`` are the unrestricted estimates. If the rows are taken to be normal, only empty cells add excess."""
     if all(rows.empty is None for rows in groups):
-        whole = fit.n_obs @ [_spread(rows, at, fit.has_means) for rows, at in zip(groups, samples, strict=True)]
-        expected, of_baseline = whole - fit.taken, whole - fit.n_obs @ _of_baseline(groups, fit.has_means)
+        whole = fit.n_obs @ [_whole_trace(rows, at, fit.has_means) for rows, at in zip(groups, samples, strict=True)]
+        expected = whole - fit.taken
+        of_baseline = whole - fit.n_obs @ [_baseline_trace(rows, fit.has_means) for rows in groups]
         return Correction(expected, ratios[0] - expected, ratios[1] - of_baseline)
     wholes = [_Unrestricted.of(*each, is_normal) for each in zip(groups, samples, fit.n_obs, strict=True)]
     cells, p = wholes[0].cells, len(samples[0].mean)

@@ -29,10 +29,10 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse_factor
 from .._model.parameter_table import ParameterTable
 from .._structured.layout import layout_of
+from .._structured.likelihood import traces
 from .._structured.matrices import Tangents, by_pair_of_parameters, entries, with_zero
 from .reading import Piece
 from .sandwich import Information
-from .scores import equilibrated
 
 _MOST_LEVERAGE = 0.75  # Beyond, the fit follows a unit so closely that its residual shows nothing of its spread.
 
@@ -76,17 +76,16 @@ class Whitening(NamedTuple):
         """The mean of y y' if the model holds."""
         return eye(self.matrix.shape[-1], self.matrix) if self.projection is None else self.projection
 
+    def information_by_group(self, n_obs: Array, table: ParameterTable) -> Array:
+        """Of complete rows. ``n_obs`` is (..., groups)."""
+        gram, which = self.columns.mT @ self.columns, layout_of(table).directions
+        return traces(gram, gram, which, which) * (n_obs[..., None, None] / 2)
+
     def information(self, n_obs: Array, table: ParameterTable) -> Information:
-        """A, for complete rows. ``n_obs`` is (..., groups)."""
+        """A, over all groups."""
         if self.slopes is not None:
-            return Information(*equilibrated(n_obs[0] / 2 * self.slopes[0] @ self.slopes[0].mT))
-        gram, layout = self.columns.mT @ self.columns, layout_of(table)
-        a, b, c = layout.directions
-        with_a, with_b = take(gram, a, -1), take(gram, b, -1)
-        crossed = take(with_b, a, -2)
-        each = take(with_a, a, -2) * take(with_b, b, -2) + crossed * crossed.mT
-        sizes = constant(c, gram) * namespace(gram).sqrt(n_obs)[..., None]
-        return Information(*equilibrated(by_pair_of_parameters(layout, each * outer(sizes, sizes))))
+            return Information.of(n_obs[0] / 2 * self.slopes[0] @ self.slopes[0].mT)
+        return Information.of(by_pair_of_parameters(layout_of(table), self.information_by_group(n_obs, table)))
 
 
 @lru_cache(maxsize=64)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, full, namespace, plus_diagonal, total
+from .._arrays.arrays import Array, as_float, constant, diagonal, epsilon, full, namespace, outer, plus_diagonal, total
 from .._arrays.control import when
 from .._arrays.linalg import cholesky, inverse_factor, transposed_product
 from .._arrays.records import record, static
@@ -21,7 +21,9 @@ from .._structured.layout import Directions, Layout, layout_of
 from .._structured.likelihood import Derivatives
 from .._structured.matrices import Matrices, Tangents, by_pair_of_parameters, gather, values_of, with_zero
 from .rows import SampledRows
-from .scores import RowLikelihood, equilibrated, variance_of
+from .scores import RowLikelihood, variance_of
+
+_ABOVE_ROUNDING = 8  # Rounding units in a ridge. A direction without information then moves a trace by less than 0.1.
 
 
 @record
@@ -125,6 +127,14 @@ class Likelihoods(NamedTuple):
         return self._stacked([group.own_information(which) for group in self.groups])
 
 
+def equilibrated(matrix: Array) -> tuple[Array, Array]:
+    """With a unit diagonal, and the factors that gave it."""
+    xp = namespace(matrix)
+    own = xp.abs(xp.linalg.diagonal(matrix))
+    unit = 1 / xp.sqrt(xp.where(own > 0, own, 1.0))
+    return matrix * outer(unit, unit), unit
+
+
 def ridge_for(like: Array) -> float:
     """Above the rounding of an information matrix with a unit diagonal, and below what identifies a parameter."""
     return 1e-11 if epsilon(like) < 1e-10 else 1e-5
@@ -136,10 +146,18 @@ class Information(NamedTuple):
     matrix: Array
     unit: Array
 
+    @classmethod
+    def of(cls, information: Array) -> "Information":
+        return cls(*equilibrated(information))
+
+    def whitener(self, rounding: float = 0.0, ridge: float = 1.0) -> Array:
+        """Rows whose squares sum to the inverse of ``matrix``. They magnify no error of the size ``rounding``."""
+        added = max(ridge * ridge_for(self.unit), _ABOVE_ROUNDING * rounding)
+        return inverse_factor(plus_diagonal(self.matrix, full(tuple(self.unit.shape[-1:]), added, self.unit)))
+
     def root_of_inverse(self, ridge: float = 1.0) -> Array:
         """Rows whose squares sum to A⁻¹. A direction without information gets a large, finite variance."""
-        added = full(tuple(self.unit.shape), ridge * ridge_for(self.unit), self.unit)
-        return inverse_factor(plus_diagonal(self.matrix, added)) * self.unit
+        return self.whitener(ridge=ridge) * self.unit[..., None, :]
 
     def is_singular(self, root: Array) -> Array:
         """From its ``root_of_inverse``: whether the ridge is all that holds some parameter."""

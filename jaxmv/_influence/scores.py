@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_jax, namespace, outer, take
+from .._arrays.arrays import Array, constant, is_jax, namespace, take
 from .._arrays.control import slices
 from .._arrays.linalg import cholesky, inverse_factor
 from .._moments.incomplete import conditional_rows
@@ -238,11 +238,3 @@ def variance_of(scores: Iterator[Array], rows: SampledRows) -> Array:
         return _sum_of_squares(scores)
     totals: Array = sum(scores)
     return totals.mT @ totals
-
-
-def equilibrated(matrix: Array) -> tuple[Array, Array]:
-    """With a unit diagonal, and the factors that gave it."""
-    xp = namespace(matrix)
-    own = xp.abs(xp.linalg.diagonal(matrix))
-    unit = 1 / xp.sqrt(xp.where(own > 0, own, 1.0))
-    return matrix * outer(unit, unit), unit

@@ -29,22 +29,18 @@ from .._arrays.arrays import (
 )
 from .._arrays.control import slices
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse_factor
 from .._model.parameter_table import ParameterTable
 from .._moments.groups import stacked
 from .._structured.layout import layout_of
-from .._structured.likelihood import traces
 from .._structured.matrices import by_pair_of_parameters, by_parameter
 from .._structured.pooled import inverse_by_group
 from .reading import RowReader, Runs
 from .residuals import Sums, Totals, Whitening, of_clusters, of_rows, restoring
-from .sandwich import Information, ridge_for
-from .scores import equilibrated
+from .sandwich import Information, equilibrated, ridge_for
 
 T = TypeVar("T")
 
 _IN_CACHE = 48  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
-_ABOVE_ROUNDING = 8  # Rounding units in a ridge. A direction without information then moves t by less than 0.1.
 _ALL_PAIRS_UP_TO = 512  # Clusters. More are compared with each other in bands, which give pairs enough.
 _BAND, _NARROWEST_BAND = 128, 16  # The latter where many variables fill the memory.
 
@@ -70,7 +66,7 @@ class Spread(NamedTuple):
 
     def completed(self, information: Information, rounding: float = 0.0) -> "Spread":
         """This step needs no rows, so it can wait until a test is read. B has been rounded to the unit ``rounding``."""
-        scores, root = self.scaled_scores(information), root_of(information, rounding)
+        scores, root = self.scaled_scores(information), information.whitener(rounding)
         mean = self.mean - self.kept * total(root @ scores * root)
         return self._replace(mean=mean, scores=scores, unit=None, kept=None)
 
@@ -87,13 +83,6 @@ def kept_share(sums: Sums, n_slopes: Array | float) -> Array:
     return 1 / restoring((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
 
 
-def root_of(information: Information, rounding: float = 0.0) -> Array:
-    """Rows whose squares sum to the inverse of its matrix. They magnify no error of the size ``rounding``."""
-    matrix = information.matrix
-    ridge = max(ridge_for(matrix), _ABOVE_ROUNDING * rounding)
-    return inverse_factor(matrix + ridge * eye(matrix.shape[-1], matrix))
-
-
 @kernel
 def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spread:
     xp, n_slopes = namespace(n_obs), at_least(total(factors * factors), epsilon(n_obs))
@@ -107,9 +96,8 @@ def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spr
 
 @kernel
 def _without_scores(whitening: Whitening, each: Sums, scores: Array, n_obs: Array, *, table: ParameterTable) -> Spread:
-    layout, gram = layout_of(table), whitening.columns.mT @ whitening.columns
-    information = traces(gram, gram, layout.directions, layout.directions) * (n_obs[..., None, None] / 2)
-    taken = namespace(n_obs).sum(total(inverse_by_group(layout, information, ridge_for(n_obs)) * scores), axis=-1)
+    inverses = inverse_by_group(layout_of(table), whitening.information_by_group(n_obs, table), ridge_for(n_obs))
+    taken = namespace(n_obs).sum(total(inverses * scores), axis=-1)
     found = _over_groups(whitening.factors, each, scores[..., 0, :0, :0], n_obs)
     return Spread(found.mean - found.kept * taken, found.slopes, residual=found.residual)
 
@@ -183,7 +171,7 @@ def _restored(totals: Totals, sizes: Array, table: ParameterTable) -> tuple[Sums
 def _band(groups: list[Totals], information: Information, n_obs: Array, *, table: ParameterTable) -> _Band:
     xp, totals, sizes = namespace(n_obs), stacked(groups, n_obs.ndim), n_obs[..., None, :]
     scores = by_parameter(layout_of(table), totals.scores * sizes[..., None])
-    taken = (scores * information.unit[..., None, :]) @ root_of(information).mT
+    taken = scores @ information.root_of_inverse().mT
     flat = xp.reshape(totals.residuals * xp.sqrt(sizes)[..., None], (*scores.shape[:-1], -1))
     whole = flat @ flat.mT
     present = as_float(diagonal(whole) > 0, whole)
