@@ -21,6 +21,8 @@ from .fitted import Fitted, over_groups, with_group_axis
 from .scaled import Misfit, misfit_of, moving_with
 from .spread import Estimates, whitening_of
 
+SCALED_DIFFERENCE = "scaled difference"
+_NOT_NESTED = 1e-4  # In the discrepancy: more than the tolerance of a solver explains.
 _LEEWAY = 0.95  # In skewed items, cross-loadings vary this much less than either residuals or loadings on average.
 
 
@@ -34,6 +36,12 @@ class Pair(NamedTuple):
     order: tuple[int, ...]  # For each variable of the wider model, its place in the narrower.
     has_spare_factors: bool
     rounding: float
+
+
+def refuse_better_fit(gap: float) -> None:
+    """``gap`` is the discrepancy of the narrower fit, less that of the wider."""
+    if gap < -_NOT_NESTED:
+        raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
 
 
 class _Tangents(NamedTuple):
@@ -56,7 +64,7 @@ def _tangents(fit: Fitted, whitening: Whitening, table: ParameterTable | None) -
     return _Tangents(columns, Directions(heads, tails, np.ones(len(heads))), np.eye(len(heads))[None])
 
 
-def _between(narrow: Fitted, wide: Fitted, source: Array, target: Array, order: tuple[int, ...]) -> Array:
+def _change_of_basis(narrow: Fitted, wide: Fitted, source: Array, target: Array, order: tuple[int, ...]) -> Array:
     """(..., groups, p, p): takes what one fit has whitened to the other's whitening, order of variables and units."""
     xp, size = namespace(wide.n_obs), target.shape[-1]
     assert narrow.internals.moments is not None and wide.internals.moments is not None
@@ -66,7 +74,9 @@ def _between(narrow: Fitted, wide: Fitted, source: Array, target: Array, order: 
     return (target * units[..., None, :]) @ take(solve(source, eye(size, source)), np.r_[order, len(order) : size], -2)
 
 
-def _added(columns: Array, narrow: _Tangents, information: Information, n_obs: Array, layout: Layout) -> Array:
+def _added_directions(
+    columns: Array, narrow: _Tangents, information: Information, n_obs: Array, layout: Layout
+) -> Array:
     """Takes the wider model's scores to orthonormal directions, without those that the ``narrow`` one has too."""
     xp, (a, b, c), count = namespace(n_obs), narrow.directions, columns.shape[-1]
     both, root = xp.concat([columns, narrow.columns], axis=-1), information.whitener()
@@ -84,13 +94,13 @@ def _by_scores(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) -> Misfit
     assert spread is not None and spread.n_units is not None and table is not None and narrow.internals.spread
     own = whitening_of(Estimates.of(narrow), pattern=pair.narrow)
     other = whitening_of(Estimates.of(wide), pattern=table)
-    between, tangents = (
-        _between(narrow, wide, own.matrix, other.matrix, pair.order),
-        _tangents(narrow, own, pair.narrow),
-    )
+    between = _change_of_basis(narrow, wide, own.matrix, other.matrix, pair.order)
+    tangents = _tangents(narrow, own, pair.narrow)
     columns, layout = other.columns, layout_of(table)
     information = other.information(n_obs, table)
-    added = _added(columns, tangents._replace(columns=between @ tangents.columns), information, n_obs, layout)
+    added = _added_directions(
+        columns, tangents._replace(columns=between @ tangents.columns), information, n_obs, layout
+    )
     if (residual := narrow.internals.spread.residual) is not None:
         gradients, (a, b, c) = between.mT @ columns, layout.directions
         scores = entries(gradients.mT @ residual @ gradients, a, b) * constant(c, ratio) * n_obs[..., None]

@@ -90,10 +90,12 @@ def refuse_rowless(rows: tuple[Any, ...], sampling: Sampling) -> None:
         raise TypeError("`weights`, `counts`, `groups` and `clusters` go with the rows.")
 
 
-def refuse_new_clusters(fit: Fitted, clusters: Any) -> None:
+def refuse_new_clusters(fit: Any, clusters: Any) -> None:
     """For a result that follows from what the fit kept of its rows, and so would pass over them."""
     if clusters is not None and not fit.internals.clustered:
-        raise TypeError("This fit took its rows to be independent. Give `clusters` to `efa` or `cfa` too.")
+        raise TypeError(
+            "This fit took its rows to be independent. Give `clusters` to `efa` or `cfa` too, or to `fit_structure`."
+        )
 
 
 def resolved_groups(rows: Observations, missing: str) -> list[Observations]:

@@ -20,6 +20,7 @@ from .._structured.user_model import Implied
 from .diagnosis import NOT_CONVERGED, REPAIRED, SIZE_UNKNOWN
 from .goodness import GoodnessOfFit, explained
 from .kept import on_host
+from .own_rows import refuse_new_clusters
 from .routes import Sampling
 from .scaled import ASSUMING_NORMAL, SCALED, Misfit
 from .structure_errors import errors_of_one, influence_by_unit
@@ -189,7 +190,10 @@ def is_testable(fit: StructureFitted) -> Array:
 
 
 def goodness_of_fit(fit: StructureFitted, rows: tuple[Any, ...], correction: Any, sampling: Sampling) -> GoodnessOfFit:
-    correction, result = read_correction(correction, rows, sampling), _classical(fit)
+    correction = read_correction(correction, rows, sampling)
+    if correction == "auto" and is_kept(fit):
+        refuse_new_clusters(fit, sampling.clusters)
+    result = _classical(fit)
     if rows and not no_theory(fit) and (correction in NAMED or _can_correct(fit)):
         read = read_own_rows(fit, rows, sampling)
         result = with_correction(result, result, correction_of(fit, read, correction), correction, fit.n_obs, 1)

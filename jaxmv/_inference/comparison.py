@@ -1,11 +1,12 @@
 """``likelihood_ratio_test`` of nested fits."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, epsilon, full, is_traced, namespace, nan_unless, to_numpy
+from .._arrays.arrays import Array, at_least, epsilon, full, is_traced, nan_unless, to_numpy
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
@@ -15,7 +16,7 @@ from .._fits.fit import FactorFit
 from .._fits.fitted import fit_statistics, of_first_group, over_groups, statistics_of
 from .._fits.goodness import CLASSICAL, likelihood_ratio_line
 from .._fits.group_fit import members_of
-from .._fits.nested import Pair, scaled_difference
+from .._fits.nested import SCALED_DIFFERENCE, Pair, refuse_better_fit, scaled_difference
 from .._fits.own_rows import refuse_new_clusters
 from .._fits.routes import Sampling
 from .._fits.scaled import is_testable, named
@@ -28,10 +29,9 @@ from .._report.summary import Report, Summarized, without_names
 from .._solvers.distributions import chi_square_tail
 from .ignored import of_varying_columns
 from .spare_factors import N_SIMULATIONS, has_spare_factors, simulated_moments
-from .structure_ratio import Compared, compared
+from .structure_ratio import Compared, Fit, compared
 from .wls_difference import added_parameters, shifted_difference, simulated_differences
 
-SCALED = "scaled difference"
 _SAME = 1e-5  # Between correlations of the same rows: above the tolerance of EM.
 _OF_GROUPS = "p is not simulated for groups: test the number of factors in each group by itself"
 _TRACED = "p needs a simulation, which traced fits do not allow: call `likelihood_ratio_test` outside jit and vmap"
@@ -107,7 +107,9 @@ def ratio_of(restricted: FactorFit, full: FactorFit, df: int, *, scaled: bool) -
     if not (scaled and valid and all(fit.internals.moments is not None for fit in fits)):
         return result, None
     pair = _pair(restricted, full, df)
-    return updated(compute(_by_default, result, *fits, pair=pair), test=named(SCALED, restricted, full)), pair
+    return updated(
+        compute(_by_default, result, *fits, pair=pair), test=named(SCALED_DIFFERENCE, restricted, full)
+    ), pair
 
 
 @kernel
@@ -124,43 +126,45 @@ def _shifted_tail(ratio: Array, mean: Array, variance: Array) -> Array:
     return chi_square_tail(at_least(ratio - mean + df, 0.0), df)
 
 
-def _with_simulated_p(
-    result: LikelihoodRatio, restricted: FactorFit, full: FactorFit, pair: Pair | None
-) -> LikelihoodRatio:
-    restricted, full, ratio = stop_gradient((restricted, full, result.scaled_chi_square))
-    if restricted.internals.n_groups > 1:
-        return updated(result, p_value=result.p_value * np.nan, simulated=True, _why_no_p=_OF_GROUPS)
-    if is_traced(restricted, full, ratio):
-        return updated(result, p_value=result.p_value * np.nan, simulated=True, _why_no_p=_TRACED)
-    null = simulated_moments(restricted, full, ~namespace(ratio).isnan(ratio), pair)
-    return updated(result, p_value=compute(_shifted_tail, result.scaled_chi_square, *null), simulated=True)
+def _with_simulated_p(result: LikelihoodRatio, statistic: Array, null: tuple[Array, Array]) -> LikelihoodRatio:
+    return updated(result, p_value=compute(_shifted_tail, statistic, *null), simulated=True)
 
 
-def _same_correlations(restricted: FactorFit, unrestricted: FactorFit) -> bool:
+def _without_p(result: LikelihoodRatio, why: str) -> LikelihoodRatio:
+    return updated(result, p_value=result.p_value * np.nan, simulated=True, _why_no_p=why)
+
+
+def _same_correlations(first: Fit, second: Fit) -> bool:
     """Of concrete fits. Units do not matter to a likelihood ratio."""
-    if restricted.internals.moments is None or unrestricted.internals.moments is None:
+    if (own := first.internals.moments) is None or (other := second.internals.moments) is None:
         return True
-    first = updated(restricted.internals.moments, names=restricted.names)
-    second = variables_named(
-        updated(unrestricted.internals.moments, names=unrestricted.names), restricted.names, "`full`"
-    )
-    tolerance = max(_SAME, *(epsilon(moments.covariance) ** 0.5 for moments in (first, second)))
-    a, b = (standardized(to_numpy(moments.covariance))[0] for moments in (first, second))
+    other = variables_named(updated(other, names=second.names), first.names, "`full`")
+    tolerance = max(_SAME, epsilon(own.mean) ** 0.5, epsilon(other.mean) ** 0.5)
+    a, b = (standardized(to_numpy(moments.covariance))[0] for moments in (own, other))
     return np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def _check_same_data(restricted: FactorFit, unrestricted: FactorFit) -> None:
-    same = restricted.loadings.shape[:-1] == unrestricted.loadings.shape[:-1]
-    same = same and restricted.internals.n_groups == unrestricted.internals.n_groups
-    if same and restricted.names and unrestricted.names:
-        same = set(restricted.names) == set(unrestricted.names)
-    if same and not is_traced(restricted, unrestricted):
-        with jax.ensure_compile_time_eval():  # Concrete fits may be closed over by a traced function.
-            marks = [[to_numpy(fit.n_obs), to_numpy(statistics_of(fit).baseline)] for fit in (restricted, unrestricted)]
-        same = np.allclose(marks[0], marks[1], rtol=1e-4, atol=1e-6, equal_nan=True)
-        # Without a baseline there is no ratio either, and EM may have stopped anywhere.
-        same = same and (np.isnan(marks[0][1]).all() or _same_correlations(restricted, unrestricted))
-    if not same:
+def _same_data(first: Fit, second: Fit) -> bool:
+    are_factor_fits = isinstance(first, FactorFit) and isinstance(second, FactorFit)
+    if first.mean.shape != second.mean.shape or (first.names and second.names and {*first.names} != {*second.names}):
+        return False
+    if are_factor_fits and first.internals.n_groups != second.internals.n_groups:
+        return False
+    if is_traced(first, second):
+        return True
+    agree = partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if not agree(to_numpy(first.n_obs), to_numpy(second.n_obs)):
+        return False
+    if not are_factor_fits:
+        return _same_correlations(first, second)
+    with jax.ensure_compile_time_eval():  # Concrete fits may be closed over by a traced function.
+        own, other = (to_numpy(statistics_of(fit).baseline) for fit in (first, second))
+    # Without a baseline there is no ratio either, and EM may have stopped anywhere.
+    return agree(own, other) and (np.isnan(own).all() or _same_correlations(first, second))
+
+
+def _check_same_data(restricted: Fit, full: Fit) -> None:
+    if not _same_data(restricted, full):
         raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
 
 
@@ -174,17 +178,42 @@ def _of_wls(restricted: FactorFit, full: FactorFit, correction: str | None) -> L
     if not (correction and has_spare_factors(restricted.internals.recipe.estimator, full.internals.recipe.estimator)):
         return result
     if restricted.internals.n_groups > 1:
-        return updated(result, p_value=p_value * np.nan, simulated=True, _why_no_p=_OF_GROUPS)
-    null = simulated_differences(restricted, full, df, correction)
-    return updated(result, p_value=compute(_shifted_tail, for_p, *null), simulated=True)
+        return _without_p(result, _OF_GROUPS)
+    return _with_simulated_p(result, for_p, simulated_differences(restricted, full, df, correction))
 
 
 def _of_structures(found: Compared) -> LikelihoodRatio:
     p_value = compute(chi_square_tail, found.scaled, found.df)
     result = LikelihoodRatio(found.ratio, found.df, p_value, found.scaled, found.test)
     if found.null is not None:
-        result = updated(result, p_value=compute(_shifted_tail, result.scaled_chi_square, *found.null), simulated=True)
+        result = _with_simulated_p(result, found.scaled, found.null)
     return updated(result, _why=found.why, _why_no_p=_TRACED if is_traced(result) else result._why_no_p)
+
+
+def _of_likelihoods(
+    restricted: FactorFit, full: FactorFit, rows: tuple[Any, ...], correction: str | None, sampling: Sampling
+) -> LikelihoodRatio:
+    fewer, more = (fit.internals.recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
+    if fewer >= more and restricted.internals.selection is full.internals.selection is None:
+        raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
+    gap = over_groups(full, full.n_obs * (restricted.discrepancy - full.discrepancy)) / over_groups(full, full.n_obs)
+    why = no_theory(restricted) or no_theory(full)
+    if gap.ndim == 0 and not is_traced(gap) and not why:
+        refuse_better_fit(float(to_numpy(gap)))
+    result, pair = ratio_of(restricted, full, more - fewer, scaled=correction == "auto")
+    result = updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))
+    if correction in NAMED and not why:
+        narrow, wide = (correction_from(fit, rows, sampling, correction).expected for fit in (restricted, full))
+        result = updated(compute(_scaled, result, narrow - wide), test=NAMED[correction])
+    if why or not has_spare_factors(restricted.internals.recipe.estimator, full.internals.recipe.estimator):
+        return result
+    restricted, full, ratio = stop_gradient((restricted, full, result.scaled_chi_square))
+    if restricted.internals.n_groups > 1:
+        return _without_p(result, _OF_GROUPS)
+    if is_traced(restricted, full, ratio):
+        return _without_p(result, _TRACED)
+    null = simulated_moments(restricted, full, ~np.isnan(to_numpy(ratio)), pair)
+    return _with_simulated_p(result, result.scaled_chi_square, null)
 
 
 @of_varying_columns
@@ -236,9 +265,8 @@ def likelihood_ratio_test(
         if not isinstance(fit, FactorFit | StructureFit):
             kind = type(fit).__name__
             raise TypeError(f"`{name}` must be the result of `efa` or `cfa`, or of `fit_structure`, not {kind}.")
-    if isinstance(restricted, StructureFit) or isinstance(full, StructureFit):
-        return _of_structures(compared(restricted, full, rows, read_correction(correction, rows, sampling), sampling))
-    by_wls = restricted.internals.wls is not None or full.internals.wls is not None
+    has_structure = isinstance(restricted, StructureFit) or isinstance(full, StructureFit)
+    by_wls = not has_structure and (restricted.internals.wls is not None or full.internals.wls is not None)
     if by_wls or correction == "auto":
         if restricted.internals.clustered != full.internals.clustered:
             raise ValueError("Only one of `restricted` and `full` has `clusters`. Fit both with them.")
@@ -247,17 +275,6 @@ def likelihood_ratio_test(
         return _of_wls(restricted, full, read_wls_correction(correction, rows, sampling))
     correction = read_correction(correction, rows, sampling)
     _check_same_data(restricted, full)
-    fewer, more = (fit.internals.recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
-    if fewer >= more and restricted.internals.selection is full.internals.selection is None:
-        raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
-    gap = over_groups(full, full.n_obs * (restricted.discrepancy - full.discrepancy)) / over_groups(full, full.n_obs)
-    why = no_theory(restricted) or no_theory(full)
-    if gap.ndim == 0 and not is_traced(gap) and to_numpy(gap) < -1e-4 and not why:
-        raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
-    result, pair = ratio_of(restricted, full, more - fewer, scaled=correction == "auto")
-    if correction in NAMED and not why:
-        narrow, wide = (correction_from(fit, rows, sampling, correction).expected for fit in (restricted, full))
-        result = updated(compute(_scaled, result, narrow - wide), test=NAMED[correction])
-    if not why and has_spare_factors(restricted.internals.recipe.estimator, full.internals.recipe.estimator):
-        result = _with_simulated_p(result, restricted, full, pair)
-    return updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))
+    if has_structure:
+        return _of_structures(compared(restricted, full, rows, correction, sampling))
+    return _of_likelihoods(restricted, full, rows, correction, sampling)

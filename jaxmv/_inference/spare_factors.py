@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, constant, nan_unless, to_numpy
+from .._arrays.arrays import Array, at_least, to_numpy
 from .._arrays.control import slices
 from .._arrays.linalg import cholesky
 from .._arrays.records import updated
 from .._arrays.workspace import Workspace
-from .._fits.fit import FactorFit
+from .._fits.fitted import Fitted
 from .._fits.nested import Pair, scaled_difference
+from .._fits.own_rows import for_each_member
 from .._fits.pipeline import fit_estimated
 from .._model.estimator import Estimator
 from .._moments.moments import plain_moments
@@ -59,7 +60,7 @@ def rows_of_a_pair(n_obs: Array, n_missing: Array, p: int) -> Array:
     return at_least(n_obs * (1 - n_missing / (n_obs * p)) ** 2, p + 1.0)
 
 
-def _of_one(
+def _simulated(
     estimators: list[Estimator], correlation: np.ndarray, n_obs: float, pair: Pair | None
 ) -> tuple[float, float]:
     p, random, ratios = len(correlation), np.random.default_rng(0), []
@@ -79,24 +80,18 @@ def _of_one(
     return mean_and_variance(ratios)
 
 
-def _of_each(estimators: list[Estimator], correlation: Array, n_obs: Array, pair: Pair | None) -> np.ndarray:
-    correlation, n_obs = to_numpy(correlation), to_numpy(n_obs)
-    found = [
-        _of_one(estimators, correlation[member].astype(float), float(n_obs[member]), pair)
-        for member in np.ndindex(n_obs.shape)
-    ]
-    return np.reshape(found, (*n_obs.shape, 2)).astype(n_obs.dtype)
-
-
-def simulated_moments(restricted: FactorFit, full: FactorFit, tested: Array, pair: Pair | None) -> tuple[Array, Array]:
+def simulated_moments(restricted: Fitted, full: Fitted, tested: np.ndarray, pair: Pair | None) -> tuple[Array, Array]:
     """The mean and variance of the ratio in normal samples from ``restricted``, for the members that are ``tested``.
 
     With a ``pair`` they are of the scaled difference. With empty cells the samples have as many rows as show
     a typical pair of columns.
     """
     estimators = [for_simulation(fit.internals.recipe.estimator) for fit in (restricted, full)]
-    correlation, n_obs = standardized(restricted.covariance)[0], restricted.n_obs
-    if restricted.internals.full_information and restricted.internals.moments is not None:
-        n_obs = rows_of_a_pair(n_obs, restricted.internals.moments.n_missing, correlation.shape[-1])
-    both = constant(_of_each(estimators, correlation, nan_unless(tested, n_obs), pair), n_obs)
-    return both[..., 0], both[..., 1]
+
+    def of_one(index: tuple[int, ...], fit: Fitted) -> tuple[float, float]:
+        correlation, n_obs = standardized(fit.covariance)[0], fit.n_obs
+        if fit.internals.full_information and fit.internals.moments is not None:
+            n_obs = rows_of_a_pair(n_obs, fit.internals.moments.n_missing, len(correlation))
+        return _simulated(estimators, correlation, float(n_obs), pair) if tested[index] else (np.nan, np.nan)
+
+    return for_each_member(of_one, restricted)

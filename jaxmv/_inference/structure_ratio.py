@@ -8,13 +8,12 @@ import numpy as np
 from .._arrays.arrays import Array, at_least, constant, epsilon, is_traced, namespace, nan_unless, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky
-from .._arrays.records import updated
 from .._arrays.workspace import compute
 from .._fits import diagnosis, structure_goodness
 from .._fits.fit import FactorFit
 from .._fits.fitted import statistics_of
 from .._fits.goodness import CLASSICAL
-from .._fits.nested import difference_by_spare_factors, difference_of
+from .._fits.nested import SCALED_DIFFERENCE, difference_by_spare_factors, difference_of, refuse_better_fit
 from .._fits.routes import Sampling
 from .._fits.scaled import ASSUMING_NORMAL, Misfit, has_rows, misfit_of
 from .._fits.structure_fit import StructureFit
@@ -22,8 +21,7 @@ from .._fits.structure_fitted import read_own_rows
 from .._fits.structure_goodness import is_kept
 from .._fits.testing import NAMED, correction_from
 from .._model.parameter_table import ParameterTable
-from .._moments.moments import Moments, variables_named
-from .._moments.sample import standardized
+from .._moments.moments import Moments
 from .._report.summary import without_names
 from .nulls import wishart_factors
 from .spare_factors import N_SIMULATIONS, mean_and_variance, rows_of_a_pair, stay_identified
@@ -61,21 +59,6 @@ class _Side(NamedTuple):
             return cls(form.method, structure_goodness.no_theory(fit), fit.converged, likelihood, form.n_factors)
         likelihood = statistics_of(fit).log_likelihood
         return cls("ml", diagnosis.no_theory(fit), fit.internals.extracted, likelihood, fit.n_factors)
-
-
-def _has_same_data(first: Fit, second: Fit) -> bool:
-    if first.mean.shape != second.mean.shape or (first.names and second.names and {*first.names} != {*second.names}):
-        return False
-    if is_traced(first, second):
-        return True
-    if not np.allclose(to_numpy(first.n_obs), to_numpy(second.n_obs), rtol=1e-4, equal_nan=True):
-        return False
-    if (own := first.internals.moments) is None or (other := second.internals.moments) is None:
-        return True
-    other = variables_named(updated(other, names=second.names), first.names, "`full`")
-    tolerance = max(1e-5, epsilon(own.mean) ** 0.5, epsilon(other.mean) ** 0.5)
-    a, b = (standardized(to_numpy(moments.covariance))[0] for moments in (own, other))
-    return np.allclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def _gap(restricted: Fit, full: Fit) -> Array:
@@ -152,8 +135,6 @@ def _mean_of_ratio(fit: Fit, rows: tuple[Any, ...], sampling: Sampling, name: st
 
 def compared(restricted: Fit, full: Fit, rows: tuple[Any, ...], correction: str | None, sampling: Sampling) -> Compared:
     """The degrees of freedom are the difference of the fits' own, and so of ranks."""
-    if not _has_same_data(restricted, full):
-        raise ValueError("`restricted` and `full` must be fits of the same rows and the same variables.")
     narrow, wide = _Side.of(restricted), _Side.of(full)
     why = narrow.no_theory or wide.no_theory or "the fits have different methods" * (narrow.method != wide.method)
     dfs = _Degrees(*(fit.goodness_of_fit(correction=None).df for fit in (restricted, full)))
@@ -161,21 +142,21 @@ def compared(restricted: Fit, full: Fit, rows: tuple[Any, ...], correction: str 
     if not (gap.ndim or is_traced(gap, df)):
         if df <= 0:
             raise ValueError(f"`restricted` must have fewer identified parameters than `full`, not {abs(df):.0f} more.")
-        if not why and converged and gap < -1e-4:
-            raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
+        if not why and converged:
+            refuse_better_fit(gap)
         why = why or diagnosis.NOT_CONVERGED * (not converged)
-    ratio = nan_unless(
-        converged & (df > 0) & (not why), (full.n_obs - float(wide.method == "gls")) * at_least(gap, 0.0)
-    )
-    spare, scaled, test = not why and _has_spare_factors(narrow, wide, full), ratio, CLASSICAL
+    size = full.n_obs - float(wide.method == "gls")
+    ratio = nan_unless(converged & (df > 0) & (not why), size * at_least(gap, 0.0))
+    spare = not why and _has_spare_factors(narrow, wide, full)
+    scaled, test = ratio, CLASSICAL
     by_default = _by_default(restricted, full, ratio, dfs, spare=spare) if correction == "auto" and not why else None
     if by_default is not None:
         are_kept = (is_kept(fit) if isinstance(fit, StructureFit) else has_rows(fit) for fit in (restricted, full))
-        scaled, test = by_default, "scaled difference" + ASSUMING_NORMAL * (not all(are_kept))
+        scaled, test = by_default, SCALED_DIFFERENCE + ASSUMING_NORMAL * (not all(are_kept))
     elif correction in NAMED and not why:
         first, second = (_mean_of_ratio(fit, rows, sampling, correction) for fit in (restricted, full))
         scaled, test = ratio * df / nan_unless(first > second, first - second), NAMED[correction]
-    elif correction == "auto" and (restricted.internals.clustered or full.internals.clustered):
+    elif correction == "auto" and full.internals.clustered:
         scaled, test = ratio * math.nan, structure_goodness.NONE_FOR_CLUSTERS
     null = _simulated(restricted, full, None if by_default is None else dfs) if spare else None
     return Compared(ratio, df, scaled, test, null, why)

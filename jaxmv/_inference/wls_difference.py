@@ -8,6 +8,7 @@ from .._arrays.arrays import Array
 from .._arrays.linalg import cholesky
 from .._fits.fit import quiet_fit
 from .._fits.fitted import Fitted
+from .._fits.nested import refuse_better_fit
 from .._fits.own_rows import for_each_member
 from .._fits.wls_route import root_of_inverse
 from .._fits.wls_tests import Surface, scaled
@@ -18,7 +19,6 @@ from .._structured.wls import AnyWLS, Statistic, as_wls
 from .._structured.wls_structure import cells_of, weighted_products
 from .spare_factors import N_SIMULATIONS, for_simulation, mean_and_variance
 
-_NOT_NESTED = 1e-4  # In the discrepancy, as for likelihood ratios.
 _ENOUGH = 1e-4  # In the estimates of a simulated sample, for a statistic that is right to its square.
 _SPANNED = 1e-10  # An eigenvalue, against the greatest, of a direction that the restricted model does not have.
 
@@ -85,8 +85,8 @@ def shifted_difference(restricted: Fitted, full: Fitted, df: int, correction: st
         if not (narrow.internals.extracted & wide.internals.extracted).all():
             return Difference(np.nan, float(df), np.nan, np.nan)
         gain = narrow.internals.wls.model.value - wide.internals.wls.model.value
-        if not index and gain < -_NOT_NESTED * wide.n_obs.sum():
-            raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
+        if not index:
+            refuse_better_fit(gain / wide.n_obs.sum())
         difference = _difference(narrow, wide, tables, order)
         inflation = wide.internals.wls.inflation if correction == "auto" and wide.internals.n_groups == 1 else 1.0
         for_p = scaled(difference._replace(value=difference.value / inflation), df, correction)

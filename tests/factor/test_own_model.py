@@ -305,6 +305,17 @@ def test_the_bootstrap_agrees_with_the_sandwich(share, method):
         assert low.params["true"] < fit.params["true"] < high.params["true"]
 
 
+def test_clusters_that_a_fit_did_not_have_are_refused_and_not_passed_over():
+    x, clusters = X[:, 3:6], np.arange(301) % 40
+    fit = mv.fit_structure(parallel, ONES, x)
+    with pytest.raises(TypeError, match="took its rows to be independent"):
+        fit.goodness_of_fit(x, clusters=clusters)
+    with pytest.raises(TypeError, match="took its rows to be independent"):
+        mv.likelihood_ratio_test(fit, mv.efa(x, 1), x, clusters=clusters)
+    with pytest.raises(ValueError, match="Only one of `restricted` and `full` has `clusters`"):
+        mv.likelihood_ratio_test(fit, mv.efa(x, 1, clusters=clusters))
+
+
 @slow
 def test_the_scaled_test_holds_its_size_in_skewed_clusters():
     random, clusters = np.random.default_rng(0), np.arange(800) // 8
