@@ -1,4 +1,4 @@
-"""Newton's method for an objective of which nothing is known but its JAX function.
+"""Newton's method for a loss of which nothing is known but its JAX function.
 
 The Hessian is equilibrated, so the parameters' units do not matter. It may be singular: every step and derivative
 is then one of many, all of which agree in the functions that are identified. With few parameters it is decomposed.
@@ -6,7 +6,7 @@ With many it is reached through products, by conjugate gradients.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from .._model.estimator import Stopping
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.directions import capped
 from .._solvers.minimize import Point, Problem, minimize
+from .user_losses import Loss
 
 T = TypeVar("T")
 
@@ -32,27 +33,6 @@ _MOST_NOISE = 1e-6  # Of the value. Near a singular matrix its rounding has no b
 _ALIGNED = 0.9  # The cosine of two steps that go one way. On ridges it is over 0.99; rounding leaves it at random.
 _SHRINKING = 0.7  # Of the last decrement. A logarithm that runs off to a limit gives 1/e, and a ridge nearly one.
 _JITTER = 0.01  # Of a start, relative. Conjugate gradients would never leave one that has two equal factors.
-
-
-class Objective(Protocol):
-    """A pytree. Its value is NaN wherever it is not defined."""
-
-    def __call__(self, x: Array) -> Array: ...
-
-    def with_noise(self, x: Array) -> tuple[Array, Array]:
-        """The value, and a bound on its rounding error."""
-
-    @property
-    def unit(self) -> Array:
-        """A change in the value that is of order one."""
-
-    @property
-    def reach(self) -> Array:
-        """How far a parameter that is now small may have to move."""
-
-    @property
-    def work(self) -> int:
-        """Numbers that one derivative holds."""
 
 
 def along(function: Callable[[Array], T], directions: Array, work: int) -> T:
@@ -71,8 +51,8 @@ def jacobian(function: Callable[[Array], T], x: Array, work: int) -> T:
     return along(jax.linearize(function, x)[1], eye(len(x), x), work)
 
 
-class _Local(NamedTuple):
-    """The objective around one point."""
+class _Quadratic(NamedTuple):
+    """The loss around one point."""
 
     gradient: Array
     times: Linear  # The Hessian's product.
@@ -88,13 +68,13 @@ class _Newton(NamedTuple):
     units: Array  # They give the Hessian entries of order one; zero for a parameter that has no effect.
 
 
-def _has_effect(local: _Local, curvatures: Array) -> Array:
+def _has_effect(local: _Quadratic, curvatures: Array) -> Array:
     """``curvatures`` are the Hessian's rows times the sizes. A parameter that cancels has only rounding errors."""
     return (jnp.abs(local.gradient) + curvatures) * local.reach > epsilon(local.noise) * 16 * local.unit
 
 
-def _by_eigenvectors(local: _Local, work: int) -> _Newton:
-    """With absolute eigenvalues. The damping keeps a step within the sizes where the objective is nearly linear."""
+def _by_eigenvectors(local: _Quadratic, work: int) -> _Newton:
+    """With absolute eigenvalues. The damping keeps a step within the sizes where the loss is nearly linear."""
     gradient, eps = local.gradient, epsilon(local.gradient)
     hessian, damping = along(local.times, eye(len(gradient), gradient), work), jnp.abs(gradient) / local.sizes
     rows = jnp.abs(hessian) @ local.sizes
@@ -111,7 +91,7 @@ def _by_eigenvectors(local: _Local, work: int) -> _Newton:
     return _Newton(units * (vectors @ lengths), jnp.where(on_saddle[0], jnp.inf, decrement), units)
 
 
-def _by_products(local: _Local, work: int, units: Array) -> _Newton:
+def _by_products(local: _Quadratic, work: int, units: Array) -> _Newton:
     """The ``units`` of the last point are improved by a sweep of Bradley and Murray's (2011) equilibration."""
     gradient, damping = local.gradient, jnp.abs(local.gradient) / local.sizes
     signs = constant(np.random.default_rng(0).choice([-1.0, 1.0], (_PROBES, len(gradient))), gradient)
@@ -145,28 +125,28 @@ def _is_on_ridge(x: Array, step: Array, decrement: Array, last: _State) -> Array
 
 class Found(NamedTuple):
     x: Array
-    value: Array  # Infinite if the objective is not defined at the start.
+    value: Array  # Infinite if the loss is not defined at the start.
     converged: Array
     n_iter: Array
 
 
-def _search(member: tuple[Array, Objective], stopping: Stopping) -> tuple[Found, Array]:
-    start, objective = member
-    unit, is_small = objective.unit, len(start) <= _DECOMPOSED
+def _search(member: tuple[Array, Loss], stopping: Stopping) -> tuple[Found, Array]:
+    start, loss = member
+    unit, work, is_small = loss.unit, loss.work, len(start) <= _DECOMPOSED
 
     def gradient_of(x: Array) -> tuple[Array, tuple[Array, Array]]:
-        both, gradient = jax.value_and_grad(objective.with_noise, has_aux=True)(x)
+        both, gradient = jax.value_and_grad(loss.with_noise, has_aux=True)(x)
         return gradient, both
 
     def evaluate(_: None, x: Array, last: _State, memory: None) -> Point:
         gradient, times, (value, noise) = jax.linearize(gradient_of, x, has_aux=True)
-        local = _Local(gradient, times, 1 + jnp.abs(x), 1 + jnp.abs(x) + objective.reach, noise, unit)
-        work = objective.work
+        sizes = 1 + jnp.abs(x)
+        local = _Quadratic(gradient, times, sizes, sizes + loss.reach, noise, unit)
         step, decrement, units = _by_eigenvectors(local, work) if is_small else _by_products(local, work, last.units)
         accepted = (value <= last.value + noise) & jnp.isfinite(value + gradient @ step)
-        is_lost = decrement <= jnp.minimum(noise, _MOST_NOISE * (unit + jnp.abs(value)))
-        is_lost &= ~_is_on_ridge(x, step, decrement, last)
-        n_settled = jnp.where(is_lost, last.n_settled + (decrement <= last.decrement), 0)
+        is_within_noise = decrement <= jnp.minimum(noise, _MOST_NOISE * (unit + jnp.abs(value)))
+        is_within_noise &= ~_is_on_ridge(x, step, decrement, last)
+        n_settled = jnp.where(is_within_noise, last.n_settled + (decrement <= last.decrement), 0)
         stationary = (decrement <= stopping.tol**2 * unit) | (n_settled >= _SETTLED)
         here = _State(x, value, decrement, units, n_settled, jnp.zeros_like(n_settled))
         state = select(accepted, here, last._replace(n_rejected=last.n_rejected + 1))
@@ -185,28 +165,28 @@ def _search(member: tuple[Array, Objective], stopping: Stopping) -> tuple[Found,
     return Found(found.state.x, found.state.value, found.converged, found.n_iter), found.state.units
 
 
-def _search_each(data: tuple[Array, Objective], stopping: Stopping) -> tuple[Found, Array]:
+def _search_each(data: tuple[Array, Loss], stopping: Stopping) -> tuple[Found, Array]:
     """A user's function sees one set of parameters at a time."""
     return over_batch(_search, data[0].ndim - 1)(data, stopping)
 
 
-def _newton_step(solution: Array, frozen: tuple[Objective, Array]) -> Step:
-    objective, units = frozen
+def _newton_step(solution: Array, frozen: tuple[Loss, Array]) -> Step:
+    loss, units = frozen
     if len(solution) <= _DECOMPOSED:
-        values, vectors = eigh(jacobian(jax.grad(objective), solution, objective.work) * outer(units, units))
+        values, vectors = eigh(jacobian(jax.grad(loss), solution, loss.work) * outer(units, units))
         inverses, vectors = jnp.where(values > epsilon(values) ** 0.75, 1 / values, 0.0), units[:, None] * vectors
         # As one matrix, the inverse of an eigenvalue that is nearly zero would round the others away.
         return lambda x, live: x - vectors @ (inverses * (jax.grad(live[0])(x) @ vectors))
 
     def solve(b: Array) -> Array:
-        times = jax.linearize(jax.grad(objective), solution)[1]
+        times = jax.linearize(jax.grad(loss), solution)[1]
         return conjugate_gradients(times, b, (0,), lambda r: units**2 * r, epsilon(b) ** 0.55)
 
     return lambda x, live: x - linear_map(solve, jax.grad(live[0])(x))
 
 
-def minimum_of(objective: Objective, start: Array, stopping: Stopping) -> Found:
-    """With the derivatives of the minimum in the leaves of the ``objective``."""
-    found, units = over_members(_search_each, (), *stop_gradient(((start, objective), stopping)), 0)
-    x = implicit(found.x, (objective, units), _newton_step)
-    return found._replace(x=x, value=as_value_of(lambda both: both[0](both[1]), found.value, (objective, x)))
+def minimum_of(loss: Loss, start: Array, stopping: Stopping) -> Found:
+    """With the derivatives of the minimum in the leaves of the ``loss``."""
+    found, units = over_members(_search_each, (), *stop_gradient(((start, loss), stopping)), 0)
+    x = implicit(found.x, (loss, units), _newton_step)
+    return found._replace(x=x, value=as_value_of(lambda both: both[0](both[1]), found.value, (loss, x)))

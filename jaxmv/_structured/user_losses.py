@@ -206,7 +206,7 @@ def _squares(implied: Implied, sample: Complete, *, whitened: bool) -> Value:
 
 @record
 class Loss:
-    """The discrepancy, up to a constant, as ``newton.Objective`` asks for it."""
+    """The discrepancy, up to a constant; NaN wherever it is not defined."""
 
     structure: Structure
     sample: Complete | WithGaps
@@ -231,6 +231,7 @@ class Loss:
         return self._of(self.structure(x)).value
 
     def with_noise(self, x: Array) -> tuple[Array, Array]:
+        """The value, and a bound on its rounding error."""
         value, size = self._of(self.structure(x))
         return value, _ROUNDINGS * epsilon(x) * (jnp.abs(value) + size + self.unit)
 
@@ -247,7 +248,7 @@ class Loss:
 
     @property
     def reach(self) -> Array:
-        """A parameter may be a variance, whatever its present value."""
+        """How far a parameter that is now small may have to move, since it may be a variance."""
         return jnp.max(stop_gradient(self.sample.variances))
 
     @property
