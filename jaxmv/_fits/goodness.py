@@ -21,6 +21,7 @@ from .._arrays.arrays import (
 from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
 from .._model.algebra import low_rank, n_variables
+from .._moments.moments import Moments
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, whole
 from .._solvers.distributions import chi_square_tail, noncentrality
 from .._solvers.matrix_functions import root
@@ -185,27 +186,25 @@ def from_ratios(
     )
 
 
-def srmr_from(squares: Array, gaps: Array, n_obs: Array, n_pairs: Array, p: Any, has_means: Array) -> Array:
-    """From the ``squares`` of the standardised residual covariances, and the standardised ``gaps`` of the means."""
-    xp = namespace(squares)
-    of_means = xp.sum(gaps**2, axis=-1) / to_divisor_n(n_obs)
-    sums = (total(squares) + xp.sum(diagonal(squares), axis=-1)) / 2 + has_means * of_means
-    return _root(sums / (n_pairs + p + p * has_means))
+def srmr_of(
+    moments: Moments, mean: Array, covariance: Array, known: Array | None, n_moments: Array, has_means: Array
+) -> Array:
+    """Of a fitted ``mean`` and ``covariance``, over the ``n_moments`` that are ``known``, or else all."""
+    xp, inverse_sd = namespace(covariance), diagonal(moments.covariance) ** -0.5
+    squares = ((moments.covariance - covariance) * outer(inverse_sd, inverse_sd)) ** 2
+    if known is not None:
+        squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))
+    of_means = xp.sum(((moments.mean - mean) * inverse_sd) ** 2, axis=-1) / to_divisor_n(moments.n_obs)
+    return _root(((total(squares) + xp.sum(diagonal(squares), axis=-1)) / 2 + has_means * of_means) / n_moments)
 
 
 def _srmr(fit: Fitted, n_pairs: Array, has_means: Array) -> Array:
-    """Of each group."""
-    xp, moments, p = namespace(n_pairs), fit.internals.moments, n_variables(fit)
-    if moments is None:
-        return xp.full_like(n_pairs, xp.nan)
-    sample = moments.covariance / outer(fit.scale, fit.scale)
-    inverse_sd = 1 / xp.sqrt(diagonal(sample))
-    squares = ((sample - low_rank(fit).dense()) * outer(inverse_sd, inverse_sd)) ** 2
-    if fit.internals.full_information:
-        known = known_covariances(fit)
-        squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))
-    gaps = (moments.mean - fit.mean) / fit.scale * inverse_sd
-    return srmr_from(squares, gaps, fit.n_obs, n_pairs, p, has_means)
+    if (moments := fit.internals.moments) is None:
+        return over_groups(fit, n_pairs) * math.nan
+    covariance = low_rank(fit).dense() * outer(fit.scale, fit.scale)
+    known = known_covariances(fit) if fit.internals.full_information else None
+    each = srmr_of(moments, fit.mean, covariance, known, n_pairs + n_variables(fit) * (1 + has_means), has_means)
+    return each if fit.internals.n_groups == 1 else over_groups(fit, fit.n_obs * each) / over_groups(fit, fit.n_obs)
 
 
 @kernel
@@ -216,12 +215,8 @@ def goodness(
 
     ``means`` is whether those count as parameters even if no cell is empty.
     """
-    xp, (p, m), internals, n_groups = (
-        namespace(fit.loadings),
-        (n_variables(fit), fit.n_factors),
-        fit.internals,
-        fit.internals.n_groups,
-    )
+    xp, internals, n_groups = namespace(fit.loadings), fit.internals, fit.internals.n_groups
+    p, m = n_variables(fit), fit.n_factors
     statistics, sizes, n = fit_statistics(fit), fit.n_obs, over_groups(fit, fit.n_obs)
     n_pairs, n_missing = xp.zeros_like(sizes) + p * (p - 1) / 2, internals.n_missing
     if internals.full_information:  # A pair that is never seen together is no parameter of the unrestricted model.
@@ -244,7 +239,6 @@ def goodness(
         for a in (multipliers * statistics.discrepancy, of_baseline * statistics.baseline)
     )
     srmr = _srmr(fit, n_pairs, has_means)
-    srmr = srmr if n_groups == 1 else over_groups(fit, sizes * srmr) / n
     misfit = Ratios(chi_square, df, baseline, baseline_df, over_groups(fit, multipliers) / n_groups, srmr)
     log_likelihood = over_groups(fit, sizes * statistics.log_likelihood) if has_likelihood else xp.full_like(n, xp.nan)
     return from_ratios(misfit, log_likelihood, n_parameters + n_groups * p * of_first_group(fit, has_means), n, gain)

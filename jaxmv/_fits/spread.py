@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import NUMPY, Array, constant, full, is_array, is_jax, is_traced, namespace, outer, to_numpy
+from .._arrays.arrays import NUMPY, Array, constant, full, is_jax, is_traced, namespace, outer, to_numpy
 from .._arrays.control import slices
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -123,7 +123,7 @@ def _numpy_can_help(like: Array, given: Any) -> bool:
 
 def _by_numpy(estimates: Estimates, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:
     like = estimates.n_obs
-    estimates, rows = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, (estimates, rows))
+    estimates, rows = jax.tree.map(to_numpy, estimates), [own.in_numpy() for own in rows]
     if estimator.pattern is not None:  # On small matrices float64 is the quicker.
         estimates = jax.tree.map(lambda a: a.astype(float) if a.dtype.kind == "f" else a, estimates)
     return jax.tree.map(lambda a: constant(a, like), _of_batch(estimates, rows, clusters, estimator))

@@ -3,21 +3,9 @@
 import math
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    Array,
-    as_float,
-    at_least,
-    diagonal,
-    is_array,
-    namespace,
-    nan_unless,
-    outer,
-    to_numpy,
-    total,
-)
+from .._arrays.arrays import Array, as_float, at_least, diagonal, namespace, nan_unless, total
 from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse, inverse_factor, solve
 from .._arrays.records import updated
@@ -34,7 +22,7 @@ from .._structured.specification import unrotated_table
 from .._structured.user_information import identification_from
 from .._structured.user_model import Form, Implied, dense
 from .fitted import FitStatistics
-from .goodness import GoodnessOfFit, Ratios, from_ratios, srmr_from
+from .goodness import GoodnessOfFit, Ratios, from_ratios, srmr_of
 from .scaled import Misfit, evenness_of, misfit_of_moments
 
 _MOST_SLOPES, _MOST_WORK = 2**23, 2e10  # Numbers, and multiplications: 64 MB, and about a second.
@@ -80,7 +68,7 @@ def scaled_statistic(rows: Observations, moments: Moments, fitted: Implied, slop
     none = np.zeros((1, p, 0))
     whitening = Whitening(fitted.mean[None], matrix[None], none, none, slopes=tangents[None, found.units > 0])
     table = unrotated_table(p, 0).with_means if has_means else unrotated_table(p, 0)
-    reader = jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, RowReader.of(rows, incomplete=incomplete))
+    reader = RowReader.of(rows, incomplete=incomplete).in_numpy()
     spread = spread_of(whitening, [reader], [rows.design.clusters], n[None], table)
     spread, bias = spread.completed(whitening.information(n[None], table)), n / (n - 1)
     shares = moments.internals.shared / n if incomplete else np.ones((p, p))
@@ -107,13 +95,6 @@ def _independence_by_gls(moments: Moments) -> Array:
     return (own.shape[-1] - xp.sum(own * solve(precision * precision, own[..., None])[..., 0], axis=-1)) / 2
 
 
-def _srmr(fitted: Implied, moments: Moments, seen: Array, n_pairs: Array, has_means: Array) -> Array:
-    inverse_sd = diagonal(moments.covariance) ** -0.5
-    squares = ((moments.covariance - dense(fitted.covariance)) * outer(inverse_sd, inverse_sd)) ** 2 * seen
-    gaps = (moments.mean - fitted.mean) * inverse_sd
-    return srmr_from(squares, gaps, moments.n_obs, n_pairs, seen.shape[-1], has_means)
-
-
 class Tested(NamedTuple):
     n_obs: Array
     rank: Array  # Of the Jacobian, with any unrestricted means that were estimated beside the parameters.
@@ -131,11 +112,12 @@ def goodness_of(fit: Tested, *, form: Form, fiml: bool, clustered: bool) -> Good
     counts_means = xp.full_like(n, float(form.has_means or fiml or clustered))
     if moments is not None:
         shared = moments.internals.shared
-        seen = as_float(shared > 0, n) if fiml and shared is not None else xp.ones_like(moments.covariance)
+        known = shared > 0 if fiml and shared is not None else None
         if fiml and not (form.has_means or clustered):  # A member of a batch may be complete.
             counts_means = as_float(moments.n_missing > 0, n)
-        n_pairs = (total(seen) - p) / 2
-        srmr = _srmr(fit.fitted, moments, seen, n_pairs, counts_means)
+        n_pairs = n_pairs if known is None else (total(as_float(known, n)) - p) / 2
+        n_moments = n_pairs + p * (1 + counts_means)
+        srmr = srmr_of(moments, fit.fitted.mean, dense(fit.fitted.covariance), known, n_moments, counts_means)
         srmr = nan_unless(xp.isfinite(baseline), srmr) if fiml else srmr
         baseline = _independence_by_gls(moments) if form.method == "gls" else baseline
     restricted = fit.rank - p * (form.has_means or fiml)  # Parameters beyond one for each mean.

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_jax, namespace, take
+from .._arrays.arrays import Array, constant, is_array, is_jax, namespace, take, to_numpy
 from .._arrays.control import slices
 from .._input.sparse import SparseRows
 from .._moments.large_rows import MappedObservations
@@ -47,6 +47,9 @@ class RowReader(NamedTuple):
         elif rows.empty is not None:
             gaps = np.packbits(rows.empty, axis=-1)
         return cls(rows.blocks[0], shares, squares, gaps, incomplete)
+
+    def in_numpy(self) -> "RowReader":
+        return RowReader(*(to_numpy(a) if is_array(a) else a for a in self))
 
     def members(self, where: slice, depth: int) -> "RowReader":
         """Along the first of ``depth`` batch axes."""
