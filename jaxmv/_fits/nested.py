@@ -18,7 +18,7 @@ from .._structured.layout import Directions, Layout, layout_of
 from .._structured.likelihood import traces
 from .._structured.matrices import by_parameter, entries
 from .fitted import Fitted, over_groups, with_group_axis
-from .scaled import Misfit, misfit_of, moving_with
+from .scaled import Misfit, misfit_of, with_derivative_of
 from .spread import Estimates, whitening_of
 
 SCALED_DIFFERENCE = "scaled difference"
@@ -159,10 +159,10 @@ def scaled_difference(narrow: Fitted, wide: Fitted, ratio: Array, pair: Pair) ->
     assert spread is not None
     df, wide_df = (full(frozen.shape, float(each), frozen) for each in (pair.df, pair.wide_df))
     if pair.has_spare_factors:
-        return moving_with(difference_by_spare_factors(*_misfits(narrow, wide, pair), df, wide_df), ratio)
+        return with_derivative_of(difference_by_spare_factors(*_misfits(narrow, wide, pair), df, wide_df), ratio)
     same_means = len({table is not None and table.has_means for table in (pair.narrow, pair.wide)}) == 1
     misfit = (_by_scores if spread.scores is not None and same_means else _by_means)(narrow, wide, frozen, pair)
     # As in Bartlett's correction, each group loses a row to its means, and one to each loading of a variable.
     lost = 1 + wide.loadings.shape[-1] if pair.wide is None else 2 * pair.wide.n_groups
     misfit = misfit._replace(value=misfit.value * (1 - lost / over_groups(wide, wide.n_obs)))
-    return moving_with(misfit.as_chi_square(df), ratio)
+    return with_derivative_of(misfit.as_chi_square(df), ratio)

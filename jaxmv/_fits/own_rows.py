@@ -135,9 +135,8 @@ def _same_moments(seen: Moments, known: Moments, tolerance: float, rounding: flo
     scale = standardized(known.covariance)[1]
     offset = rounding * np.abs(known.mean)
     mean_unknown = not known.mean.any()  # As from a published matrix.
-    return (mean_unknown or agree(seen.mean, known.mean, tolerance * scale + offset)) and agree(
-        seen.covariance, known.covariance, tolerance * outer(scale, scale)
-    )
+    same_mean = mean_unknown or agree(seen.mean, known.mean, tolerance * scale + offset)
+    return same_mean and agree(seen.covariance, known.covariance, tolerance * outer(scale, scale))
 
 
 def tolerance_of_correlations(n_obs: float, rounding: float) -> float:

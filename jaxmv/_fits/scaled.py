@@ -121,7 +121,7 @@ def misfit_of(fit: Fitted, df: Any, pattern: ParameterTable | None, rounding: fl
     return Misfit.of(value, spread, df, bias, evenness)
 
 
-def moving_with(statistic: Array, ratio: Array) -> Array:
+def with_derivative_of(statistic: Array, ratio: Array) -> Array:
     """A ``statistic`` that has no derivative of its own, with that of a fixed multiple of the likelihood ``ratio``."""
     ratio = namespace(ratio).where(ratio > 0, ratio, 1.0)
     return stop_gradient(statistic) * (ratio / stop_gradient(ratio))
@@ -140,7 +140,7 @@ def with_scaled_test(
     df = at_least(result.df, 1.0)
     scaled = misfit_of(fit, df, pattern, rounding).as_chi_square(df)
     if fit.internals.full_information:
-        scaled = nan_unless(is_testable(fit) & (result.df > 0), moving_with(scaled, result.chi_square))
+        scaled = nan_unless(is_testable(fit) & (result.df > 0), with_derivative_of(scaled, result.chi_square))
     else:
         scaled = nan_unless(result.chi_square >= 0, scaled)
     return updated(result, scaled_chi_square=scaled, p_value=chi_square_tail(scaled, df))

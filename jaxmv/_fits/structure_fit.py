@@ -29,7 +29,7 @@ from .goodness import GoodnessOfFit, likelihood_ratio_line
 from .routes import NEEDS_ROWS, Sampling
 from .structure_errors import errors_of
 from .structure_fitted import StructureFitted, StructureInternals, missing_of, not_identified, structure_of
-from .structure_goodness import goodness_of_fit, with_what_rows_give
+from .structure_goodness import goodness_of_fit, with_row_statistics
 from .structure_sample import (
     Estimate,
     Sample,
@@ -249,7 +249,7 @@ def _fit(
         _check_result(fit, found.found.value)
         checks.warn(_problems(fit) + (data_problems(sample.moments) if given is None and sample.moments else []))
     if sample.rows is not None and not is_traced(fit):
-        fit = with_what_rows_give(updated(fit, structure=structure), sample)
+        fit = with_row_statistics(updated(fit, structure=structure), sample)
     return updated(end.give(updated(fit, structure=None)), structure=structure)
 
 

@@ -79,7 +79,7 @@ def _scaled_from(fit: StructureFitted, rows: Observations) -> Scaled:
     return Scaled(*(constant(a, fit.n_obs) for a in for_each_member(_scaled_of_one, fit, rows)))
 
 
-def with_what_rows_give(fit: F, sample: Sample) -> F:
+def with_row_statistics(fit: F, sample: Sample) -> F:
     """A concrete fit holds no rows, so it takes its default test from them now, and any errors that need them."""
     own, rows = fit.internals, sample.rows
     assert rows is not None
@@ -101,15 +101,16 @@ def _correction_of_one(fit: StructureFitted, rows: Observations, name: str) -> C
         at = at._replace(identification=at.identification._replace(on_edge=at.identification.on_edge & False))
         gradients, solver = on_host(influence_by_unit(fit, at, rows, work, name != "satorra_bentler"))
     groups, moments, fitted = on_host((SampledRows.of([rows]), own.moments, Implied(fit.mean, own.covariance)))
-    normal, taken = Normal(fitted.mean, second_moments(fitted, n, False)), np.sum(gradients @ solver * gradients) / 2
+    normal = Normal(fitted.mean, second_moments(fitted, n, False))
+    trace = np.sum(gradients @ solver * gradients) / 2
     if own.clustered and not (own.form.has_means or own.fiml):  # As in lavaan, the means then count as parameters.
         whitened = (groups[0].values - fitted.mean) @ inverse_factor(normal.covariance).T
-        taken += np.sum(groups[0].by_unit(whitened, slice(None)) ** 2)
+        trace += np.sum(groups[0].by_unit(whitened, slice(None)) ** 2)
     restricted = Restricted(
         moments=[normal],
         has_means=own.form.has_means or own.fiml or own.clustered,
         n_obs=n[None],
-        taken=n * taken,
+        trace=n * trace,
         slopes=lambda cells: slopes_of_moments(_slopes(fit, to_numpy(at.theta)), n)[:, cells.a, cells.b].T[None],
     )
     return correction_by(name, restricted, groups, moments, ratios)

@@ -48,8 +48,8 @@ TESTS = {"auto": SHIFTED, "scaled_shifted": SHIFTED, "satorra_bentler": "Satorra
 _NO_INDICES = Indices(*np.full(3, np.nan))
 
 
-class Surface(NamedTuple):
-    """The fit function around one fit on the host, in ``Units``."""
+class Linearized(NamedTuple):
+    """The model's statistics to first order around one fit on the host, in ``Units``."""
 
     units: Units
     implied: Implied
@@ -57,13 +57,12 @@ class Surface(NamedTuple):
     weights: np.ndarray  # (groups, statistics), for all observations.
 
     @classmethod
-    def of(cls, fit: Fitted, table: ParameterTable) -> "Surface":
+    def of(cls, fit: Fitted, table: ParameterTable) -> "Linearized":
         layout, wls = layout_of(table), fit.internals.wls
         units = wls.target.units(layout)
         implied = Implied.of(layout, units.values(layout, (wls.values - units.origin) / units.size))
-        return cls(
-            units, implied, implied.jacobian(units), with_group_axis(fit, fit.n_obs)[:, None] * wls.target.weights
-        )
+        weights = with_group_axis(fit, fit.n_obs)[:, None] * wls.target.weights
+        return cls(units, implied, implied.jacobian(units), weights)
 
     def information(self) -> np.ndarray:
         return weighted_products(self.jacobian, self.weights, self.jacobian)
@@ -147,14 +146,14 @@ def _robust_indices(fit: Fitted, estimator: AnyWLS, groups: list[Group], df: int
     of_pairs = df if len(groups) == 1 else n_pairs - np.sum(~is_margin & ~is_derived(layout))
     if not all(estimator.categories) or of_pairs <= 0:
         return _NO_INDICES
-    surface = Surface.of(fit, estimator.table)
-    fitted = np.where(cells.is_unit, 1.0, surface.implied.fitted)
-    root = root_of_inverse(surface.information(), wls.movable)
+    linear = Linearized.of(fit, estimator.table)
+    fitted = np.where(cells.is_unit, 1.0, linear.implied.fitted)
+    root = root_of_inverse(linear.information(), wls.movable)
     sample, implied = wls.target.statistics[:, cells.place], fitted[:, cells.place]
     baseline = -log_det(sample)
     misfit = normal_deviance(implied, sample) + baseline - len(cells.place)
     influences = influences_of(groups, units_of(wls.target, estimator))
-    expected = expected_normal_misfit(influences, surface.weights, surface.jacobian, root, cells, fitted)
+    expected = expected_normal_misfit(influences, linear.weights, linear.jacobian, root, cells, fitted)
     ratio, mean, excess = sizes @ misfit, sizes @ expected[0], sizes @ baseline - sizes.sum() * expected[1].sum()
 
     def indices(degrees: float) -> Indices:
@@ -166,14 +165,13 @@ def _robust_indices(fit: Fitted, estimator: AnyWLS, groups: list[Group], df: int
 
 def _robust_from(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling, df: int) -> Indices:
     recipe, read = fit.internals.recipe, own_observations(fit, rows, sampling)
+    estimator = as_wls(recipe.estimator)
 
     def of_one(index: tuple[int, ...], one: Fitted) -> Indices:
         if np.isnan(one.n_obs).any():
             return _NO_INDICES
-        groups = own_groups(
-            one, as_wls(recipe.estimator), member_of(read, index), recipe.missing, epsilon(fit.loadings)
-        )
-        return _robust_indices(one, as_wls(recipe.estimator), groups, df)
+        groups = own_groups(one, estimator, member_of(read, index), recipe.missing, epsilon(fit.loadings))
+        return _robust_indices(one, estimator, groups, df)
 
     return for_each_member(of_one, fit)
 
@@ -208,9 +206,9 @@ def wls_score_tests(fit: Fitted) -> tuple[Array, Array]:
 
     def of_one(_: tuple[int, ...], one: Fitted) -> tuple[np.ndarray, np.ndarray]:
         layout, wls, sizes = layout_of(table), one.internals.wls, units_of(one.internals.wls.target, estimator)
-        surface = Surface.of(one, table)
+        linear = Linearized.of(one, table)
         # In the data's units, slopes are those of the unstandardised statistics.
-        plain, weights = Implied.of(layout, values_of(layout, wls.values)), surface.weights / sizes**2
+        plain, weights = Implied.of(layout, values_of(layout, wls.values)), linear.weights / sizes**2
         slopes = plain.slopes(movers)
         free = plain.slopes().multiply(by_row(layout, wls.movable * 1.0).ravel()).tocsr()
         between = inverse_by_group(layout, plain.gauss_newton(free, weights), ridge_for(weights))
@@ -220,8 +218,8 @@ def wls_score_tests(fit: Fitted) -> tuple[Array, Array]:
             for some in (own[where] for where in slices(len(own), count)):
                 cross = crossed[some][:, group * count : (group + 1) * count]
                 taken[some] = cross.multiply(cross @ inverse_of_group).sum(axis=1)
-        minimised = surface.weights - wls.target.weights  # With n − 1 for n.
-        gradient = slopes.T @ (minimised / sizes * (surface.implied.fitted - wls.target.statistics)).ravel()
+        minimised = linear.weights - wls.target.weights  # With n − 1 for n.
+        gradient = slopes.T @ (minimised / sizes * (linear.implied.fitted - wls.target.statistics)).ravel()
         return tests_of_scores(2 * gradient, 2 * slopes.power(2).T @ weights.ravel(), 2 * taken)
 
     return for_each_member(of_one, fit)

@@ -145,17 +145,16 @@ def _same_correlations(first: Fit, second: Fit) -> bool:
 
 
 def _same_data(first: Fit, second: Fit) -> bool:
-    are_factor_fits = isinstance(first, FactorFit) and isinstance(second, FactorFit)
     if first.mean.shape != second.mean.shape or (first.names and second.names and {*first.names} != {*second.names}):
         return False
-    if are_factor_fits and first.internals.n_groups != second.internals.n_groups:
+    if len({fit.internals.n_groups if isinstance(fit, FactorFit) else 1 for fit in (first, second)}) > 1:
         return False
     if is_traced(first, second):
         return True
     agree = partial(np.allclose, rtol=1e-4, atol=1e-6, equal_nan=True)
     if not agree(to_numpy(first.n_obs), to_numpy(second.n_obs)):
         return False
-    if not are_factor_fits:
+    if isinstance(first, StructureFit) or isinstance(second, StructureFit):
         return _same_correlations(first, second)
     with jax.ensure_compile_time_eval():  # Concrete fits may be closed over by a traced function.
         own, other = (to_numpy(statistics_of(fit).baseline) for fit in (first, second))

@@ -11,7 +11,7 @@ from .._fits.fitted import Fitted
 from .._fits.nested import refuse_better_fit
 from .._fits.own_rows import for_each_member
 from .._fits.wls_route import root_of_inverse
-from .._fits.wls_tests import Surface, scaled
+from .._fits.wls_tests import Linearized, scaled
 from .._input.tables import find_columns
 from .._model.parameter_table import ParameterTable
 from .._report.progress import progress
@@ -38,7 +38,7 @@ def _places(table: ParameterTable, order: np.ndarray) -> np.ndarray:
 def _difference(narrow: Fitted, wide: Fitted, tables: list[ParameterTable], order: np.ndarray) -> Statistic:
     """Its distribution is that of the wide fit's estimates, off the directions in which the narrow model can move."""
     assert wide.internals.kept is not None
-    inner, outer = Surface.of(narrow, tables[0]), Surface.of(wide, tables[1])
+    inner, outer = Linearized.of(narrow, tables[0]), Linearized.of(wide, tables[1])
     is_statistic = np.tile(~cells_of(tables[1]).is_unit, tables[1].n_groups) * 1.0
     movable, information = wide.internals.wls.movable, outer.information()
     root = root_of_inverse(weighted_products(outer.jacobian, is_statistic, outer.jacobian), movable)

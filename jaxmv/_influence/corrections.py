@@ -52,7 +52,7 @@ class Restricted(NamedTuple):
     moments: list[Normal]  # As they are fitted, by group. The means are needed only with empty cells.
     has_means: bool
     n_obs: np.ndarray
-    taken: float  # tr(A⁻¹B).
+    trace: float  # tr(A⁻¹B).
     slopes: Callable[[Directions], np.ndarray]  # Of some entries of the second moments: (groups, entries, free).
 
     @classmethod
@@ -60,7 +60,7 @@ class Restricted(NamedTuple):
         (tangents, means), p = local.tangents(), local.table.p
         likelihoods = local.of_rows(groups, own_means=not observed)
         information = local.regular(local.observed(likelihoods) if observed else local.expected(), on_floors=False)
-        taken = trace_of_ratio(information, local.variance(likelihoods, centred=not observed))
+        trace = trace_of_ratio(information, local.variance(likelihoods, centred=not observed))
 
         def slopes(cells: Directions) -> np.ndarray:
             (a, b, c), columns = local.layout.directions, tangents.columns
@@ -70,7 +70,7 @@ class Restricted(NamedTuple):
 
         means = np.zeros((len(groups), p)) if means is None else means
         moments = list(map(Normal, means, tangents.covariance[:, :p, :p]))
-        return cls(moments, local.table.has_means, local.n_obs, taken, slopes)
+        return cls(moments, local.table.has_means, local.n_obs, trace, slopes)
 
 
 def _by_group(slopes: np.ndarray) -> np.ndarray:
@@ -111,7 +111,7 @@ def satorra_bentler(fit: Restricted, groups: Sequence[SampledRows], ratios: tupl
     baseline = [
         _whole_trace(rows, _margins(rows), fit.has_means) - _baseline_trace(rows, fit.has_means) for rows in groups
     ]
-    expected = fit.n_obs @ whole - fit.taken
+    expected = fit.n_obs @ whole - fit.trace
     return Correction(expected, ratios[0] - expected, ratios[1] - fit.n_obs @ baseline)
 
 
@@ -181,7 +181,7 @@ def yuan_bentler(
     """``samples`` are the unrestricted estimates. If the rows are taken to be normal, only empty cells add excess."""
     if all(rows.empty is None for rows in groups):
         whole = fit.n_obs @ [_whole_trace(rows, at, fit.has_means) for rows, at in zip(groups, samples, strict=True)]
-        expected = whole - fit.taken
+        expected = whole - fit.trace
         of_baseline = whole - fit.n_obs @ [_baseline_trace(rows, fit.has_means) for rows in groups]
         return Correction(expected, ratios[0] - expected, ratios[1] - of_baseline)
     wholes = [_Unrestricted.of(*each, is_normal) for each in zip(groups, samples, fit.n_obs, strict=True)]
@@ -189,7 +189,7 @@ def yuan_bentler(
     margins = np.eye(len(cells.a))[:, (cells.a == cells.b) | (cells.b == p)]
     apart = _by_group(np.stack([margins] * len(groups))).reshape(len(groups), len(cells.a), -1)
     return Correction(
-        sum(np.sum(each.information * each.variance) for each in wholes) - fit.taken,
+        sum(np.sum(each.information * each.variance) for each in wholes) - fit.trace,
         _excess(fit.moments, fit.slopes(cells), samples, wholes, fit.n_obs),
         _excess(list(map(_margins, groups)), apart, samples, wholes, fit.n_obs),
     )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._arrays.arrays import Array, constant, is_array, is_jax, namespace, take, to_numpy
@@ -49,7 +50,7 @@ class RowReader(NamedTuple):
         return cls(rows.blocks[0], shares, squares, gaps, incomplete)
 
     def in_numpy(self) -> "RowReader":
-        return RowReader(*(to_numpy(a) if is_array(a) else a for a in self))
+        return jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, self)
 
     def members(self, where: slice, depth: int) -> "RowReader":
         """Along the first of ``depth`` batch axes."""

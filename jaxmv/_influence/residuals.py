@@ -100,7 +100,7 @@ def own_shares(shares: Array, squares: Array) -> Array:
     return squares / namespace(shares).where(shares > 0, shares, 1.0)
 
 
-def restoring(leverage: Array) -> Array:
+def leverage_adjustment(leverage: Array) -> Array:
     """A unit pulls the means and the loadings towards itself. This gives back to y y' the size that it so loses."""
     return 1 / (1 - at_most(leverage, _MOST_LEVERAGE))
 
@@ -136,10 +136,8 @@ def _unseen_of(piece: Piece, matrix: Array) -> Array:
 
 def _whitened(at: Whitening, piece: Piece) -> _Whitened:
     xp, p, unseen = namespace(at.matrix), at.origin.shape[-1], None
-    matrix, centred = (
-        at.matrix[..., :p, :p],
-        xp.astype(piece.values, at.origin.dtype, copy=False) - at.origin[..., None, :],
-    )
+    matrix = at.matrix[..., :p, :p]
+    centred = xp.astype(piece.values, at.origin.dtype, copy=False) - at.origin[..., None, :]
     if piece.cells is None:
         rows = centred @ matrix.mT
     else:
@@ -206,7 +204,7 @@ def of_rows(at: Whitening, piece: Piece, *, table: ParameterTable) -> tuple[Sums
             residual = (rows * piece.shares[..., None]).mT @ rows - share[..., None] * expected
             residual = residual + _flat(weighted).mT @ _flat(unseen)
         leverages = xp.vecdot(factors, factors)
-        restored = restoring(own_shares(piece.shares, piece.squares) * (1 + leverages))
+        restored = leverage_adjustment(own_shares(piece.shares, piece.squares) * (1 + leverages))
         lengths = piece.squares * restored * (lengths - float(table.has_means))
         sizes = xp.sqrt(piece.squares) * restored
         squares = sizes * sizes * squares

@@ -30,21 +30,19 @@ _STACKED = 2**26  # Numbers held for a block of rows, where each block costs a p
 class _Block(NamedTuple):
     where: slice | np.ndarray
     gradients: Array  # u, of −log density in the row, between the columns: (rows, columns).
-    unseen: np.ndarray | None = (
-        None  # F, the root of what empty cells leave unknown: (rows, k, columns); or one for all the rows.
-    )
+    unseen: np.ndarray | None = None  # F: (rows, k, columns), or one for all the rows.
 
 
-class _Kinds(NamedTuple):
+class _Patterns(NamedTuple):
     """Row numbers."""
 
-    whole: np.ndarray
+    complete: np.ndarray
     common: list[np.ndarray]  # For each pattern of empty cells that many rows share.
     rare: np.ndarray
 
 
 def missing_work(empty: np.ndarray) -> int:
-    """About how many rows of a matrix product the information lost to these ``empty`` cells takes."""
+    """About how many rows of a matrix product the missing information of these ``empty`` cells takes."""
     return _ROWS_FOR_ONE * int(empty.any(axis=-1).sum())
 
 
@@ -73,7 +71,7 @@ class RowLikelihood:
         return gradients if self._weighted.shape[0] == p else gradients + self._weighted[p, :]
 
     @cached_property
-    def _kinds(self) -> _Kinds:
+    def _patterns(self) -> _Patterns:
         empty = self.rows.empty
         assert empty is not None
         lacks, counted = empty.any(axis=1), self.rows.shares > 0
@@ -81,18 +79,18 @@ class RowLikelihood:
         bits = np.ascontiguousarray(np.packbits(empty[partial], axis=1))
         _, patterns, counts = np.unique(bits.view(f"V{bits.shape[1]}")[:, 0], return_inverse=True, return_counts=True)
         common = [partial[patterns == pattern] for pattern in np.flatnonzero(counts >= _COMMON)]
-        return _Kinds(np.flatnonzero(~lacks & counted), common, partial[counts[patterns] < _COMMON])
+        return _Patterns(np.flatnonzero(~lacks & counted), common, partial[counts[patterns] < _COMMON])
 
     def _complete(self, size: int) -> Iterator[_Block]:
         """The complete rows in pieces, as if each took ``size`` numbers."""
         values = self.rows.values
-        whole = None if self.rows.empty is None else self._kinds.whole
+        whole = None if self.rows.empty is None else self._patterns.complete
         count = values.shape[0] if whole is None else len(whole)
         for some in [slice(None)] if is_jax(values) else slices(count, size, like=values):
             where = some if whole is None else whole[some]
             yield _Block(where, self._gradients(values[where, :] - self.origin))
 
-    def _apart(self, numbers: np.ndarray, size: int, least: int = 1) -> Iterator[_Block]:
+    def _rare(self, numbers: np.ndarray, size: int, least: int = 1) -> Iterator[_Block]:
         """The same of some rows with empty cells, each with its own F."""
         if not len(numbers):
             return
@@ -106,7 +104,7 @@ class RowLikelihood:
             roots = cholesky(covariances + padding) - padding
             yield _Block(numbers[some], self._gradients(filled), roots.mT @ self._weighted[pairs[:, :: k + 1] // p])
 
-    def _alike(self, numbers: np.ndarray, size: int) -> Iterator[_Block]:
+    def _common(self, numbers: np.ndarray, size: int) -> Iterator[_Block]:
         """The same of rows that lack the same cells, and so share one F."""
         assert self.rows.empty is not None
         cells = np.flatnonzero(self.rows.empty[numbers[0]])
@@ -120,9 +118,9 @@ class RowLikelihood:
     def _blocks(self, size: int) -> Iterator[_Block]:
         yield from self._complete(size)
         if self.rows.empty is not None:
-            for numbers in self._kinds.common:
-                yield from self._alike(numbers, size)
-            yield from self._apart(self._kinds.rare, size)
+            for numbers in self._patterns.common:
+                yield from self._common(numbers, size)
+            yield from self._rare(self._patterns.rare, size)
 
     def _shares_of(self, where: slice | np.ndarray, unseen: np.ndarray) -> np.ndarray:
         """Of the rows that each F serves."""
@@ -147,27 +145,26 @@ class RowLikelihood:
     def gradient(self, which: Directions) -> Array:
         return self._completed.gradient(which)
 
-    def _lost_alike(self, numbers: np.ndarray, *, observed: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The two matrices whose ``traces`` are what is lost in rows that lack the same cells."""
-        shares, blocks = self.rows.shares, list(self._alike(numbers, 4 * len(self._precision)))
+    def _missing_in_common(self, numbers: np.ndarray, *, observed: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The two matrices whose ``traces`` are the missing information in rows that lack the same cells."""
+        shares, blocks = self.rows.shares, list(self._common(numbers, 4 * len(self._precision)))
         products = sum((gradients.T * shares[where]) @ gradients for where, gradients, _ in blocks if observed)
         unseen: Array = blocks[0].unseen
         unknown = unseen[0].T @ unseen[0]
         return unknown, shares[numbers].sum() / 2 * unknown + products
 
-    def _lost_apart(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
+    def _missing_in_rare(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
         """In the rows with rare patterns: half the ``traces`` of N + u u' with itself, less those of u u' alone."""
-        rare, all_gradients = self._kinds.rare, []
+        rare, all_gradients = self._patterns.rare, []
 
         def roots() -> Iterator[np.ndarray]:
             least = max(_STACKED // (2 * self._precision.size), 1)
-            blocks = self._apart(rare, 1, least)
+            blocks = self._rare(rare, 1, least)
             for where, gradients, unseen in progress(blocks, "Information", total=len(rare) // least + 1):
                 weights = self.rows.shares[where, None] ** 0.25
                 all_gradients.append(gradients * weights)
-                yield (np.concatenate([unseen, gradients[:, None, :]], axis=1) if observed else unseen) * weights[
-                    ..., None
-                ]
+                root = np.concatenate([unseen, gradients[:, None, :]], axis=1) if observed else unseen
+                yield root * weights[..., None]
 
         lost = summed_traces(roots(), rows, columns)
         if observed:
@@ -175,14 +172,14 @@ class RowLikelihood:
             lost -= _sum_of_squares(2**0.5 * rows.c * u.take(rows.a, -1) * u.take(rows.b, -1) for u in all_gradients)
         return lost
 
-    def _lost(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
+    def _missing_information(self, rows: Directions, columns: Directions, *, observed: bool) -> np.ndarray:
         """The mean covariance of the complete rows' scores, given the cells that are seen.
 
         Unless it is ``observed``, it is only the part that the pattern of empty cells decides.
         """
-        lost: Array = self._lost_apart(rows, columns, observed=observed) if len(self._kinds.rare) else 0.0
-        for numbers in progress(self._kinds.common, "Information"):
-            lost += traces(*self._lost_alike(numbers, observed=observed), rows, columns)
+        lost: Array = self._missing_in_rare(rows, columns, observed=observed) if len(self._patterns.rare) else 0.0
+        for numbers in progress(self._patterns.common, "Information"):
+            lost += traces(*self._missing_in_common(numbers, observed=observed), rows, columns)
         return lost
 
     def information(self, rows: Directions, columns: Directions) -> Array:
@@ -190,7 +187,7 @@ class RowLikelihood:
         if self.rows.empty is None:
             return traces(self._precision, self._precision, rows, columns)
         first_order = traces(self._precision, self._precision - 2 * self._sums[1], rows, columns)
-        return first_order + 2 * self._lost(rows, columns, observed=False)
+        return first_order + 2 * self._missing_information(rows, columns, observed=False)
 
     def own_information(self, which: Directions) -> Array:
         """Its diagonal."""
@@ -203,7 +200,11 @@ class RowLikelihood:
 
     def hessian(self, which: Directions) -> Array:
         complete = self._completed.hessian(which)
-        return complete if self.rows.empty is None else complete - 2 * self._lost(which, which, observed=True)
+        return (
+            complete
+            if self.rows.empty is None
+            else complete - 2 * self._missing_information(which, which, observed=True)
+        )
 
     def scores(self, which: Directions, *, centred: bool = False) -> Iterator[Array]:
         """Of the log-likelihood, as ``SampledRows.by_unit`` gives them, for some rows at a time."""

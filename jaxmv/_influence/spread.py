@@ -35,7 +35,7 @@ from .._structured.layout import layout_of
 from .._structured.matrices import by_pair_of_parameters, by_parameter
 from .._structured.pooled import inverse_by_group
 from .reading import RowReader, Runs
-from .residuals import Sums, Totals, Whitening, of_clusters, of_rows, restoring
+from .residuals import Sums, Totals, Whitening, leverage_adjustment, of_clusters, of_rows
 from .sandwich import Information, equilibrated, ridge_for
 
 T = TypeVar("T")
@@ -76,11 +76,11 @@ def _summed(trees: Iterable[T]) -> T:
 
 
 def kept_share(sums: Sums, n_slopes: Array | float) -> Array:
-    """Of the ``restoring`` squares, the part that T has too, since the means and the loadings are fitted.
+    """Of the squares, adjusted for leverage, the part that T has too, since the means and the loadings are fitted.
 
     For normal rows the share that is lost is (1 + m)/n.
     """
-    return 1 / restoring((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
+    return 1 / leverage_adjustment((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
 
 
 @kernel
@@ -149,13 +149,13 @@ def _between_clusters(products: Array, present: Array) -> tuple[Array, Array]:
 
 
 def _restored(totals: Totals, sizes: Array, table: ParameterTable) -> tuple[Sums, Array]:
-    """Of ``totals`` (..., clusters, groups, entries), with each cluster's ``restoring`` factor (..., clusters, 1)."""
+    """Of ``totals`` (..., clusters, groups, entries), with each one's ``leverage_adjustment`` (..., clusters, 1)."""
     xp, p, squares = namespace(sizes), table.p, namespace(sizes).vecdot(totals.residuals, totals.residuals)
     residuals = xp.reshape(totals.residuals, (*squares.shape, p + table.has_means, -1))
     slopes = xp.reshape(totals.slopes, (*squares.shape, -1, p))
     whole = xp.sum(squares * sizes, axis=-1, keepdims=True)
     pulled = xp.sum(total(slopes @ residuals[..., :p, :p] * slopes) * sizes, axis=-1, keepdims=True)
-    restored = restoring(at_least(pulled, 0.0) / xp.where(whole > 0, whole, 1.0))
+    restored = leverage_adjustment(at_least(pulled, 0.0) / xp.where(whole > 0, whole, 1.0))
     of_slopes = xp.vecdot(slopes, slopes) * restored[..., None]
     sums = Sums(
         squares=xp.sum(restored**2 * squares, axis=-2),
@@ -193,29 +193,20 @@ def _totals(at: Whitening, rows: RowReader, runs: Runs, band: np.ndarray, table:
 
 
 def _of_clusters(
-    whitening: Whitening,
-    rows: Sequence[RowReader],
-    clusters: Sequence[np.ndarray],
-    n_obs: Array,
-    table: ParameterTable,
+    whitening: Whitening, rows: Sequence[RowReader], clusters: Sequence[np.ndarray], n_obs: Array, table: ParameterTable
 ) -> Spread:
     """A cluster may have rows in several groups. Clusters are few and unlike, so T gets a variance as well."""
     count, information = 1 + max(int(own.max()) for own in clusters), whitening.information(n_obs, table)
     groups = [whitening.group(g) for g in range(len(rows))]
     runs = [Runs.of(own, 4 * table.p) for own in clusters]
-    width = min(
-        count if count <= _ALL_PAIRS_UP_TO else _BAND,
-        slices(count, len(groups) * table.p**2 // 4, _NARROWEST_BAND)[0].stop,
-    )
-    found = _summed(
-        _band(
-            [_totals(*each, band, table) for each in zip(groups, rows, runs, strict=True)],
-            information,
-            n_obs,
-            table=table,
-        )
-        for band in np.array_split(np.arange(count), -(-count // width))
-    )
+    in_memory = slices(count, len(groups) * table.p**2 // 4, _NARROWEST_BAND)[0].stop
+    width = min(count if count <= _ALL_PAIRS_UP_TO else _BAND, in_memory)
+
+    def of(band: np.ndarray) -> _Band:
+        totals = [_totals(*each, band, table) for each in zip(groups, rows, runs, strict=True)]
+        return _band(totals, information, n_obs, table=table)
+
+    found = _summed(map(of, np.array_split(np.arange(count), -(-count // width))))
     sums = found.sums if rows[0].incomplete else found.sums._replace(residual=None)
     variance = 2 * found.products / at_least(found.n_pairs, 1.0) * found.n_clusters * (found.n_clusters - 1)
     return _over_groups(whitening.factors, sums, found.scores, n_obs)._replace(variance=variance)

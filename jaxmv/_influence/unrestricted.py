@@ -16,7 +16,7 @@ from .._arrays.linalg import inverse, inverse_factor
 from .._model.algebra import n_variables, padded_uniquenesses, varying
 from .._model.model import FactorModel
 from .reading import RowReader
-from .residuals import Sums, orthonormal, own_shares, restoring
+from .residuals import Sums, leverage_adjustment, orthonormal, own_shares
 from .sandwich import ridge_for
 from .spread import Spread, kept_share
 
@@ -103,7 +103,7 @@ def _sums(maps: _Maps, rows: RowReader, where: slice, rank: Any, n_obs: Array) -
         own, squares = 1 / n, full((terms.shape[-1],), 1 / n**2, n_obs)
     else:
         own, squares = own_shares(rows.shares[..., where], rows.squares[..., where]), rows.squares[..., where]
-    restored = once(restoring(own * (1 + leverages)))
+    restored = once(leverage_adjustment(own * (1 + leverages)))
     lengths, twice = restored * lengths, restored * restored
     fourth = lengths * lengths
     each = fourth - twice * taken, fourth - 2 * restored * lengths + twice * rank, lengths, lengths * leverages

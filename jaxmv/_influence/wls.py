@@ -62,7 +62,7 @@ def _of_clusters(group: Influence, clusters: np.ndarray, roots: np.ndarray) -> n
     return effects * roots[:, None]
 
 
-def _dealt(units: np.ndarray, count: int) -> list[np.ndarray]:
+def _random_parts(units: np.ndarray, count: int) -> list[np.ndarray]:
     """In ``count`` random parts, so that the first stands for all whatever the order of the rows."""
     return [np.sort(part) for part in np.array_split(np.random.default_rng(0).permutation(units), count)]
 
@@ -73,21 +73,18 @@ def pieces(groups: Sequence[Influence], roots: np.ndarray) -> tuple[Iterator[Pie
     if groups[0].clusters is not None:  # A cluster may have rows in several groups.
         clusters = np.unique(np.concatenate([group.clusters for group in groups]))
         count, roots = -(-roots.size * len(clusters) // (_AT_ONCE // 2)), roots / np.sqrt(1 - 1 / len(clusters))
-        return (
-            Piece(
-                slice(None),
-                np.vstack([_of_clusters(a, part, b) for a, b in zip(groups, roots, strict=True)]),
-                1.0,
-                not j,
-            )
-            for j, part in enumerate(_dealt(clusters, count))
-        ), count
+
+        def of_clusters(part: np.ndarray) -> np.ndarray:
+            return np.vstack([_of_clusters(group, part, own) for group, own in zip(groups, roots, strict=True)])
+
+        parts = enumerate(_random_parts(clusters, count))
+        return (Piece(slice(None), of_clusters(part), 1.0, not j) for j, part in parts), count
     entries = size * max(len(group.sizes) for group in groups)
     count, dtype = -(-entries // _AT_ONCE), np.float32 if entries >= _SINGLE_FROM else np.float64
     return (
         Piece(slice(g * size, (g + 1) * size), _of_rows(group, part, roots[g], dtype), group.counts[part], not j)
         for g, group in enumerate(groups)
-        for j, part in enumerate(_dealt(np.arange(len(group.sizes)), count))
+        for j, part in enumerate(_random_parts(np.arange(len(group.sizes)), count))
     ), count
 
 
@@ -156,9 +153,8 @@ def sandwich(
         spread = root @ spread @ root.T
         spread_of_first = root @ spread_of_first @ root.T if count > 1 else spread
     crossed[0] += _dot(spread_of_first, spread_of_first)
-    return spread, Traces(
-        first, own, crossed * count**2, variances.reshape(weights.shape) / np.where(weights, weights, 1)
-    )
+    variances = variances.reshape(weights.shape) / np.where(weights, weights, 1)
+    return spread, Traces(first, own, crossed * count**2, variances)
 
 
 def expected_normal_misfit(
