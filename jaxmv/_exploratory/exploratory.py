@@ -28,7 +28,7 @@ from .._rotation.rotate import rotate_finite
 from .._rotation.transform import Rotated, Settings, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
 from .by_autodiff import Frame, Loss, check_smooth, minimum_by_autodiff
-from .extraction import METHODS, Extracted, default_tolerance, extract
+from .extraction import METHODS, Extracted, default_tolerance, extract, known_maximum
 
 M = TypeVar("M", bound=FactorModel)
 
@@ -199,6 +199,9 @@ class Exploratory(Estimator):
         start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
         if self.by_autodiff:
             found, penalty, pinned = self._by_autodiff(operator, frame, start)
+        elif warm is not None and warm.is_solution and self.m:
+            own = stop_gradient((warm.model.loadings / frame.unit[..., None], warm.model.uniquenesses / frame.unit**2))
+            found, penalty, pinned = known_maximum(operator, *own, warm.heywood), None, None
         else:
             found, penalty, pinned = extract(operator, self.method, self.m, self.limits, start), None, None
         unit = frame.unit
