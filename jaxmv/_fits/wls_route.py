@@ -112,6 +112,17 @@ def _srmr(target: WeightedSample, residuals: np.ndarray, cells: Cells) -> np.nda
     return np.sqrt(np.sum(relative**2, axis=(1, 2)) / (len(cells.first) - len(cells.signs)))
 
 
+def _corrected(
+    traces: Traces, estimator: AnyWLS, measured: list[Group], sizes: np.ndarray
+) -> tuple[tuple[float, float], float]:
+    """The ``corrected_traces``, and the inflation behind them, from the groups that are ``jackknifed``."""
+    inflation = shown_inflation(np.array([group.inflation for group in measured]), sizes, estimator.table.p)
+    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in measured])
+    cells, df, light = cells_of(estimator.table), degrees_of_freedom(estimator), sizes / sizes_of(measured)
+    clustered = measured[0].influence.clusters is not None
+    return corrected_traces(traces, cells, df, unevenness, light, inflation, clustered=clustered), inflation
+
+
 def _with_inference(
     member: _Member, estimator: AnyWLS, groups: list[Group], target: WeightedSample, found: Found, pinned: np.ndarray
 ) -> _Member:
@@ -142,12 +153,7 @@ def _with_inference(
     squares = np.array([found.weights * residuals**2, found.weights * cells.is_pair * target.statistics**2])
     misfits = squares.sum(axis=-1) * (sizes - 1)
     model, baseline = map(Statistic, misfits.sum(axis=-1), lavaans.first, lavaans.own + lavaans.crossed)
-
-    inflation = shown_inflation(np.array([group.inflation for group in measured]), sizes, layout.table.p)
-    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in measured])
-    df, light = degrees_of_freedom(estimator), sizes / sizes_of(measured)
-    clustered = groups[0].influence.clusters is not None
-    corrected = corrected_traces(traces, cells, df, unevenness, light, inflation, clustered=clustered)
+    corrected, inflation = _corrected(traces, estimator, measured, sizes)
     in_data_units = jacobian.multiply(1 / units.size).tocsr()
     wls = WLSInternals(
         values=member.wls.values,

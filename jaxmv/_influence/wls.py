@@ -116,6 +116,20 @@ def _squared_products(z: np.ndarray, s: np.ndarray, is_pair: np.ndarray) -> np.n
     return sums - [2 * _dot(crossed, crossed), 0]
 
 
+def _on_basis(slopes: Sparse, z: np.ndarray, root: np.ndarray, by_group: bool) -> tuple[np.ndarray, np.ndarray, Any]:
+    """S, the products that these units add to S S', and where they add them.
+
+    A group moves only its own parameters, so ``by_group`` the products are of those, before the ``root`` is applied.
+    """
+    s = slopes.T.astype(z.dtype) @ z
+    if not by_group:
+        s = root @ s
+        return s, s @ s.T, np.s_[:, :]
+    moved = np.unique(slopes.indices)
+    s = s[moved].astype(float)
+    return np.linalg.qr(root[:, moved], mode="r") @ s, s @ s.T, np.ix_(moved, moved)
+
+
 def sandwich(
     groups: Sequence[Influence], weights: np.ndarray, jacobian: Sparse, root: np.ndarray, cells: Cells
 ) -> tuple[np.ndarray, Traces]:
@@ -129,15 +143,7 @@ def sandwich(
     spread_of_first = np.zeros_like(spread) if count > 1 else spread
     (first, own, crossed), variances = np.zeros((3, 2)), np.zeros(weights.size)
     for statistics, z, counts, is_first in parts:
-        s = weighted[statistics].T.astype(z.dtype) @ z
-        where: tuple[Any, ...] = np.s_[:, :]
-        if by_group:  # S S' is summed before the root is applied, since a group moves only its own parameters.
-            moved = np.unique(weighted[statistics].indices)
-            s, where = s[moved].astype(float), np.ix_(moved, moved)
-            products, s = s @ s.T, np.linalg.qr(root[:, moved], mode="r") @ s
-        else:
-            s = root @ s
-            products = s @ s.T
+        s, products, where = _on_basis(weighted[statistics], z, root, by_group)
         variances[statistics] += np.vecdot(z, z)
         of_pairs, of_others = np.array([is_pair[statistics], ~is_pair[statistics]], z.dtype) @ np.square(z)
         lengths = np.array([of_pairs + of_others - np.sum(s * s, axis=0), of_pairs])
