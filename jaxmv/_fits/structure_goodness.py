@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, epsilon, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, epsilon, is_traced, namespace, to_numpy
 from .._arrays.linalg import inverse_factor
 from .._arrays.records import updated, with_internals
-from .._arrays.workspace import compute
+from .._arrays.workspace import Workspace, compute
 from .._influence.corrections import Correction, Normal, Restricted
 from .._influence.rows import SampledRows
 from .._moments.moments import NO_THEORY
@@ -55,6 +55,10 @@ _MOST_KEPT = 600  # Parameters, up to which a fit of empty cells or clusters fin
 NONE_FOR_CLUSTERS = "none that allows for the clusters; pass the rows and a `correction`"
 
 
+def _in_library_of(fit: StructureFitted, a: Any) -> Array:
+    return Workspace(fit.n_obs, host=True).give(np.asarray(a, float))
+
+
 def _slopes(fit: StructureFitted, theta: np.ndarray) -> Implied:
     structure = structure_of(fit, "goodness_of_fit")
     with jax.enable_x64(structure.dtype == np.float64):
@@ -76,7 +80,7 @@ def _scaled_from(fit: StructureFitted, rows: Observations) -> Scaled:
     own = fit.internals
     if own.moments is None or own.kind != "sample" or not can_scale(own.form, rows):
         return own.scaled
-    return Scaled(*(constant(a, fit.n_obs) for a in for_each_member(_scaled_of_one, fit, rows)))
+    return Scaled(*(_in_library_of(fit, a) for a in for_each_member(_scaled_of_one, fit, rows)))
 
 
 def with_row_statistics(fit: F, sample: Sample) -> F:
@@ -126,7 +130,7 @@ def correction_of(fit: StructureFitted, rows: Observations, correction: str | No
     with np.errstate(all="ignore"):
         name = name_for_indices(correction, fit.internals.fiml)
         found = for_each_member(partial(_correction_of_one, name=name), fit, rows)
-    return Correction(*(constant(a, fit.n_obs) for a in found))
+    return Correction(*(_in_library_of(fit, a) for a in found))
 
 
 def no_theory(fit: StructureFitted) -> str:
