@@ -124,7 +124,8 @@ def _simulated(restricted: Fit, full: Fit, dfs: _Degrees | None) -> tuple[Array,
         if dfs is not None:
             ratios = _by_default(fewer, more, ratios, _Degrees(*(float(df) + 0 * ratios for df in dfs)), spare=True)
         found = mean_and_variance(ratios[_Side.of(fewer).converged & _Side.of(more).converged])
-    return constant(found[0], restricted.n_obs), constant(found[1], restricted.n_obs)
+    both = constant(found, restricted.n_obs)
+    return both[0], both[1]
 
 
 def _mean_of_ratio(fit: Fit, rows: tuple[Any, ...], sampling: Sampling, name: str) -> Array:

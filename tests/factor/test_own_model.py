@@ -405,6 +405,14 @@ def test_a_strict_array_library_gets_its_own_arrays():
     assert_allclose(float(ratio.chi_square), float(fit.goodness_of_fit().chi_square))  # One factor fits exactly.
 
 
+@slow
+def test_float32_tensors_get_the_simulated_p_of_a_spare_factor(torch):
+    x = torch.tensor(X[:, :6], dtype=torch.float32)
+    ratio = mv.likelihood_ratio_test(mv.fit_structure(exploratory, start_of(6, 1), x), mv.efa(x, 2))
+    assert ratio.simulated and ratio.p_value.dtype == torch.float32
+    assert ratio.p_value < 1e-6  # The visual and the verbal tests are two factors.
+
+
 def test_tensors_come_back_as_tensors(torch):
     x = torch.tensor(X[:, :3], dtype=torch.float32)
     fit = mv.fit_structure(parallel, ONES, x)
