@@ -196,7 +196,8 @@ class Exploratory(Estimator):
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
         operator, frame = self._frame(sample)
-        start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
+        shrunken_unit = frame.unit if self.by_autodiff else None
+        start = None if warm is None else warm.start(*stop_gradient((operator.diagonal, shrunken_unit)))
         if self.by_autodiff:
             found, penalty, pinned = self._by_autodiff(operator, frame, start)
         elif warm is not None and warm.is_solution and self.m:
