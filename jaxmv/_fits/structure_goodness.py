@@ -20,6 +20,7 @@ from .._structured.user_model import Implied
 from .diagnosis import NOT_CONVERGED, REPAIRED, SIZE_UNKNOWN
 from .goodness import GoodnessOfFit, explained
 from .kept import on_host
+from .own_rows import refuse_new_clusters
 from .routes import Sampling
 from .scaled import ASSUMING_NORMAL, SCALED, Misfit
 from .structure_errors import errors_of_one, influence_by_unit
@@ -54,8 +55,7 @@ _MOST_KEPT = 600  # Parameters, up to which a fit of empty cells or clusters fin
 NONE_FOR_CLUSTERS = "none that allows for the clusters; pass the rows and a `correction`"
 
 
-def beside(a: np.ndarray, fit: StructureFitted) -> Array:
-    """Host values in the fit's library."""
+def _in_library_of(fit: StructureFitted, a: Any) -> Array:
     return Workspace(fit.n_obs, host=True).give(np.asarray(a, float))
 
 
@@ -80,11 +80,10 @@ def _scaled_from(fit: StructureFitted, rows: Observations) -> Scaled:
     own = fit.internals
     if own.moments is None or own.kind != "sample" or not can_scale(own.form, rows):
         return own.scaled
-    found = for_each_member(_scaled_of_one, fit, rows)
-    return Scaled(*(beside(a, fit) for a in found))
+    return Scaled(*(_in_library_of(fit, a) for a in for_each_member(_scaled_of_one, fit, rows)))
 
 
-def with_what_rows_give(fit: F, sample: Sample) -> F:
+def with_row_statistics(fit: F, sample: Sample) -> F:
     """A concrete fit holds no rows, so it takes its default test from them now, and any errors that need them."""
     own, rows = fit.internals, sample.rows
     assert rows is not None
@@ -106,15 +105,16 @@ def _correction_of_one(fit: StructureFitted, rows: Observations, name: str) -> C
         at = at._replace(identification=at.identification._replace(on_edge=at.identification.on_edge & False))
         gradients, solver = on_host(influence_by_unit(fit, at, rows, work, name != "satorra_bentler"))
     groups, moments, fitted = on_host((SampledRows.of([rows]), own.moments, Implied(fit.mean, own.covariance)))
-    normal, taken = Normal(fitted.mean, second_moments(fitted, n, False)), np.sum(gradients @ solver * gradients) / 2
+    normal = Normal(fitted.mean, second_moments(fitted, n, False))
+    trace = np.sum(gradients @ solver * gradients) / 2
     if own.clustered and not (own.form.has_means or own.fiml):  # As in lavaan, the means then count as parameters.
         whitened = (groups[0].values - fitted.mean) @ inverse_factor(normal.covariance).T
-        taken += np.sum(groups[0].by_unit(whitened, slice(None)) ** 2)
+        trace += np.sum(groups[0].by_unit(whitened, slice(None)) ** 2)
     restricted = Restricted(
         moments=[normal],
         has_means=own.form.has_means or own.fiml or own.clustered,
         n_obs=n[None],
-        taken=n * taken,
+        trace=n * trace,
         slopes=lambda cells: slopes_of_moments(_slopes(fit, to_numpy(at.theta)), n)[:, cells.a, cells.b].T[None],
     )
     return correction_by(name, restricted, groups, moments, ratios)
@@ -130,7 +130,7 @@ def correction_of(fit: StructureFitted, rows: Observations, correction: str | No
     with np.errstate(all="ignore"):
         name = name_for_indices(correction, fit.internals.fiml)
         found = for_each_member(partial(_correction_of_one, name=name), fit, rows)
-    return Correction(*(beside(a, fit) for a in found))
+    return Correction(*(_in_library_of(fit, a) for a in found))
 
 
 def no_theory(fit: StructureFitted) -> str:
@@ -189,7 +189,10 @@ def is_testable(fit: StructureFitted) -> Array:
 
 
 def goodness_of_fit(fit: StructureFitted, rows: tuple[Any, ...], correction: Any, sampling: Sampling) -> GoodnessOfFit:
-    correction, result = read_correction(correction, rows, sampling), _classical(fit)
+    correction = read_correction(correction, rows, sampling)
+    if correction == "auto" and is_kept(fit):
+        refuse_new_clusters(fit, sampling.clusters)
+    result = _classical(fit)
     if rows and not no_theory(fit) and (correction in NAMED or _can_correct(fit)):
         read = read_own_rows(fit, rows, sampling)
         result = with_correction(result, result, correction_of(fit, read, correction), correction, fit.n_obs, 1)

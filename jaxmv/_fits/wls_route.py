@@ -12,7 +12,6 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky, transposed_product
 from .._arrays.records import updated, with_internals
 from .._influence.sandwich import Information
-from .._influence.scores import equilibrated
 from .._influence.sparse_tables import corrected_traces, shown_inflation
 from .._influence.wls import Traces, sandwich
 from .._input.tables import check_finite
@@ -75,7 +74,7 @@ def for_rows(estimator: AnyWLS, rows: Observations, missing: str) -> AnyWLS:
 
 def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     """Rows whose squares sum to the inverse of the ``information`` of the ``movable`` parameters."""
-    own = Information(*equilibrated(information[np.ix_(movable, movable)])).root_of_inverse()
+    own = Information.of(information[np.ix_(movable, movable)]).root_of_inverse()
     root = np.zeros((len(own), len(movable)))
     root[:, movable] = own
     return root
@@ -111,6 +110,17 @@ def _srmr(target: WeightedSample, residuals: np.ndarray, cells: Cells) -> np.nda
     deviations = np.sqrt(target.statistics[:, cells.place.diagonal()])
     relative = np.triu(residuals[:, cells.place] / outer(deviations, deviations))
     return np.sqrt(np.sum(relative**2, axis=(1, 2)) / (len(cells.first) - len(cells.signs)))
+
+
+def _corrected(
+    traces: Traces, estimator: AnyWLS, measured: list[Group], sizes: np.ndarray
+) -> tuple[tuple[float, float], float]:
+    """The ``corrected_traces``, and the inflation behind them, from the groups that are ``jackknifed``."""
+    inflation = shown_inflation(np.array([group.inflation for group in measured]), sizes, estimator.table.p)
+    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in measured])
+    cells, df, light = cells_of(estimator.table), degrees_of_freedom(estimator), sizes / sizes_of(measured)
+    clustered = measured[0].influence.clusters is not None
+    return corrected_traces(traces, cells, df, unevenness, light, inflation, clustered=clustered), inflation
 
 
 def _lightest_where_exact(weights: np.ndarray, jacobian: Sparse, cells: Cells) -> np.ndarray:
@@ -156,12 +166,7 @@ def _with_inference(
     squares = np.array([found.weights * residuals**2, found.weights * cells.is_pair * target.statistics**2])
     misfits = squares.sum(axis=-1) * (sizes - 1)
     model, baseline = map(Statistic, misfits.sum(axis=-1), lavaans.first, lavaans.own + lavaans.crossed)
-
-    inflation = shown_inflation(np.array([group.inflation for group in measured]), sizes, layout.table.p)
-    unevenness = np.array([unevenness_of(group.rows.totals)[1] for group in measured])
-    df, light = degrees_of_freedom(estimator), sizes / sizes_of(measured)
-    clustered = groups[0].influence.clusters is not None
-    corrected = corrected_traces(traces, cells, df, unevenness, light, inflation, clustered=clustered)
+    corrected, inflation = _corrected(traces, estimator, measured, sizes)
     in_data_units = jacobian.multiply(1 / units.size).tocsr()
     wls = WLSInternals(
         values=member.wls.values,

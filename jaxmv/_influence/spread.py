@@ -29,22 +29,18 @@ from .._arrays.arrays import (
 )
 from .._arrays.control import slices
 from .._arrays.kernels import kernel
-from .._arrays.linalg import inverse_factor
 from .._model.parameter_table import ParameterTable
 from .._moments.groups import stacked
 from .._structured.layout import layout_of
-from .._structured.likelihood import traces
 from .._structured.matrices import by_pair_of_parameters, by_parameter
 from .._structured.pooled import inverse_by_group
 from .reading import RowReader, Runs
-from .residuals import Sums, Totals, Whitening, of_clusters, of_rows, restoring
-from .sandwich import Information, ridge_for
-from .scores import equilibrated
+from .residuals import Sums, Totals, Whitening, leverage_adjustment, of_clusters, of_rows
+from .sandwich import Information, equilibrated, ridge_for
 
 T = TypeVar("T")
 
 _IN_CACHE = 48  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
-_ABOVE_ROUNDING = 8  # Rounding units in a ridge. A direction without information then moves t by less than 0.1.
 _ALL_PAIRS_UP_TO = 512  # Clusters. More are compared with each other in bands, which give pairs enough.
 _BAND, _NARROWEST_BAND = 128, 16  # The latter where many variables fill the memory.
 
@@ -70,7 +66,7 @@ class Spread(NamedTuple):
 
     def completed(self, information: Information, rounding: float = 0.0) -> "Spread":
         """This step needs no rows, so it can wait until a test is read. B has been rounded to the unit ``rounding``."""
-        scores, root = self.scaled_scores(information), root_of(information, rounding)
+        scores, root = self.scaled_scores(information), information.whitener(rounding)
         mean = self.mean - self.kept * total(root @ scores * root)
         return self._replace(mean=mean, scores=scores, unit=None, kept=None)
 
@@ -80,18 +76,11 @@ def _summed(trees: Iterable[T]) -> T:
 
 
 def kept_share(sums: Sums, n_slopes: Array | float) -> Array:
-    """Of the ``restoring`` squares, the part that T has too, since the means and the loadings are fitted.
+    """Of the squares, adjusted for leverage, the part that T has too, since the means and the loadings are fitted.
 
     For normal rows the share that is lost is (1 + m)/n.
     """
-    return 1 / restoring((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
-
-
-def root_of(information: Information, rounding: float = 0.0) -> Array:
-    """Rows whose squares sum to the inverse of its matrix. They magnify no error of the size ``rounding``."""
-    matrix = information.matrix
-    ridge = max(ridge_for(matrix), _ABOVE_ROUNDING * rounding)
-    return inverse_factor(matrix + ridge * eye(matrix.shape[-1], matrix))
+    return 1 / leverage_adjustment((sums.of_mean**2 + sums.of_slopes**2 / n_slopes) / sums.squares)
 
 
 @kernel
@@ -107,10 +96,8 @@ def _over_groups(factors: Array, each: Sums, scores: Array, n_obs: Array) -> Spr
 
 @kernel
 def _without_scores(whitening: Whitening, each: Sums, scores: Array, n_obs: Array, *, table: ParameterTable) -> Spread:
-    layout, gram = layout_of(table), whitening.columns.mT @ whitening.columns
-    which, halves = layout.directions, n_obs[..., None, None] / 2
-    between = inverse_by_group(layout, traces(gram, gram, which, which) * halves, ridge_for(n_obs))
-    taken = namespace(n_obs).sum(total(between * scores), axis=-1)
+    inverses = inverse_by_group(layout_of(table), whitening.information_by_group(n_obs, table), ridge_for(n_obs))
+    taken = namespace(n_obs).sum(total(inverses * scores), axis=-1)
     found = _over_groups(whitening.factors, each, scores[..., 0, :0, :0], n_obs)
     return Spread(found.mean - found.kept * taken, found.slopes, residual=found.residual)
 
@@ -163,13 +150,13 @@ def _between_clusters(products: Array, present: Array) -> tuple[Array, Array]:
 
 
 def _restored(totals: Totals, sizes: Array, table: ParameterTable) -> tuple[Sums, Array]:
-    """Of ``totals`` (..., clusters, groups, entries), with each cluster's ``restoring`` factor (..., clusters, 1)."""
+    """Of ``totals`` (..., clusters, groups, entries), with each one's ``leverage_adjustment`` (..., clusters, 1)."""
     xp, p, squares = namespace(sizes), table.p, namespace(sizes).vecdot(totals.residuals, totals.residuals)
     residuals = xp.reshape(totals.residuals, (*squares.shape, p + table.has_means, -1))
     slopes = xp.reshape(totals.slopes, (*squares.shape, -1, p))
     whole = xp.sum(squares * sizes, axis=-1, keepdims=True)
     pulled = xp.sum(total(slopes @ residuals[..., :p, :p] * slopes) * sizes, axis=-1, keepdims=True)
-    restored = restoring(at_least(pulled, 0.0) / xp.where(whole > 0, whole, 1.0))
+    restored = leverage_adjustment(at_least(pulled, 0.0) / xp.where(whole > 0, whole, 1.0))
     of_slopes = xp.vecdot(slopes, slopes) * restored[..., None]
     sums = Sums(
         squares=xp.sum(restored**2 * squares, axis=-2),
@@ -185,7 +172,7 @@ def _restored(totals: Totals, sizes: Array, table: ParameterTable) -> tuple[Sums
 def _band(groups: list[Totals], information: Information, n_obs: Array, *, table: ParameterTable) -> _Band:
     xp, totals, sizes = namespace(n_obs), stacked(groups, n_obs.ndim), n_obs[..., None, :]
     scores = by_parameter(layout_of(table), totals.scores * sizes[..., None])
-    taken = (scores * information.unit[..., None, :]) @ root_of(information).mT
+    taken = scores @ information.root_of_inverse().mT
     flat = xp.reshape(totals.residuals * xp.sqrt(sizes)[..., None], (*scores.shape[:-1], -1))
     whole = flat @ flat.mT
     present = as_float(diagonal(whole) > 0, whole)
@@ -207,29 +194,20 @@ def _totals(at: Whitening, rows: RowReader, runs: Runs, band: np.ndarray, table:
 
 
 def _of_clusters(
-    whitening: Whitening,
-    rows: Sequence[RowReader],
-    clusters: Sequence[np.ndarray],
-    n_obs: Array,
-    table: ParameterTable,
+    whitening: Whitening, rows: Sequence[RowReader], clusters: Sequence[np.ndarray], n_obs: Array, table: ParameterTable
 ) -> Spread:
     """A cluster may have rows in several groups. Clusters are few and unlike, so T gets a variance as well."""
     count, information = 1 + max(int(own.max()) for own in clusters), whitening.information(n_obs, table)
     groups = [whitening.group(g) for g in range(len(rows))]
     runs = [Runs.of(own, 4 * table.p) for own in clusters]
-    width = min(
-        count if count <= _ALL_PAIRS_UP_TO else _BAND,
-        slices(count, len(groups) * table.p**2 // 4, _NARROWEST_BAND)[0].stop,
-    )
-    found = _summed(
-        _band(
-            [_totals(*each, band, table) for each in zip(groups, rows, runs, strict=True)],
-            information,
-            n_obs,
-            table=table,
-        )
-        for band in np.array_split(np.arange(count), -(-count // width))
-    )
+    in_memory = slices(count, len(groups) * table.p**2 // 4, _NARROWEST_BAND)[0].stop
+    width = min(count if count <= _ALL_PAIRS_UP_TO else _BAND, in_memory)
+
+    def of(band: np.ndarray) -> _Band:
+        totals = [_totals(*each, band, table) for each in zip(groups, rows, runs, strict=True)]
+        return _band(totals, information, n_obs, table=table)
+
+    found = _summed(map(of, np.array_split(np.arange(count), -(-count // width))))
     sums = found.sums if rows[0].incomplete else found.sums._replace(residual=None)
     variance = 2 * found.products / at_least(found.n_pairs, 1.0) * found.n_clusters * (found.n_clusters - 1)
     return _over_groups(whitening.factors, sums, found.scores, n_obs)._replace(variance=variance)

@@ -62,7 +62,7 @@ def _of_clusters(group: Influence, clusters: np.ndarray, roots: np.ndarray) -> n
     return effects * roots[:, None]
 
 
-def _dealt(units: np.ndarray, count: int) -> list[np.ndarray]:
+def _random_parts(units: np.ndarray, count: int) -> list[np.ndarray]:
     """In ``count`` random parts, so that the first stands for all whatever the order of the rows."""
     return [np.sort(part) for part in np.array_split(np.random.default_rng(0).permutation(units), count)]
 
@@ -73,21 +73,18 @@ def pieces(groups: Sequence[Influence], roots: np.ndarray) -> tuple[Iterator[Pie
     if groups[0].clusters is not None:  # A cluster may have rows in several groups.
         clusters = np.unique(np.concatenate([group.clusters for group in groups]))
         count, roots = -(-roots.size * len(clusters) // (_AT_ONCE // 2)), roots / np.sqrt(1 - 1 / len(clusters))
-        return (
-            Piece(
-                slice(None),
-                np.vstack([_of_clusters(a, part, b) for a, b in zip(groups, roots, strict=True)]),
-                1.0,
-                not j,
-            )
-            for j, part in enumerate(_dealt(clusters, count))
-        ), count
+
+        def of_clusters(part: np.ndarray) -> np.ndarray:
+            return np.vstack([_of_clusters(group, part, own) for group, own in zip(groups, roots, strict=True)])
+
+        parts = enumerate(_random_parts(clusters, count))
+        return (Piece(slice(None), of_clusters(part), 1.0, not j) for j, part in parts), count
     entries = size * max(len(group.sizes) for group in groups)
     count, dtype = -(-entries // _AT_ONCE), np.float32 if entries >= _SINGLE_FROM else np.float64
     return (
         Piece(slice(g * size, (g + 1) * size), _of_rows(group, part, roots[g], dtype), group.counts[part], not j)
         for g, group in enumerate(groups)
-        for j, part in enumerate(_dealt(np.arange(len(group.sizes)), count))
+        for j, part in enumerate(_random_parts(np.arange(len(group.sizes)), count))
     ), count
 
 
@@ -119,6 +116,20 @@ def _squared_products(z: np.ndarray, s: np.ndarray, is_pair: np.ndarray) -> np.n
     return sums - [2 * _dot(crossed, crossed), 0]
 
 
+def _on_basis(slopes: Sparse, z: np.ndarray, root: np.ndarray, by_group: bool) -> tuple[np.ndarray, np.ndarray, Any]:
+    """S, the products that these units add to S S', and where they add them.
+
+    A group moves only its own parameters, so ``by_group`` the products are of those, before the ``root`` is applied.
+    """
+    s = slopes.T.astype(z.dtype) @ z
+    if not by_group:
+        s = root @ s
+        return s, s @ s.T, np.s_[:, :]
+    moved = np.unique(slopes.indices)
+    s = s[moved].astype(float)
+    return np.linalg.qr(root[:, moved], mode="r") @ s, s @ s.T, np.ix_(moved, moved)
+
+
 def sandwich(
     groups: Sequence[Influence], weights: np.ndarray, jacobian: Sparse, root: np.ndarray, cells: Cells
 ) -> tuple[np.ndarray, Traces]:
@@ -132,15 +143,7 @@ def sandwich(
     spread_of_first = np.zeros_like(spread) if count > 1 else spread
     (first, own, crossed), variances = np.zeros((3, 2)), np.zeros(weights.size)
     for statistics, z, counts, is_first in parts:
-        s = weighted[statistics].T.astype(z.dtype) @ z
-        where: tuple[Any, ...] = np.s_[:, :]
-        if by_group:  # S S' is summed before the root is applied, since a group moves only its own parameters.
-            moved = np.unique(weighted[statistics].indices)
-            s, where = s[moved].astype(float), np.ix_(moved, moved)
-            products, s = s @ s.T, np.linalg.qr(root[:, moved], mode="r") @ s
-        else:
-            s = root @ s
-            products = s @ s.T
+        s, products, where = _on_basis(weighted[statistics], z, root, by_group)
         variances[statistics] += np.vecdot(z, z)
         of_pairs, of_others = np.array([is_pair[statistics], ~is_pair[statistics]], z.dtype) @ np.square(z)
         lengths = np.array([of_pairs + of_others - np.sum(s * s, axis=0), of_pairs])
@@ -156,9 +159,8 @@ def sandwich(
         spread = root @ spread @ root.T
         spread_of_first = root @ spread_of_first @ root.T if count > 1 else spread
     crossed[0] += _dot(spread_of_first, spread_of_first)
-    return spread, Traces(
-        first, own, crossed * count**2, variances.reshape(weights.shape) / np.where(weights, weights, 1)
-    )
+    variances = variances.reshape(weights.shape) / np.where(weights, weights, 1)
+    return spread, Traces(first, own, crossed * count**2, variances)
 
 
 def expected_normal_misfit(

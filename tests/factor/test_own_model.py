@@ -305,6 +305,17 @@ def test_the_bootstrap_agrees_with_the_sandwich(share, method):
         assert low.params["true"] < fit.params["true"] < high.params["true"]
 
 
+def test_clusters_that_a_fit_did_not_have_are_refused_and_not_passed_over():
+    x, clusters = X[:, 3:6], np.arange(301) % 40
+    fit = mv.fit_structure(parallel, ONES, x)
+    with pytest.raises(TypeError, match="took its rows to be independent"):
+        fit.goodness_of_fit(x, clusters=clusters)
+    with pytest.raises(TypeError, match="took its rows to be independent"):
+        mv.likelihood_ratio_test(fit, mv.efa(x, 1), x, clusters=clusters)
+    with pytest.raises(ValueError, match="Only one of `restricted` and `full` has `clusters`"):
+        mv.likelihood_ratio_test(fit, mv.efa(x, 1, clusters=clusters))
+
+
 @slow
 def test_the_scaled_test_holds_its_size_in_skewed_clusters():
     random, clusters = np.random.default_rng(0), np.arange(800) // 8
@@ -392,6 +403,14 @@ def test_a_strict_array_library_gets_its_own_arrays():
     ratio = mv.likelihood_ratio_test(fit, mv.efa(x, 1), correction=None)
     assert type(fit.params["true"]) is type(ratio.p_value) is type(x)
     assert_allclose(float(ratio.chi_square), float(fit.goodness_of_fit().chi_square))  # One factor fits exactly.
+
+
+@slow
+def test_float32_tensors_get_the_simulated_p_of_a_spare_factor(torch):
+    x = torch.tensor(X[:, :6], dtype=torch.float32)
+    ratio = mv.likelihood_ratio_test(mv.fit_structure(exploratory, start_of(6, 1), x), mv.efa(x, 2))
+    assert ratio.simulated and ratio.p_value.dtype == torch.float32
+    assert ratio.p_value < 1e-6  # The visual and the verbal tests are two factors.
 
 
 def test_tensors_come_back_as_tensors(torch):
