@@ -91,9 +91,10 @@ def _whitened_again(
     shape: Shape, covariance: Array, axes: FirstAxes, margins: list[Margins], shrinkage: Array
 ) -> Whitened:
     xp, whiteners, ranks = namespace(covariance), [], []
+    squared_lengths = 1 / axes.variances
     for block, own in enumerate(shape.places):
         c, within = shrinkage[..., block, None, None], covariance[..., own, own]
-        penalty = divided(c * eye(within.shape[-1], within), axes.variances[..., None, own])
+        penalty = c * eye(within.shape[-1], within) * squared_lengths[..., None, own]
         whitener, rank, _ = whiten_by_eigenvalues((1 - c) * within + penalty, second_cutoff(within, shape.eps))
         whiteners.append(whitener)
         # Shrinkage would count the constant columns.

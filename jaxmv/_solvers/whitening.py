@@ -7,6 +7,7 @@ from .._arrays.arrays import (
     arange,
     as_float,
     column_products,
+    diagonal,
     divided,
     epsilon,
     full,
@@ -71,8 +72,14 @@ def whiten_by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
 
 
 def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
-    """The second way alone, for a matrix that is likely to be singular."""
-    factor, rank = _by_eigenvalues(stop_gradient(matrix), cutoff)
+    """The second way alone, for a matrix that has been whitened once, and is likely to be singular.
+
+    An axis without variance is left out. It stands for weights that the first whitening has magnified some ten million
+    times, so even the rounding in its covariances would give redundant columns weights that depend on the rows' order.
+    """
+    frozen = stop_gradient(matrix)
+    used = diagonal(frozen) > cutoff
+    factor, rank = _by_eigenvalues(frozen * as_float(used[..., None] & used[..., None, :], frozen), cutoff)
     return Whitener(as_whitener(factor, matrix), rank, full(rank.shape, True, rank))
 
 

@@ -196,6 +196,19 @@ def test_shrinkage_does_not_scale_the_difference_of_two_equal_columns_up_to_a_va
         assert not weights[:, -1].any()
 
 
+@pytest.mark.parametrize("n_confounds", [0, 2])
+def test_a_total_beside_its_items_gets_the_shortest_standardised_weights(n_confounds):
+    x, y, confounds = np.column_stack([X, X[:, 0] + X[:, 1]]), Y[:, :4], Y[:, 4 : 4 + n_confounds]
+    left = residuals(x, confounds)
+    redundant = np.array([1, 1, 0, -1]) * left.std(axis=0)  # The standardised weights that give no variate.
+    fit = mv.cca(x, y, confounds=confounds if n_confounds else None)
+    assert_allclose(redundant @ fit.x_standardized_weights, 0, atol=1e-7)
+    wide = np.random.default_rng(0).normal(size=(len(x), 400))
+    for views, shrinkage in (([left, y], 0), ([left, y, wide], [0, 0, 0.5])):
+        weights = mv.multiview_cca(views, 2, shrinkage).weights[0]
+        assert_allclose(redundant @ (weights * left.std(axis=0)[:, None]), 0, atol=1e-7)
+
+
 def test_a_repaired_matrix_has_no_tests():
     impossible = np.array([[1, 0, 0.71], [0, 1, 0.71], [0.71, 0.71, 1]])  # The squared multiple correlation is 1.008.
     with quietly():
