@@ -18,13 +18,17 @@ def one_shrinkage(value: Any) -> Any:
     return checks.number("shrinkage", value, 0, 1, closed=True)
 
 
-def read_shrinkage(shrinkage: Any) -> tuple[Any, Any]:
-    if not (isinstance(shrinkage, list | tuple) or (is_array(shrinkage) and shrinkage.shape == (2,))):
-        both = one_shrinkage(shrinkage)
-        return both, both
-    if isinstance(shrinkage, list | tuple) and len(shrinkage) != 2:
-        raise ValueError("`shrinkage` must be one number, or a pair for x and y. To search a grid, use `cca_cv`.")
-    return one_shrinkage(shrinkage[0]), one_shrinkage(shrinkage[1])
+def read_shrinkage(shrinkage: Any, n_blocks: int = 2) -> tuple[Any, ...]:
+    """One for each block."""
+    if is_array(shrinkage) and shrinkage.ndim == 1:
+        shrinkage = [shrinkage[i] for i in range(shrinkage.shape[0])]
+    if not isinstance(shrinkage, list | tuple):
+        return (one_shrinkage(shrinkage),) * n_blocks
+    if len(shrinkage) != n_blocks:
+        each = "a pair" if n_blocks == 2 else f"one for each of the {n_blocks} views"
+        grid = " To search a grid, use `cca_cv`." * (n_blocks == 2)
+        raise ValueError(f"`shrinkage` must be one number, or {each}, not {len(shrinkage)}.{grid}")
+    return tuple(map(one_shrinkage, shrinkage))
 
 
 def _is_zero(shrinkage: Any) -> bool:

@@ -113,7 +113,7 @@ def _whitener(metric: Array, cutoff: float) -> Whitener:
     matrix, _, ill_conditioned = whiten_by_cholesky(padded(frozen), cutoff, epsilon(metric))
     used = as_float(diagonal(frozen) != 0, frozen)
     quick = matrix * used[..., None, :], namespace(used).sum(used, axis=-1)
-    matrix, rank = when(ill_conditioned, lambda: whiten_by_eigenvalues(frozen, cutoff)[:2], quick)
+    matrix, rank = when(ill_conditioned, lambda: whiten_by_eigenvalues(frozen, cutoff), quick)
     return Whitener(as_whitener(matrix, metric), rank, ill_conditioned)
 
 
@@ -147,6 +147,11 @@ def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[A
         return z.mT @ (space.axes @ a) + (z.mT @ idle - stop_gradient(z).mT @ idle)
 
     return finished(space.scores, c * space.lengths, space.null)._replace(row_axes=vectors), weights
+
+
+def may_fill_the_rows(width: Any, n_blocks: int, n_rows: Any) -> Any:
+    """Whether blocks of this total width can have a variate in common whatever the data."""
+    return width > (n_blocks - 1) * (n_rows - 1)
 
 
 def may_crowd(shrinkage: Array) -> Array:

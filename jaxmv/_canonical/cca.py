@@ -1,8 +1,6 @@
 """``cca``, ``cca_from_moments`` and ``manova``."""
 
 import dataclasses
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,8 @@ from .._input import checks
 from .._input.checks import Names
 from .._input.design import Design, read_clusters, set_apart
 from .._input.sparse import check_no_derivative
-from .._input.tables import Table, read_labels, read_table
+from .._input.tables import read_labels, read_table
+from .._model.estimator import spread
 from .._moments.chunks import is_dask
 from .._moments.large_rows import read_observations
 from .._moments.moments import Moments, data_problems, variables_at
@@ -33,12 +32,13 @@ from .constants import (
 )
 from .fitted import PER_PAIR, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
-from .kept import Chunk, may_be_tested, of_chunks, scaled_tests
+from .kept import may_be_tested, of_pieces, scaled_tests
 from .null_moments import check_cluster_memory
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
+from .scaled_tests import Piece
+from .scaling import places
 from .significance import CanonicalTests
-from .sparsity import broadcast
 from .variates import Solved
 
 
@@ -87,9 +87,7 @@ def _finished(
         _check_rows(fit, solved.crowded)
         fit = _within_ranks(fit, trim)
         if not fit.converged:
-            cure = (
-                "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "Ask for all pairs, with `n_components=None`."
-            )
+            cure = "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "See that the data are finite."
             checks.warn([f"The leading pairs did not converge. {cure}"])
     if (joint := fit.internals.moments) is not None and joint.internals.converged is not None:
         fit = updated(fit, converged=fit.converged & joint.internals.converged)
@@ -150,12 +148,11 @@ def cca(
     if any(map(is_dask, (x, y, confounds))):
         if clusters is not None:
             raise ValueError("`clusters` needs the rows in memory. Call `compute()` on the Dask arrays.")
-        return _cca_of_dask(
-            [x, y] + ([] if confounds is None else [confounds]), n_components, options, weights, counts, missing
-        )
+        blocks = [x, y] if confounds is None else [x, y, confounds]
+        return _cca_of_dask(blocks, n_components, options, weights, counts, missing)
     x, _, labels = set_apart(x, None, clusters)
-    tables = read_blocks(x, y, confounds, sparse=True)
-    fit = _cca_of_tables(tables, n_components, options, weights, counts, labels, missing)
+    rows = read_observations(read_blocks(x, y, confounds, sparse=True), weights, counts, also=options.arrays)
+    fit = _cca_of_rows(rows, n_components, options, labels, missing)
     return with_internals(fit, cluster_column=clusters) if isinstance(clusters, str) else fit
 
 
@@ -169,7 +166,7 @@ def _with_likelihood_ratio(solved: Solved, joint: Moments, rows: Observations, p
     pairs, ratio, n_unseen = solved.pairs, likelihood_ratio(rows, joint, p, q), unseen_slopes(rows, joint, p, q)
     if rows.visible and n_unseen is not None and to_numpy(n_unseen >= pairs.x_rank * pairs.y_rank).all():
         rows.check_pairs(cure="No row shows how the blocks are related.")
-    ratio, n_unseen = broadcast((ratio, n_unseen), rows.batch, tuple(solved.crowded.shape))
+    ratio, n_unseen = spread((ratio, n_unseen), rows.batch, tuple(solved.crowded.shape))
     return solved._replace(pairs=with_internals(pairs, likelihood_ratio=ratio, n_unseen=n_unseen))
 
 
@@ -181,7 +178,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     if rows.design.clusters is not None and max(p, q) < n and may_be_tested(options):
         check_cluster_memory(int(rows.design.clusters.max()) + 1, p, q, k)
     try:
-        solved, joint, rows = fit_pairs(rows, options, k, missing)
+        solved, (joint, rows, *_) = fit_pairs(rows, options, k, missing)
     except ValueError:
         if options.constant == "raise" and rows.visible:  # Where such a column is the cause, say what serves it.
             check_no_constants(rows)
@@ -208,17 +205,9 @@ def _without_constants(rows: Observations, n_components: Any, options: Options, 
     return updated(with_levels(fit, constants.levels), x_names=x.names, y_names=y.names)
 
 
-def _cca_of_tables(
-    tables: dict[str, Table],
-    n_components: Any,
-    options: Options,
-    weights: Any,
-    counts: Any,
-    clusters: Any,
-    missing: str,
-) -> CanonicalFit:
-    """The two blocks and any confounders, each under the name of its argument."""
-    rows, (x, y, *confounds) = read_observations(tables, weights, counts, also=options.arrays), tables.values()
+def _cca_of_rows(rows: Observations, n_components: Any, options: Options, clusters: Any, missing: str) -> CanonicalFit:
+    """Their tables are the two blocks and any confounders, each under the name of its argument."""
+    x, y, *confounds = rows.tables.values()
     if rows.are_sparse:
         check_no_derivative(options.arrays)
         if rows.batch:
@@ -264,15 +253,15 @@ def _cca_of_dask(
     if fit.converged.ndim or not may_be_tested(options):
         return fit
     weights, counts = (np.ones(len(joined)) if a is None else np.asarray(a, float) for a in (weights, counts))
+    single = weights[:, None] / to_numpy(joint.internals.weight)
 
-    def chunks() -> Iterator[Chunk]:
-        for start, stop in pairwise(accumulate(joined.chunks[0], initial=0)):
-            values = np.asarray(joined[start:stop], float)
-            used = ~np.isnan(values).any(axis=1)
-            own = (a[start:stop][used] for a in (weights, counts))
-            yield Chunk(np.hsplit(values[used], np.cumsum(widths[:-1])), *own)
+    def complete_rows(where: slice) -> Piece:
+        values = np.asarray(joined[where], float)
+        used = ~np.isnan(values).any(axis=1)
+        own = single[where][used]
+        return Piece(np.hsplit(values[used], np.cumsum(widths[:-1])), own * counts[where][used, None], own)
 
-    return with_internals(fit, scaled=of_chunks(without_names(fit), chunks()))
+    return with_internals(fit, scaled=of_pieces(without_names(fit), map(complete_rows, places(joined.chunks[0]))))
 
 
 def cca_from_moments(
@@ -366,5 +355,5 @@ def manova(
         )
     missing = checks.choice("missing", missing, MISSING)
     blocks = read_blocks(table, labels[:, None] == np.arange(1, size), None)
-    tables = {"x": blocks["x"], "groups": blocks["y"]}
-    return _cca_of_tables(tables, None, Options(), weights, counts, clusters, missing).tests(correction)
+    rows = read_observations({"x": blocks["x"], "groups": blocks["y"]}, weights, counts)
+    return _cca_of_rows(rows, None, Options(), clusters, missing).tests(correction)

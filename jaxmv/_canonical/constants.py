@@ -90,8 +90,10 @@ def with_all_columns(fit: Pairs, kept: np.ndarray, p: int) -> Pairs:
     return with_internals(fit, moments=moments_in_places(moments, _with_confounders(kept, fit)))
 
 
-def with_levels(fit: Pairs, levels: Array) -> Pairs:
-    """The means of the constant columns, which were zero."""
+def with_levels(fit: Pairs, levels: Array | None) -> Pairs:
+    """The means of any constant columns, which were zero."""
+    if levels is None:
+        return fit
     p = fit.x_mean.shape[-1]
     return updated(fit, x_mean=fit.x_mean + levels[..., :p], y_mean=fit.y_mean + levels[..., p:])
 

@@ -87,18 +87,14 @@ def _axes_of(metrics: list[Array], eps: float) -> FirstAxes:
     return FirstAxes(divided(block_diagonal(vectors), xp.sqrt(variances)[..., None, :]), variances)
 
 
-def _whitened_again(
-    shape: Shape, covariance: Array, axes: FirstAxes, margins: list[Margins], shrinkage: Array
-) -> Whitened:
-    xp, whiteners, ranks = namespace(covariance), [], []
-    squared_lengths = 1 / axes.variances
+def _whitened_again(shape: Shape, covariance: Array, axes: FirstAxes, shrinkage: Array) -> Whitened:
+    whiteners, ranks, squared_lengths = [], [], 1 / axes.variances
     for block, own in enumerate(shape.places):
         c, within = shrinkage[..., block, None, None], covariance[..., own, own]
         penalty = c * eye(within.shape[-1], within) * squared_lengths[..., None, own]
-        whitener, rank, _ = whiten_by_eigenvalues((1 - c) * within + penalty, second_cutoff(within, shape.eps))
+        whitener, rank = whiten_by_eigenvalues((1 - c) * within + penalty, second_cutoff(within, shape.eps))
         whiteners.append(whitener)
-        # Shrinkage would count the constant columns.
-        ranks.append(xp.minimum(rank, margins[block].n_varying) if shape.ignores_constants else rank)
+        ranks.append(rank)
     return Whitened(covariance, whiteners, ranks, axes)
 
 
@@ -116,7 +112,7 @@ def _of_rows(
         share = (weights / xp.sum(weights, axis=-1, keepdims=True))[..., None, :]
         scores = scores - share @ scores
         covariance = unbiased((scores.mT * share) @ scores, sample.n_obs)
-    return _whitened_again(shape, covariance, axes, scaled.margins, sample.shrinkage)
+    return _whitened_again(shape, covariance, axes, sample.shrinkage)
 
 
 def _of_residuals(
@@ -127,7 +123,7 @@ def _of_residuals(
     rows, margins, sample, _ = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
     axes = _axes_of([shrunken(z.mT @ z, sample.shrinkage[..., i]) for i, z in enumerate(rows)], shape.eps)
     covariance = gram(side_by_side(rows) @ axes.matrix)
-    return Joint(_whitened_again(shape, covariance, axes, margins, sample.shrinkage), margins, sample)
+    return Joint(_whitened_again(shape, covariance, axes, sample.shrinkage), margins, sample)
 
 
 def of_either(

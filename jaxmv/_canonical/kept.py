@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial, reduce
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from .._moments.moments import has_classical_theory
 from .._moments.observations import Observations
 from .arguments import Options
 from .fitted import CanonicalPairs, ScaledTests
-from .null_moments import ClusterRows, RowSums
+from .null_moments import ClusterRows
 from .scaled_tests import (
     LEAST_ROWS,
     Piece,
@@ -50,34 +49,18 @@ def _whitening(pairs: CanonicalPairs, eps: float) -> Whitening:
     return whitening_of(joint.mean, joint.covariance, pairs, bias, shape=_shape_of(pairs, eps), spanned=spanned)
 
 
-class Chunk(NamedTuple):
-    """Complete rows of x, y and any confounders."""
-
-    blocks: list[np.ndarray]
-    weights: np.ndarray
-    counts: np.ndarray
-
-
-def of_chunks(pairs: CanonicalPairs, chunks: Iterable[Chunk]) -> ScaledTests:
-    """On the host, of independent rows that come a few at a time."""
+def of_pieces(pairs: CanonicalPairs, pieces: Iterable[Piece]) -> ScaledTests:
+    """On the host, of independent, complete rows that come a few at a time."""
     with Workspace(pairs.correlations, host=True) as work, np.errstate(all="ignore"):
-        pairs = work.take(pairs)
-        assert pairs.internals.moments is not None
-        whitening, whole = _whitening(pairs, work.epsilon), pairs.internals.moments.internals.weight
-
-        def sums_of(chunk: Chunk) -> RowSums:
-            single = chunk.weights[:, None] / whole
-            return row_sums(whitening, Piece(chunk.blocks, single * chunk.counts[:, None], single))
-
-        sums = reduce(partial(jax.tree.map, np.add), (sums_of(chunk) for chunk in chunks if len(chunk.weights)))
+        whitening = _whitening(work.take(pairs), work.epsilon)
+        sums = reduce(partial(jax.tree.map, np.add), (row_sums(whitening, p) for p in pieces if len(p.shares)))
         return work.give(tests_from(whitening, sums.null_moments(), False))
 
 
-def _dense_chunks(rows: Observations) -> Iterator[Chunk]:
-    n, width = rows.blocks[0].shape[-2], sum(block.shape[-1] for block in rows.blocks)
-    weights, counts = (np.ones(n) if a is None else to_numpy(a) for a in (rows.weights, rows.counts))
-    for where in slices(n, 8 * width, LEAST_ROWS):
-        yield Chunk([block.dense(where) for block in rows.blocks], weights[where], counts[where])
+def _dense_pieces(rows: Observations) -> Iterator[Piece]:
+    shares, single = map(to_numpy, _shares(rows, rows.work))
+    for where in slices(len(shares), 8 * sum(block.shape[-1] for block in rows.blocks), LEAST_ROWS):
+        yield Piece([block.dense(where) for block in rows.blocks], shares[where], single[where])
 
 
 def _shares(rows: Observations, work: Workspace) -> tuple[Array, Array]:
@@ -115,7 +98,7 @@ def _of_blocks(pairs: CanonicalPairs, blocks: list[Array], rows: Observations, w
 def scaled_tests(pairs: CanonicalPairs, rows: Observations) -> ScaledTests:
     """Of a fit in the working library, from its rows as it used them."""
     if rows.are_sparse and rows.design.clusters is None:
-        return of_chunks(pairs, _dense_chunks(rows))
+        return of_pieces(pairs, _dense_pieces(rows))
     blocks = [block.dense(slice(None)) for block in rows.blocks] if rows.are_sparse else rows.blocks
     with np.errstate(all="ignore"):
         if rows.work.xp is NUMPY:

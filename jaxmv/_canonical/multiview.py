@@ -1,38 +1,27 @@
 """``multiview_cca``."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_array, is_traced, to_numpy
+from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
-from .._moments.constants import constants_of, in_places, moments_in_places, with_zeros
+from .._moments.constants import constants_of, in_places, moments_in_places
 from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
-from .arguments import CONSTANT, list_views, one_shrinkage, read_views, view_label
+from .arguments import CONSTANT, list_views, read_shrinkage, read_views, view_label
 from .constants import check_finite_variances, only_varying
-from .multiview_kernels import Solved, from_either, from_moments, from_rows
+from .multiview_kernels import SEVERAL_VIEWS, Solved
 from .multiview_result import MultiviewFit
-from .passes import Kernels, from_statistics, statistics_of
+from .passes import from_statistics, statistics_of
 from .scaling import Shape, places
 
 _PER_COMPONENT = ("correlations", "weights", "loadings", "pair_correlations", "variances")
-
-
-def _read_shrinkage(shrinkage: Any, n_views: int) -> list[Any]:
-    if is_array(shrinkage) and shrinkage.ndim == 1:
-        shrinkage = [shrinkage[i] for i in range(shrinkage.shape[0])]
-    if not isinstance(shrinkage, list | tuple):
-        return [one_shrinkage(shrinkage)] * n_views
-    if len(shrinkage) != n_views:
-        raise ValueError(
-            f"`shrinkage` must be one number, or one for each of the {n_views} views, not {len(shrinkage)}."
-        )
-    return [one_shrinkage(c) for c in shrinkage]
 
 
 def _n_components(asked: Any, ranks: list[int]) -> int:
@@ -46,19 +35,21 @@ def _n_components(asked: Any, ranks: list[int]) -> int:
     return most if asked is None else int(asked)
 
 
-def _solve(rows: Observations, shrinkage: list[Any], shape: Shape, missing: str, zeros: Array | None) -> Solved:
-    """By the route that the rows need. ``zeros`` is a mask of the columns that are to be ignored, and hold zeros."""
+def _solve(rows: Observations, shrinkage: Sequence[Any], shape: Shape, missing: str) -> Solved:
+    """By the route that the rows need."""
     if max(shape.widths) >= (n := rows.blocks[0].shape[-2]):
         checks.square_limit(sum(min(width, n) for width in shape.widths), "Each wide view counts as many as its rows.")
-    found = statistics_of(rows, shape, missing, zeros, every_pair=True)
+    found = statistics_of(rows, shape, missing, every_pair=True)
     joint, rows = found.moments, found.rows
     if rows.visible and joint is None:
         rows.check_variances(np.zeros(0), rows.totals.n_obs)
     elif rows.visible and joint is not None:
         rows.check_variances(variances(joint), joint.n_obs, constant=shape.ignores_constants)
         checks.warn(data_problems(joint))
-    solved = from_statistics(Kernels(from_moments, from_rows, from_either), found, rows.work.take(shrinkage), shape)
+    solved = from_statistics(SEVERAL_VIEWS, found, rows.work.take(shrinkage), shape)
     fit = with_internals(solved.fit, moments=joint)
+    if found.levels is not None:
+        fit = updated(fit, means=[mean + found.levels[..., shape.places[i]] for i, mean in enumerate(fit.means)])
     if joint is not None and joint.internals.converged is not None:
         fit = updated(fit, converged=fit.converged & joint.internals.converged)
     return solved._replace(fit=fit)
@@ -77,62 +68,34 @@ def _explain_failure(solved: Solved, rows: Observations, ignores: bool) -> None:
         )
 
 
-def _within_ranks(fit: MultiviewFit, n_components: Any) -> MultiviewFit:
-    """One concrete fit, without the components beyond the views' ranks."""
-    k = _n_components(n_components, [int(rank) for rank in to_numpy(fit.ranks)])
-    if k >= fit.n_components:
-        return fit
-    return updated(fit, **{name: jax.tree.map(lambda a: a[..., :k], getattr(fit, name)) for name in _PER_COMPONENT})
-
-
-def _fit(
-    rows: Observations,
-    n_components: Any,
-    shrinkage: list[Any],
-    missing: str,
-    ignores: bool = False,
-    zeros: Array | None = None,
-) -> MultiviewFit:
-    """In the working library."""
+def _fit(rows: Observations, n_components: Any, shrinkage: Sequence[Any], missing: str, ignores: bool) -> MultiviewFit:
+    """In the working library. One concrete fit has no components beyond the views' ranks."""
     n, widths = rows.blocks[0].shape[-2], tuple(block.shape[-1] for block in rows.blocks)
     k = _n_components(n_components, [min(width, n - 1) for width in widths])
-    shape = Shape(widths, k, rows.work.epsilon, (True,) * len(widths), ignores)
-    solved = _solve(rows, shrinkage, shape, missing, zeros)
+    solved = _solve(rows, shrinkage, Shape(widths, k, rows.work.epsilon, (True,) * len(widths), ignores), missing)
     fit = solved.fit
     if fit.converged.ndim or is_traced(fit):
         return fit
     if not (fit.converged and to_numpy(solved.varies).all()):
         _explain_failure(solved, rows, ignores)
-    return _within_ranks(fit, n_components)
-
-
-def _fit_ignoring_constants(rows: Observations, n_components: Any, shrinkage: list[Any], missing: str) -> MultiviewFit:
-    """One concrete data set is fitted without them. In a batch or under a trace they are zeros."""
-    constants, where = constants_of(rows), places([block.shape[-1] for block in rows.blocks])
-    if rows.visible:
-        kept = ~to_numpy(constants.mask)
-        varying = dataclasses.replace(rows, tables=only_varying(rows.tables, kept))
-        fit = _fit(varying, n_components, shrinkage, missing, ignores=True)
-        fit = _with_all_columns(fit, [kept[own] for own in where])
-    else:
-        fit = _fit(
-            with_zeros(rows, constants.mask), n_components, shrinkage, missing, ignores=True, zeros=constants.mask
-        )
-    return updated(fit, means=[mean + constants.levels[..., own] for mean, own in zip(fit.means, where, strict=True)])
-
-
-def _with_all_columns(fit: MultiviewFit, kept: list[np.ndarray]) -> MultiviewFit:
-    """From the fit of the columns in each view's mask."""
-
-    def placed(parts: list[Array], axis: int, fill: Any = 0.0) -> list[Array]:
-        return [in_places(part, mask, axis, fill) for part, mask in zip(parts, kept, strict=True)]
-
-    fit = updated(fit, weights=placed(fit.weights, -2), loadings=placed(fit.loadings, -2), means=placed(fit.means, -1))
-    assert fit.internals.varies is not None
-    fit = with_internals(fit, varies=placed(fit.internals.varies, -1, False))
-    if (moments := fit.internals.moments) is None:
+    if (most := _n_components(n_components, [int(rank) for rank in to_numpy(fit.ranks)])) >= k:
         return fit
-    return with_internals(fit, moments=moments_in_places(moments, np.concatenate(kept)))
+    return updated(fit, **{name: jax.tree.map(lambda a: a[..., :most], getattr(fit, name)) for name in _PER_COMPONENT})
+
+
+def _without_constants(rows: Observations, *options: Any) -> MultiviewFit:
+    """Of one concrete data set, which is fitted without them. They are then given their places back."""
+    constants, where = constants_of(rows), places([block.shape[-1] for block in rows.blocks])
+    kept = ~to_numpy(constants.mask)
+    fit = _fit(dataclasses.replace(rows, tables=only_varying(rows.tables, kept)), *options)
+
+    def placed(parts: Any, axis: int, fill: Any = 0.0) -> list[Array]:
+        return [in_places(part, kept[own], axis, fill) for part, own in zip(parts, where, strict=True)]
+
+    means = [mean + constants.levels[own] for mean, own in zip(placed(fit.means, -1), where, strict=True)]
+    fit = updated(fit, weights=placed(fit.weights, -2), loadings=placed(fit.loadings, -2), means=means)
+    moments = None if fit.internals.moments is None else moments_in_places(fit.internals.moments, kept)
+    return with_internals(fit, varies=placed(fit.internals.varies, -1, False), moments=moments)
 
 
 def multiview_cca(
@@ -173,18 +136,19 @@ def multiview_cca(
         Kettenring, J. R. (1971). Canonical analysis of several sets of variables. Biometrika, 58(3), 433–451.
     """
     tables = read_views(list_views(views))
-    shrinkage, missing = _read_shrinkage(shrinkage, len(tables)), checks.choice("missing", missing, MISSING)
+    shrinkage, missing = read_shrinkage(shrinkage, len(tables)), checks.choice("missing", missing, MISSING)
     for label, table in tables.items():
         check_not_a_matrix(table, label)
     n, widths = tables[view_label(0)].shape[-2], tuple(table.shape[-1] for table in tables.values())
     rows = Observations.read(tables, weights, counts, also=shrinkage, uncompiled=max(widths) >= n)
     if n < 2:
         raise ValueError("The views have fewer than 2 rows, so they have no correlations.")
-    route = _fit_ignoring_constants if checks.choice("constant", constant, CONSTANT) == "ignore" else _fit
+    ignores = checks.choice("constant", constant, CONSTANT) == "ignore"
+    route = _without_constants if ignores and rows.visible else _fit
     try:
-        fit = route(rows, n_components, shrinkage, missing)
+        fit = route(rows, n_components, shrinkage, missing, ignores)
     except checks.NoVarianceError as error:
-        if route is _fit:
+        if not ignores:
             raise ValueError(f'{error} Or have such columns left out: `constant="ignore"`.') from None
         raise
     names = tuple(table.names for table in tables.values())

@@ -13,9 +13,10 @@ import numpy as np
 from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, epsilon, eye, namespace, outer, total
 from .._arrays.control import cut, when
 from .._arrays.derivatives import Step, change, implicit, stop_gradient
-from .._arrays.linalg import eigenvalues, eigh, inverse, inverse_factor, last_eigenvectors
+from .._arrays.linalg import eigenvalues, eigh, inverse, inverse_factor
 from .._solvers.matrix_functions import as_eigenvectors, as_whitener, polar
-from .bases import Basis, between_variates, may_crowd, with_null_parts
+from .._solvers.whitening import leading_eigenvectors
+from .bases import Basis, between_variates, may_crowd, may_fill_the_rows, with_null_parts
 from .scaling import block_diagonal, places
 
 _NEAR = 0.9  # Of the greatest possible eigenvalue. Below it, spreading would widen no gap more than fivefold.
@@ -41,19 +42,12 @@ def _between_views(matrix: Array, whiteners: Sequence[Array]) -> Array:
     return namespace(matrix).where(view[:, None] != view, matrix, 0.0)
 
 
-def _leading_vectors(matrix: Array, k: int) -> Array:
-    """In falling order of their eigenvalues. A matrix that is not finite, which its caller flags, counts as zero."""
-    xp, matrix = namespace(matrix), stop_gradient(matrix)
-    matrix = xp.where(xp.isfinite(total(matrix))[..., None, None], matrix, 0.0)
-    return xp.flip(last_eigenvectors(matrix, k), axis=-1)
-
-
 def of_covariance(covariance: Array, whiteners: Sequence[Array], k: int) -> list[Array]:
     """Each view's coordinates, from the covariance of all their variates."""
     transposed = [w.mT for w in whiteners]
     half = _stack(_times(transposed, covariance))
     whitened = _between_views(_stack(_times(transposed, half.mT)), whiteners)
-    return _times(whiteners, as_eigenvectors(_leading_vectors(whitened, k), whitened))
+    return _times(whiteners, as_eigenvectors(leading_eigenvectors(whitened, k), whitened))
 
 
 def _ceiling(shrinkage: Array) -> Array:
@@ -135,24 +129,19 @@ def _tilting_step(eps: float, *_: Any) -> Step:
     return step
 
 
-def may_fill_the_rows(widths: Any, n_views: int, n_rows: Any) -> Any:
-    """Whether views of this total width can have a variate in common whatever the data."""
-    return widths > (n_views - 1) * (n_rows - 1)
-
-
 def of_bases(bases: Sequence[Basis], k: int, eps: float) -> Sequence[Array]:
     """Each view's coordinates in its basis."""
     frozen = stop_gradient(bases)
     xp, whiteners = namespace(bases[0].scores), [basis.whitener.matrix for basis in frozen]
     white = xp.concat([basis.scores @ basis.whitener.matrix for basis in frozen], axis=-1)
     whitened = _between_views(white.mT @ white, whiteners)
-    vectors, crowded = _leading_vectors(whitened, k), None
+    vectors, crowded = leading_eigenvectors(whitened, k), None
     if may_fill_the_rows(white.shape[-1], len(bases), white.shape[-2]):
         shrinkage, first = _shrinkages(frozen), vectors[..., :1]
         crowded = may_crowd(shrinkage) & (total(first * (whitened @ first)) > _NEAR * _ceiling(shrinkage))
 
         def told_apart() -> Array:
-            return _leading_vectors(_spread_apart(whitened, block_diagonal(whiteners), frozen), k)
+            return leading_eigenvectors(_spread_apart(whitened, block_diagonal(whiteners), frozen), k)
 
         vectors = when(crowded, told_apart, vectors)
     solution = _Solution(*_with_null_parts(frozen, _stack(_times(whiteners, vectors)), eps))

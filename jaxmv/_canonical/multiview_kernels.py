@@ -4,22 +4,20 @@ As in CCA, each view is standardised, and has the metric M = (1 − c) R + c I f
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._arrays.arrays import Array, arange, as_float, column_products, diagonal, eye, namespace, nan_unless, outer
-from .._arrays.control import cut, on_any_sharding
+from .._arrays.control import cut
 from .._arrays.derivatives import stop_gradient
-from .._arrays.kernels import kernel
-from .._moments.moments import Moments
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import reciprocal, reciprocal_root, root
-from .bases import basis_of, may_crowd
-from .joint import Joint, of_either, of_moments
-from .multiview_components import may_fill_the_rows, of_bases, of_covariance
+from .bases import basis_of
+from .joint import Joint
+from .multiview_components import of_bases, of_covariance
 from .multiview_result import MultiviewFit, MultiviewInternals
+from .passes import Method
 from .scaling import Margins, Sample, Shape, is_crowded, rounding_of, scaled_rows
 
 
@@ -44,10 +42,8 @@ class _View(NamedTuple):
 def _crowded_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
     """For each two views."""
     spare = stop_gradient(n_obs)[..., None, None] - 1
-    crowded = is_crowded(
-        (ranks[..., :, None], ranks[..., None, :]), (shrinkage[..., :, None], shrinkage[..., None, :]), spare
-    )
-    return crowded & (eye(ranks.shape[-1], ranks) == 0)
+    both_ranks, both_shrinkages = ((a[..., :, None], a[..., None, :]) for a in (ranks, shrinkage))
+    return is_crowded(both_ranks, both_shrinkages, spare) & (eye(ranks.shape[-1], ranks) == 0)
 
 
 def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: Sample) -> Solved:
@@ -142,24 +138,4 @@ def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, sh
     return _reported(shape, views, by_component.mT @ by_component, sample)
 
 
-@kernel
-def from_moments(
-    mean: Array, covariance: Array, n_obs: Array, shrinkage: Sequence[Any], *, shape: Shape
-) -> tuple[Solved, Array]:
-    """Also returns whether the rows would give more digits."""
-    joint, ill_conditioned = of_moments(shape, mean, covariance, n_obs, shrinkage)
-    filled = may_fill_the_rows(sum(joint.whitened.ranks), len(shape.widths), stop_gradient(n_obs))
-    return _of_joint(joint, shape), ill_conditioned | filled & may_crowd(joint.sample.shrinkage)
-
-
-@kernel
-def from_rows(weights: Array, blocks: list[Array], n_obs: Array, shrinkage: Sequence[Any], *, shape: Shape) -> Solved:
-    return on_any_sharding(partial(_of_rows, shape), blocks, weights, n_obs, shrinkage)
-
-
-@kernel
-def from_either(
-    moments: Moments, weights: Array | None, blocks: list[Array], shrinkage: Sequence[Any], *, shape: Shape
-) -> Solved:
-    """From the moments, or from their rows for the members of a batch to which those give more digits."""
-    return _of_joint(of_either(shape, moments, blocks, weights, shrinkage), shape)
+SEVERAL_VIEWS = Method(_of_joint, _of_rows)

@@ -1,25 +1,25 @@
 """``MultiviewFit``: the result of ``multiview_cca``."""
 
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array
 from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import Names
 from .._input.frames import make_frame
-from .._input.tables import Table, check_finite, read_new_rows, table_problems
+from .._input.tables import Table, read_new_rows, table_problems
 from .._moments.moments import Moments, data_notes, data_problems
 from .._report.labels import coding_notes
-from .._report.summary import Grid, Report, Summarized, is_single, row_labels, whole
+from .._report.summary import Grid, Report, Summarized, row_labels, whole
 from .arguments import list_views, view_label
 from .constants import notes_on_ignored
-from .new_rows import completed, project, wide_error
+from .new_rows import cells_used, of_completed_rows, project
 from .scaling import places
-from .table import pair_labels
+from .table import one_fit_on_host, pair_labels
 
 _SHOWN = 5  # Components whose loadings a summary prints.
 
@@ -109,34 +109,19 @@ class MultiviewFit(Summarized):
     def table(self, what: str = "loadings") -> Any:
         """The "loadings" or "weights" of all the views, as a data frame with each variable's view."""
         what = checks.choice("what", what, ("loadings", "weights"))
-        if not is_single(self):
-            raise ValueError(
-                "`table` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit."
-            )
-        grid = jax.tree.map(to_numpy, self)._grid(what, self.n_components)
+        grid = one_fit_on_host(self)._grid(what, self.n_components)
         return make_frame({"variable": grid.rows, **grid.columns}, self.internals.library, "variable")
 
     def _names_of(self, view: int) -> Names:
         return self.names[view] if self.names else None
 
     def _variates(self, view: int, table: Table, work: Workspace) -> Array:
-        rows, mean, weights = (work.array(a) for a in (table.values, self.means[view], self.weights[view]))
-        variates = project(weights, None, [rows], [mean])
-        if is_traced(variates) or np.isfinite(to_numpy(variates)).all():
-            return variates
-        check_finite(table, view_label(view))
-        ignored = ((to_numpy(weights) == 0) & (to_numpy(self.loadings[view]) == 0)).all(axis=-1)[..., None, :]
-        centred = work.xp.where(constant(ignored, rows), 0.0, rows - mean[..., None, :])
-        empty = np.isnan(to_numpy(centred))
-        blank = (empty | ignored).all(axis=-1)
-        if not (holes := empty[~blank].any(axis=0)).any():
-            return nan_unless(constant(~blank, rows), centred @ weights)
-        if self.internals.moments is None:
-            raise wide_error(view_label(view), table, holes)
-        own = places([mean.shape[-1] for mean in self.means])[view]
-        covariance = work.array(self.internals.moments.covariance)[..., own, own]
-        return nan_unless(
-            constant(~blank, rows), project(weights, None, [completed(centred, covariance, empty)], [0 * mean])
+        weights, mean = work.array(self.weights[view]), work.array(self.means[view])
+        moments, own = self.internals.moments, places([mean.shape[-1] for mean in self.means])[view]
+        varies = None if self.internals.varies is None else work.take(self.internals.varies[view])
+        used, function = {view_label(view): cells_used(table, mean, varies, work)}, partial(project, weights, None)
+        return of_completed_rows(
+            function, used, [mean], varies, lambda: moments and work.array(moments.covariance)[..., own, own]
         )
 
     def _grid(self, what: str, count: int) -> Grid:

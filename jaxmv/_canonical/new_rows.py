@@ -10,12 +10,14 @@ from .._arrays.kernels import kernel
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import columns
-from .._input.tables import Table, check_finite, check_paired, read_new_rows, table_problems
+from .._input.tables import Table, check_finite, check_paired, read_new_rows
 from .._moments.incomplete import completed_rows
 from .._moments.moments import variables_at
 from .._moments.sample import side_by_side, standardized
 from .._solvers.two_blocks import padded
+from .arguments import warn_of_tables
 from .fitted import CanonicalPairs
+from .scaling import places
 
 # A prediction from a precision matrix can be off by the rounding unit over the square of this. At 4e-10, cells of
 # columns that determine each other were off by several standard deviations.
@@ -42,17 +44,17 @@ def read_new_blocks(fit: CanonicalPairs, x: Any, y: Any, confounds: Any, *, spar
         for k, (a, names, mean) in given.items()
         if a is not None
     }
-    checks.warn([problem for k in tables for problem in table_problems(given[k][0], tables[k], k)])
+    warn_of_tables({"x": x, "y": y, "confounds": confounds}, tables)
     check_paired(**tables)
     checks.batch_shape(fit=fit.correlations.shape[:-1], **{name: table.shape[:-2] for name, table in tables.items()})
     return tables
 
 
-def cells_used(fit: CanonicalPairs, side: str, table: Table, work: Workspace) -> Table:
+def cells_used(table: Table, mean: Array, varies: Array | None, work: Workspace) -> Table:
     """In the workspace, and with its mean in place of whatever a column holds that the fit ignored."""
-    values, varies = work.array(table.values), getattr(fit.internals, f"{side}_varies")
+    values = work.array(table.values)
     if varies is not None:
-        values = work.xp.where(varies[..., None, :], values, getattr(fit, f"{side}_mean")[..., None, :])
+        values = work.xp.where(varies[..., None, :], values, mean[..., None, :])
     return Table(values, table.names)
 
 
@@ -63,52 +65,53 @@ def wide_error(argument: str, table: Table, holes: np.ndarray) -> ValueError:
     )
 
 
-def of_completed_rows(
-    function: Callable[[list[Array], list[Array]], Array],
-    fit: CanonicalPairs,
-    side: str,
-    tables: dict[str, Table],
-    work: Workspace,
-) -> Array:
-    """``function`` of one block beside any confounders, and of their means, with a row of results for each row.
+OfBlocks = Callable[[list[Array], list[Array]], Array]
+"""Of one block beside any confounders, and of their means, with a row of results for each row."""
 
-    An empty cell is predicted from the rest of its own block, and a wholly empty row gets NaN.
+
+def of_completed_rows(
+    function: OfBlocks, tables: dict[str, Table], means: list[Array], varies: Any, covariance: Callable[[], Any]
+) -> Array:
+    """The first table's columns count where ``varies``. ``covariance`` gives that of all, or None for a wide fit.
+
+    An empty cell is predicted from the rest of its own row, and a row whose block is wholly empty gets NaN.
     """
-    p, q, moments = fit.x_mean.shape[-1], fit.y_mean.shape[-1], fit.internals.moments
-    own, table, nuisance = list(range(p) if side == "x" else range(p, p + q)), tables[side], tables.get("confounds")
-    if moments is not None and moments.internals.coding is not None:
-        latent = moments.internals.coding.pick(own).latent(work.array(table.values), table.names, side)
-        table = Table(latent, table.names)
-    table = cells_used(fit, side, table, work)
-    blocks, means = [table.values], [getattr(fit, f"{side}_mean")]
-    if nuisance is not None:
-        blocks, means = [*blocks, work.array(nuisance.values)], [*means, fit.internals.confound_mean]
-        own += range(p + q, p + q + nuisance.shape[-1])
+    blocks = [table.values for table in tables.values()]
     results = function(blocks, means)
     if is_traced(results) or np.isfinite(to_numpy(results)).all():
         return results
-    for argument, given in ((side, table), ("confounds", nuisance or table)):
-        check_finite(given, argument)
+    for argument, table in tables.items():
+        check_finite(table, argument)
     z = side_by_side([block - mean[..., None, :] for block, mean in zip(blocks, means, strict=True)])
-    empty, width, varies = np.isnan(to_numpy(z)), table.shape[-1], getattr(fit.internals, f"{side}_varies")
-    blank = (empty[..., :width] | (False if varies is None else ~to_numpy(varies)[..., None, :])).all(axis=-1)
-    if moments is None:
-        if (holes := empty[~blank].any(axis=0))[:width].any():
-            raise wide_error(side, table, holes[:width])
-        if holes.any() and nuisance is not None:
-            raise wide_error("confounds", nuisance, holes[width:])
-        return results
-    z = completed(z, variables_at(moments, own).covariance, empty)
-    blocks = [z[..., :width], z[..., width:]][: len(means)]
-    return nan_unless(constant(~blank, z), function(blocks, [0 * mean for mean in means]))
+    empty, where = np.isnan(to_numpy(z)), places([block.shape[-1] for block in blocks])
+    blank = (empty[..., where[0]] | (False if varies is None else ~to_numpy(varies)[..., None, :])).all(axis=-1)
+    holes = empty[~blank].any(axis=0)
+    if (matrix := covariance()) is None:
+        for (argument, table), place in zip(tables.items(), where, strict=True):
+            if holes[place].any():
+                raise wide_error(argument, table, holes[place])
+    else:  # Columns may be constant, or depend on each other.
+        correlation, scale = standardized(padded(matrix))
+        ridged, scale = correlation + ridge_for(z) * eye(z.shape[-1], z), scale[..., None, :]
+        z = completed_rows(z / scale, ridged, empty) * scale
+        results = function([z[..., place] for place in where], [0 * mean for mean in means])
+    return nan_unless(constant(~blank, z), results)
 
 
-def completed(centred: Array, covariance: Array, empty: np.ndarray) -> Array:
-    """With the ``empty`` cells predicted. Columns may be constant, or depend on each other."""
-    identity = eye(covariance.shape[-1], centred)
-    correlation, scale = standardized(padded(covariance))
-    ridged, scale = correlation + ridge_for(centred) * identity, scale[..., None, :]
-    return completed_rows(centred / scale, ridged, empty) * scale
+def of_block(function: OfBlocks, fit: CanonicalPairs, side: str, tables: dict[str, Table], work: Workspace) -> Array:
+    """``of_completed_rows`` for one side of a CCA."""
+    p, q, moments = fit.x_mean.shape[-1], fit.y_mean.shape[-1], fit.internals.moments
+    own, table = list(range(p) if side == "x" else range(p, p + q)), tables[side]
+    if moments is not None and moments.internals.coding is not None:
+        latent = moments.internals.coding.pick(own).latent(work.array(table.values), table.names, side)
+        table = Table(latent, table.names)
+    means, varies = [getattr(fit, f"{side}_mean")], getattr(fit.internals, f"{side}_varies")
+    used = {side: cells_used(table, means[0], varies, work)}
+    if "confounds" in tables:
+        used["confounds"] = cells_used(tables["confounds"], None, None, work)
+        means.append(fit.internals.confound_mean)
+        own += range(p + q, p + q + means[1].shape[-1])
+    return of_completed_rows(function, used, means, varies, lambda: moments and variables_at(moments, own).covariance)
 
 
 @kernel

@@ -194,7 +194,8 @@ def log_prob(fit: CanonicalPairs, tables: dict[str, Table], work: Workspace) -> 
     model, nuisance, confounds = _model(fit), tables.get("confounds"), None
     if nuisance is not None:
         confounds = work.array(nuisance.values) - fit.internals.confound_mean[..., None, :]  # type: ignore[index]
-    x, y = (cells_used(fit, side, tables[side], work) for side in "xy")
+    x = cells_used(tables["x"], fit.x_mean, fit.internals.x_varies, work)
+    y = cells_used(tables["y"], fit.y_mean, fit.internals.y_varies, work)
     scaled = [
         _scaled(x.values, fit.x_mean, confounds, fit.internals.x_slopes, model.x),
         _scaled(y.values, fit.y_mean, confounds, fit.internals.y_slopes, model.y),

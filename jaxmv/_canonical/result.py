@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
-
 from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.records import record, updated, with_internals
@@ -17,11 +15,11 @@ from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, row_labels, whole, without_names
 from .constants import columns_used, notes_on_ignored, only_varying
 from .fitted import SELECTED, CanonicalPairs, is_sparse, mean_square, standardized_weights
-from .new_rows import of_completed_rows, project, read_new_blocks
+from .new_rows import of_block, project, read_new_blocks
 from .probabilistic import log_prob, predicted
-from .significance import CanonicalTests, canonical_tests, explained, note_on_tests, sequential_columns
+from .significance import CanonicalTests, canonical_tests, note_on_tests, sequential_columns
 from .sparse_blocks import in_dense_pieces, sparse_variates
-from .table import TABLES, both_blocks, pair_labels, pairs_table
+from .table import TABLES, both_blocks, one_fit_on_host, pair_labels, pairs_table
 
 _SHOWN = 5  # Pairs whose loadings a summary prints.
 
@@ -103,7 +101,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
             for side in (side for side in "xy" if side in tables):
                 weights, slopes = getattr(fit, f"{side}_weights"), getattr(fit.internals, f"{side}_slopes")
                 if (variates := sparse_variates(fit, side, tables)) is None:
-                    of_dense = partial(of_completed_rows, partial(project, weights, slopes), fit, side, work=work)
+                    of_dense = partial(of_block, partial(project, weights, slopes), fit, side, work=work)
                     variates = in_dense_pieces(of_dense, tables, -2)
                 results.append(tables[side].beside(work.give(variates), pair_labels(self.n_components)))
         return results[0] if len(results) == 1 else tuple(results)
@@ -134,7 +132,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
         tables = self._rows_of_model("predict", {"x": x}, confounds)
         with self._workspace(tables) as work:
             fit = work.take(self._without_density())
-            of_dense = partial(of_completed_rows, partial(predicted, fit), fit, "x", work=work)
+            of_dense = partial(of_block, partial(predicted, fit), fit, "x", work=work)
             y = work.give(in_dense_pieces(of_dense, tables, -2))
         return tables["x"].beside(y, row_labels(self.y_names, y.shape[-1]))
 
@@ -210,7 +208,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
         classical = self.converged if moments is None else has_classical_theory(moments) & ~(moments.repair > 0)
         scaled = self.internals.scaled if correction else None
         bare = with_internals(self._without_density(), moments=None, scaled=scaled)
-        return explained(compute(canonical_tests, bare, classical), why)
+        return updated(compute(canonical_tests, bare, classical), _why=why)
 
     def table(
         self, what: str = "loadings", *, intervals: Any = None, level: float = 0.95, digits: int | None = None
@@ -224,11 +222,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
             digits: Give text cells for a paper, such as "0.62 [0.51, 0.73]", in place of numbers.
         """
         what = checks.choice("what", what, TABLES)
-        if is_traced(self) or self.correlations.ndim != 1:
-            raise ValueError(
-                "`table` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit."
-            )
-        return pairs_table(jax.tree.map(to_numpy, self), what, intervals, level, digits)
+        return pairs_table(one_fit_on_host(self), what, intervals, level, digits)
 
     def _workspace(self, tables: dict[str, Table]) -> Workspace:
         data = [table.values.example if table.is_sparse else table.values for table in tables.values()]
@@ -285,20 +279,14 @@ class CanonicalFit(CanonicalPairs, Summarized):
         rows, blocks, shown = both_blocks(self, what)
         parts: list[str | Grid] = [
             *self._notes(),
-            Grid(
-                labels[: 2 * _SHOWN],
-                {k: v[: 2 * _SHOWN] for k, v in (pairs | sequential_columns(tests)).items()},
-            ),
+            Grid(labels[: 2 * _SHOWN], {k: v[: 2 * _SHOWN] for k, v in (pairs | sequential_columns(tests)).items()}),
             Grid(rows, {"block": blocks} | dict(zip(labels[:_SHOWN], shown.T, strict=False)), what.replace("_", " ")),
             note_on_tests(tests),
         ]
         sizes = f"{len(self.x_mean):,} + {len(self.y_mean):,} variables, {len(labels)} pair{'s' * (len(labels) > 1)}"
         problems = [] if self.internals.moments is None else data_problems(self.internals.moments)
-        problems += (
-            []
-            if self.converged
-            else ["The pairs were not found: see that the data are finite and vary, or add shrinkage."]
-        )
+        if not self.converged:
+            problems.append("The pairs were not found: see that the data are finite and vary, or add shrinkage.")
         return Report(f"Canonical correlation analysis: {sizes}, n = {whole(self.n_obs)}", parts, problems)
 
 

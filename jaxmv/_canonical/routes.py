@@ -1,34 +1,22 @@
 """Which kernel a CCA takes: that of the moments or of the rows, with or without a penalty."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
 
 from .._arrays.arrays import Array, is_array, is_traced, to_numpy
 from .._arrays.records import with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._moments.constants import constants_of, with_zeros
+from .._model.estimator import spread
 from .._moments.moments import Moments
 from .._moments.observations import Observations, variances
 from .arguments import Options
 from .constants import with_levels
-from .pairs import from_either, from_moments, from_rows
-from .passes import Kernels, from_statistics, row_arguments, statistics_of
+from .pairs import TWO_BLOCKS
+from .passes import Statistics, from_moments, from_statistics, row_arguments, statistics_of
 from .scaling import Shape
-from .sparsity import broadcast, sparse_from_moments, sparse_from_rows, with_plain_members
+from .sparsity import sparse_from_moments, sparse_from_rows, with_plain_members
 from .variates import Solved
-
-
-class Routed(NamedTuple):
-    solved: Solved
-    joint: Moments | None  # With the batch axes of the rows, to which a path may add. None for wide blocks.
-    rows: Observations  # As they were used.
-
-
-def _along_path(l1: Array | None, sparse: Callable[[], Solved], plain: Callable[[], Solved]) -> Solved:
-    if l1 is None:
-        return plain()
-    return with_plain_members(sparse(), plain()) if is_traced(l1) or not to_numpy(l1).all() else sparse()
 
 
 def in_workspace(options: Options, work: Workspace) -> Options:
@@ -39,62 +27,52 @@ def in_workspace(options: Options, work: Workspace) -> Options:
     return options
 
 
-def _of_joint(joint: Moments, options: Options, shape: Shape, plain: Callable[[], Solved]) -> Solved:
-    """``plain`` solves it without a penalty."""
+def _along_path(l1: Array | None, sparse: Callable[[], Solved], plain: Callable[[], Solved]) -> Solved:
+    if l1 is None:
+        return plain()
+    return with_plain_members(sparse(), plain()) if is_traced(l1) or not to_numpy(l1).all() else sparse()
 
-    def sparse() -> Solved:
-        return sparse_from_moments(
-            joint.mean, joint.covariance, joint.n_obs, options.shrinkage, options.l1, shape=shape
-        )
 
-    solved = _along_path(options.l1, sparse, plain)
-    if options.l1 is not None:
-        joint = broadcast(joint, tuple(joint.mean.shape[:-1]), tuple(solved.crowded.shape))
+def pairs_of_moments(
+    joint: Moments, options: Options, shape: Shape, plain: Callable[[], Solved] | None = None
+) -> Solved:
+    """The moments, of x, y and any confounders, and the options are in one library.
+
+    A function ``plain`` solves it without a penalty, for a caller that has the rows too.
+    """
+    given = joint.mean, joint.covariance, joint.n_obs, options.shrinkage
+    plain = plain or (lambda: from_moments(*given, method=TWO_BLOCKS, shape=shape)[0])
+    solved = _along_path(options.l1, partial(sparse_from_moments, *given, options.l1, shape=shape), plain)
+    joint = joint if options.l1 is None else spread(joint, joint.mean.shape[:-1], tuple(solved.crowded.shape))
     return solved._replace(pairs=with_internals(solved.pairs, moments=joint))
 
 
-def pairs_of_moments(joint: Moments, options: Options, shape: Shape) -> Solved:
-    """The moments, of x, y and any confounders, and the options are in one library."""
-    given = joint.mean, joint.covariance, joint.n_obs, options.shrinkage
-    return _of_joint(joint, options, shape, lambda: from_moments(*given, shape=shape)[0])
-
-
-def fit_pairs(rows: Observations, options: Options, k: int, missing: str, *, resample: bool = False) -> Routed:
-    """The pairs, by the route that the rows need.
+def fit_pairs(
+    rows: Observations, options: Options, k: int, missing: str, *, resample: bool = False
+) -> tuple[Solved, Statistics]:
+    """The pairs, by the route that the rows need, and what they were found from.
 
     Two columns that share too few rows are refused, but in a ``resample``, which may have fewer than the data did.
     """
-    options, constants = in_workspace(options, rows.work), None
-    if options.constant == "ignore" and not rows.visible:
-        constants = constants_of(rows)
-    if constants is None or not (is_traced(constants) or to_numpy(constants.mask).any()):
-        return _fit_pairs(rows, options, k, missing, None, resample)
-    solved, joint, rows = _fit_pairs(with_zeros(rows, constants.mask), options, k, missing, constants.mask, resample)
-    return Routed(solved._replace(pairs=with_levels(solved.pairs, constants.levels)), joint, rows)
-
-
-def _fit_pairs(
-    rows: Observations, options: Options, k: int, missing: str, zeros: Array | None, resample: bool
-) -> Routed:
-    """``zeros`` is a mask of the columns that are to be ignored, and hold zeros."""
+    options = in_workspace(options, rows.work)
     (n, p), q = rows.blocks[0].shape[-2:], rows.blocks[1].shape[-1]
     shape = options.shape(p, q, k, rows.work.epsilon)
     if max(p, q) >= n:
         if rows.are_sparse and options.l1 is not None:
             raise ValueError("`l1` needs wide blocks to be dense. Use `.toarray()`, or `cca_from_moments`.")
         checks.square_limit(n, "Blocks with more columns than rows need it in the rows.")
-    found = statistics_of(rows, shape, missing, zeros, every_pair=not resample)
+    found = statistics_of(rows, shape, missing, every_pair=not resample)
     if found.moments is None:
         shape = shape._replace(keeps_within=not resample)
     elif found.rows.visible:
         found.rows.check_variances(variances(found.moments), found.moments.n_obs, constant=True)
 
-    def plain() -> Solved:
-        return from_statistics(Kernels(from_moments, from_rows, from_either), found, options.shrinkage, shape)
-
     def sparse() -> Solved:
         return sparse_from_rows(*row_arguments(found.rows), options.shrinkage, options.l1, shape=shape)
 
+    plain = partial(from_statistics, TWO_BLOCKS, found, options.shrinkage, shape)
     if found.moments is None:
-        return Routed(_along_path(options.l1, sparse, plain), None, found.rows)
-    return Routed(_of_joint(found.moments, options, shape, plain), found.moments, found.rows)
+        solved = _along_path(options.l1, sparse, plain)
+    else:
+        solved = pairs_of_moments(found.moments, options, shape, plain)
+    return solved._replace(pairs=with_levels(solved.pairs, found.levels)), found

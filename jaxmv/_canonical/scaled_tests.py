@@ -7,16 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import (
-    NUMPY,
-    Array,
-    arange,
-    as_float,
-    at_least,
-    column_products,
-    namespace,
-    total,
-)
+from .._arrays.arrays import NUMPY, Array, arange, as_float, at_least, column_products, namespace, total
 from .._arrays.control import on_any_sharding, sum_over_rows, when
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._arrays.kernels import kernel
@@ -155,12 +146,6 @@ def row_sums(whitening: Whitening, piece: Piece) -> RowSums:
     return over_members(of_members, tuple(batch), (whitening, piece), None, 16 * min(n, LEAST_ROWS) * width)
 
 
-def null_moments_of(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> NullMoments:
-    if clusters is None:
-        return row_sums(whitening, piece).null_moments()
-    return of_clusters(whitening.rows(piece.blocks), piece.shares, clusters, whitening.correlations.shape[-1])
-
-
 def _is_harmless(inflation: Array, df: Array, signal: Array) -> Array:
     """Whether the classical test holds with this ratio of its statistic's mean to that of normal theory.
 
@@ -182,8 +167,11 @@ def tests_from(whitening: Whitening, null: NullMoments, clustered: bool) -> Scal
     return ScaledTests(pillai / mean * null.df, null.df, inflation, needed)
 
 
-def _of_complete(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> ScaledTests:
-    return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
+def tests_of_rows(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> ScaledTests:
+    if clusters is None:
+        return tests_from(whitening, row_sums(whitening, piece).null_moments(), False)
+    null = of_clusters(whitening.rows(piece.blocks), piece.shares, clusters, whitening.correlations.shape[-1])
+    return tests_from(whitening, null, True)
 
 
 def repays_screening(n: int, width: int) -> bool:
@@ -220,9 +208,9 @@ def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
 def of_complete_rows(whitening: Whitening, piece: Piece, clusters: ClusterRows | None, *, screen: bool) -> ScaledTests:
     def tests(whitening: Whitening, piece: Piece) -> ScaledTests:
         if not screen:
-            return _of_complete(whitening, piece, clusters)
+            return tests_of_rows(whitening, piece, clusters)
         ones = namespace(piece.shares).ones_like(whitening.correlations)
         plain = _passes_screening(*stop_gradient((whitening, piece.blocks)))
-        return when(~plain, lambda: _of_complete(whitening, piece, None), ScaledTests(ones, ones, ones, ones < 0))
+        return when(~plain, lambda: tests_of_rows(whitening, piece, None), ScaledTests(ones, ones, ones, ones < 0))
 
     return on_any_sharding(tests, whitening, piece)

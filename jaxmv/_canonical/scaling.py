@@ -96,10 +96,14 @@ class Margins(NamedTuple):
         return namespace(self.scale).sum(as_float(self.varies, stop_gradient(self.scale)), axis=-1)
 
 
+def column_dots(a: Array, b: Array) -> Array:
+    return column_products(a, b)[..., 0, :]
+
+
 def rounding_of(coordinates: Array, eps: float) -> Array:
     """The variance up to which a variate with these coefficients, on columns of about unit variance, has none."""
     frozen = stop_gradient(coordinates)
-    return eps * (column_products(frozen, frozen)[..., 0, :] + 64 * eps)
+    return eps * (column_dots(frozen, frozen) + 64 * eps)
 
 
 def inverse_scale(variances: Array, least: Array | float = 0.0) -> tuple[Array, Array]:
@@ -135,9 +139,8 @@ def scaled_moments(
         matrix, rank, ill_conditioned = whiten_covariance(covariance[..., size:, size:], eps)
         explained = matrix.mT @ covariance[..., size:, :size]
         covariance, slopes = covariance[..., :size, :size] - explained.mT @ explained, matrix @ explained
-        ill_conditioned = ill_conditioned | xp.any(
-            stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before, axis=-1
-        )
+        nearly_explained = stop_gradient(diagonal(covariance)) < eps ** (1 / 3) * before
+        ill_conditioned = ill_conditioned | xp.any(nearly_explained, axis=-1)
     variances = diagonal(covariance)
     inverse_sd, varies = inverse_scale(variances, 64 * eps * before)
     scale = root(variances, varies)
@@ -167,10 +170,6 @@ def _rescaled(scratch: Array, factors: Array, offset: Array | None = None) -> Ar
         scratch -= offset
     scratch *= factors
     return scratch
-
-
-def _sums_of_squares(z: Array) -> Array:
-    return column_products(z, z)[..., 0, :] if is_constant(z) else namespace(z).sum(z * z, axis=-2)
 
 
 class _Centred(NamedTuple):
@@ -217,7 +216,7 @@ def scaled_rows(
     (means, rows), rounding = zip(*parts, strict=True), [part.rounding for part in parts]
     nuisance, rank = None, 0.0
     if len(rows) > m:
-        to_unit_length = inverse_scale(_sums_of_squares(rows[m]), rounding[m])[0]
+        to_unit_length = inverse_scale(column_dots(rows[m], rows[m]), rounding[m])[0]
         confounds, to_slopes = basis_of(rows[m] * to_unit_length[..., None, :], xp.zeros_like(weights[..., 0]), eps)
         nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
     batch = xp.broadcast_arrays(*(mean[..., :1] for mean in means))[0].shape[:-1]
@@ -228,10 +227,10 @@ def scaled_rows(
     def adjusted(side: int) -> tuple[Array, Margins]:
         z, least, slopes = rows[side], rounding[side], None
         if nuisance is not None:
-            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * _sums_of_squares(stop_gradient(z))
+            explained, least = nuisance.mT @ z, least + eps ** (4 / 3) * stop_gradient(column_dots(z, z))
             slopes = to_slopes(confounds.whitener.matrix @ explained) * to_unit_length[..., None]
             z = z - nuisance @ explained
-        inverse_sd, varies = inverse_scale(_sums_of_squares(z), least)
+        inverse_sd, varies = inverse_scale(column_dots(z, z), least)
         scale = 1 / xp.where(batched(varies), inverse_sd, 1.0)
         margins = Margins.of(scale, batched(varies), slopes, shape.standardized[side])
         factors = inverse_sd if margins.sizes is None else inverse_sd * margins.sizes

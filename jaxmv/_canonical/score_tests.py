@@ -20,8 +20,9 @@ from .._moments.sample import side_by_side
 from .fitted import CanonicalPairs, ScaledTests
 from .new_rows import LEAST_RIDGE, ridge_for
 from .null_moments import ClusterRows, from_each_step
-from .pairs import from_moments
-from .scaled_tests import Piece, null_moments_of, tests_from, whitening_of
+from .pairs import TWO_BLOCKS
+from .passes import from_moments
+from .scaled_tests import Piece, tests_of_rows, whitening_of
 from .scaling import Shape, inverse_scale
 
 _MOST_TESTS = 5  # Each takes its own passes over the incomplete rows.
@@ -77,7 +78,7 @@ def _em_step(
     z, spread = _completed(rows - last.mean[..., None, :], last.scatter - tested - tested.mT, shares, empty)
     shift = shares.mT @ z
     mean, scatter = last.mean + shift[..., 0, :], (z * shares).mT @ z - shift.mT * shift + spread
-    pairs = from_moments(mean, scatter, pairs.n_obs, (0.0, 0.0), shape=shape)[0].pairs
+    pairs = from_moments(mean, scatter, pairs.n_obs, (0.0, 0.0), method=TWO_BLOCKS, shape=shape)[0].pairs
     return _Completion(xp.where(xp.isnan(rows), z + last.mean[..., None, :], rows), mean, scatter, pairs)
 
 
@@ -88,7 +89,7 @@ def _of_completion(found: _Completion, piece: Piece, clusters: ClusterRows | Non
     # The completed rows lack the variance of their empty cells, so they count for less than the blocks' ranks.
     x, y = ((piece.shares.mT @ a**2)[..., 0, :] for a in whitening.rows(piece.blocks)[:2])
     whitening = whitening._replace(ranks=(from_each_step(x, shape.k), from_each_step(y, shape.k)))
-    return tests_from(whitening, null_moments_of(whitening, piece, clusters), clusters is not None)
+    return tests_of_rows(whitening, piece, clusters)
 
 
 def of_incomplete_rows(
@@ -100,7 +101,7 @@ def of_incomplete_rows(
     # The ridge lends a redundant column a variance of its own, which must not count as a direction to test.
     shape = shape._replace(k=min(shape.k, _MOST_TESTS), eps=max(shape.eps, LEAST_RIDGE / 2), ignores_constants=True)
     scatter = joint.covariance * (1 - 1 / joint.n_obs)[..., None, None]
-    pairs = from_moments(joint.mean, scatter, joint.n_obs, (0.0, 0.0), shape=shape)[0].pairs
+    pairs = from_moments(joint.mean, scatter, joint.n_obs, (0.0, 0.0), method=TWO_BLOCKS, shape=shape)[0].pairs
     start = _Completion(rows, joint.mean, scatter, pairs)
 
     def with_next_test(state: tuple[Array, ScaledTests]) -> tuple[Array, ScaledTests]:

@@ -108,11 +108,6 @@ def sequential_columns(tests: CanonicalTests) -> dict[str, Any]:
     return columns | blanked | {"p": list(map(p_value, tests.p_value))}
 
 
-def explained(tests: CanonicalTests, why: str) -> CanonicalTests:
-    """With the reason that their summary gives if they are missing."""
-    return updated(tests, _why=why)
-
-
 def _f_columns(f: Any, df1: Any, df2: Any, p: Any) -> dict[str, Any]:
     return {"F": f, "df1": list(map(whole, df1)), "df2": list(map(whole, df2)), "p": list(map(p_value, p))}
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -38,10 +38,6 @@ class ScaledSparse:
         rows = (self.adjusted(rows.T) * self.roots).T
         return (rows @ self.x - rows.sum(axis=1, keepdims=True) * self.offset) * self.factors
 
-    @property
-    def mT(self) -> "_Transposed":
-        return _Transposed(self)
-
     def adjusted(self, columns: np.ndarray) -> np.ndarray:
         return columns - self.nuisance @ (self.nuisance.T @ columns)
 
@@ -60,13 +56,6 @@ class ScaledSparse:
         return self.adjusted(self.adjusted((sums - with_mean - with_mean[:, None]) * self.roots * self.roots.T).T)
 
 
-class _Transposed(NamedTuple):
-    z: ScaledSparse
-
-    def __matmul__(self, columns: np.ndarray) -> np.ndarray:
-        return (columns.T @ self.z).T
-
-
 def sparse_basis(z: ScaledSparse | np.ndarray, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[Array], Array]]:
     """As ``basis_of``. With Z Z' = U Λ U', the n×n matrix U√Λ is a wide Z in other axes, and stands in for it."""
     if isinstance(z, np.ndarray):
@@ -74,7 +63,7 @@ def sparse_basis(z: ScaledSparse | np.ndarray, shrinkage: Array, eps: float) -> 
     values, vectors = eigh(z.gram())
     inverse_roots = inverse_scale(values, rank_cutoff(len(values), np.finfo(float).eps) * values[-1])[0]
     basis, to_weights = basis_of(vectors * (values * inverse_roots), shrinkage, eps)
-    return basis, lambda a: z.mT @ ((vectors * inverse_roots) @ to_weights(a))
+    return basis, lambda a: (((vectors * inverse_roots) @ to_weights(a)).T @ z).T
 
 
 def scaled_sparse_rows(

@@ -1,31 +1,25 @@
 """The kernels of CCA with an L1 penalty on the weights of the scaled columns."""
 
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
-from .._arrays.arrays import Array, expand, namespace
+from .._arrays.arrays import Array, namespace
 from .._arrays.control import on_any_sharding, select
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import eigh
 from .._arrays.records import updated, with_internals
+from .._model.estimator import spread
 from .._solvers.sparse_pairs import sparse_pairs
 from .._solvers.two_blocks import Matrices, Rows, TwoBlocks
 from .bases import shrunken
 from .fitted import PER_PAIR, Within
 from .scaling import Margins, Sample, Shape, inverse_scale, scaled_moments, scaled_rows
-from .variates import Found, Solved, Variates, reported, within_rows
+from .variates import Solved, Variates, reported, within_rows
 
 _OVERWHELMING = 1e9  # A strength that leaves no weights, and so costs the solver nothing.
-
-
-def broadcast(tree: Any, own: tuple[int, ...], batch: tuple[int, ...]) -> Any:
-    """A tree whose leaves have the batch axes ``own``, with those of ``batch``."""
-    if own == batch:
-        return tree
-    return jax.tree.map(lambda a: namespace(a).broadcast_to(a, (*batch, *a.shape[len(own) :])), tree)
 
 
 def blocks_of_rows(x: Array, y: Array, shrinkage: Array) -> Rows:
@@ -39,7 +33,7 @@ def _solve(
     """The metrics of ``plain`` are the covariances."""
     xp, own = namespace(l1), tuple(sample.n_obs.shape)
     batch = np.broadcast_shapes(own, tuple(l1.shape))
-    l1, sample = xp.broadcast_to(l1, batch), broadcast(sample, own, batch)
+    l1, sample = xp.broadcast_to(l1, batch), spread(sample, own, batch)
     *weights, converged = sparse_pairs(shrunk, xp.where(l1 > 0, l1, _OVERWHELMING)[..., None, None], shape.k)
     covariances = [plain.metric(side, weights[side]) for side in (0, 1)]
     for side in (0, 1):
@@ -52,43 +46,35 @@ def _solve(
         return Variates(weights[side], covariances[side], plain.pull(side, weights[1 - side]), rank)
 
     x, y = variates(0), variates(1)
-    found = Found((x, y), xp.sum(x.weights * x.cross_covariances, axis=-2), converged, converged & ~converged)
-    margins = [_with_batch(own, batch) for own in margins]
-    # A strength that is traced cannot be refused, so a bad one is reported as a bad shrinkage is.
-    checked = sample._replace(shrinkage=xp.where(expand(l1 >= 0, sample.shrinkage), sample.shrinkage, xp.nan))
-    solved = reported(found, margins, checked, shape)
-    return solved._replace(pairs=with_internals(updated(solved.pairs, shrinkage=sample.shrinkage), l1=l1))
+    correlations, margins = xp.sum(x.weights * x.cross_covariances, axis=-2), [_with_batch(m, batch) for m in margins]
+    return reported(x, y, correlations, converged, margins, sample, shape, l1=l1)
 
 
 def _with_batch(margins: Margins, batch: tuple[int, ...]) -> Margins:
-    slopes = None if margins.slopes is None else broadcast(margins.slopes, tuple(margins.slopes.shape[:-2]), batch)
-    return broadcast(margins._replace(slopes=None), tuple(margins.scale.shape[:-1]), batch)._replace(slopes=slopes)
+    slopes = None if margins.slopes is None else spread(margins.slopes, tuple(margins.slopes.shape[:-2]), batch)
+    return spread(margins._replace(slopes=None), tuple(margins.scale.shape[:-1]), batch)._replace(slopes=slopes)
 
 
 @kernel
 def sparse_from_moments(
     mean: Array, covariance: Array, n_obs: Array, shrinkage: tuple[Any, Any], l1: Array, *, shape: Shape
 ) -> Solved:
-    found = scaled_moments(shape, mean, covariance, n_obs, shrinkage)
-    scaled, margins, sample = found.matrix, found.margins, found.sample
-    p = shape.widths[0]
-    plain = Matrices((scaled[..., :p, :p], scaled[..., p:, p:]), scaled[..., :p, p:])
-    x, y = (shrunken(own, sample.shrinkage[..., side]) for side, own in enumerate(plain.metrics))
-    return _solve(plain, plain._replace(metrics=(x, y)), margins, sample, l1, shape)
+    scaled, (x, y) = scaled_moments(shape, mean, covariance, n_obs, shrinkage), shape.places
+    plain = Matrices((scaled.matrix[..., x, x], scaled.matrix[..., y, y]), scaled.matrix[..., x, y])
+    of_x, of_y = (shrunken(own, scaled.sample.shrinkage[..., side]) for side, own in enumerate(plain.metrics))
+    return _solve(plain, plain._replace(metrics=(of_x, of_y)), scaled.margins, scaled.sample, l1, shape)
 
 
 def _within(z: Array, batch: tuple[int, ...]) -> Within:
     row_axes = eigh(stop_gradient(z @ z.mT))[1] if z.shape[-1] >= z.shape[-2] else None
-    return broadcast(within_rows(z, row_axes), tuple(z.shape[:-2]), batch)
+    return spread(within_rows(z, row_axes), tuple(z.shape[:-2]), batch)
 
 
 @kernel
 def sparse_from_rows(
     weights: Array, blocks: list[Array], n_obs: Array, shrinkage: tuple[Any, Any], l1: Array, *, shape: Shape
 ) -> Solved:
-    rows, margins, sample, _ = on_any_sharding(
-        lambda *args: scaled_rows(shape, *args), blocks, weights, n_obs, shrinkage
-    )
+    rows, margins, sample, _ = on_any_sharding(partial(scaled_rows, shape), blocks, weights, n_obs, shrinkage)
     plain, shrunk = (blocks_of_rows(rows[0], rows[1], c) for c in (0 * sample.shrinkage, sample.shrinkage))
     solved = _solve(plain, shrunk.cheapest(), margins, sample, l1, shape)
     if not shape.keeps_within:
@@ -103,9 +89,9 @@ def with_plain_members(sparse: Solved, plain: Solved) -> Solved:
     is_plain, own, batch = sparse.pairs.internals.l1 == 0, tuple(plain.crowded.shape), tuple(sparse.crowded.shape)
 
     def chosen(of_plain: Array, of_sparse: Array) -> Array:
-        return select(is_plain, broadcast(of_plain, own, batch), of_sparse)
+        return select(is_plain, spread(of_plain, own, batch), of_sparse)
 
     names = (*PER_PAIR, "x_rank", "y_rank", "converged")
     pairs = updated(sparse.pairs, **{a: chosen(getattr(plain.pairs, a), getattr(sparse.pairs, a)) for a in names})
-    pairs = with_internals(pairs, rest=broadcast(plain.pairs.internals.rest, own, batch))
+    pairs = with_internals(pairs, rest=spread(plain.pairs.internals.rest, own, batch))
     return Solved(pairs, chosen(plain.crowded, sparse.crowded), sparse.varies)

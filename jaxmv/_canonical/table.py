@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from .._arrays.arrays import to_numpy
 from .._input import checks
 from .._input.frames import make_frame
-from .._report.summary import figure, row_labels
+from .._report.summary import figure, is_single, row_labels
 from .fitted import CanonicalPairs
 
 TABLES = ("loadings", "cross_loadings", "weights", "standardized_weights")
@@ -15,6 +16,12 @@ TABLES = ("loadings", "cross_loadings", "weights", "standardized_weights")
 
 def pair_labels(k: int) -> list[str]:
     return [f"CC{j + 1}" for j in range(k)]
+
+
+def one_fit_on_host(fit: Any) -> Any:
+    if not is_single(fit):
+        raise ValueError("`table` needs one concrete fit. Take a member of a batch with `jax.tree.map`, outside jit.")
+    return jax.tree.map(to_numpy, fit)
 
 
 def _stacked(fields: Any, what: str) -> np.ndarray:

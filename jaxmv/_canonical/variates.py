@@ -8,7 +8,7 @@ from .._arrays.derivatives import is_constant, stop_gradient
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import as_eigenvectors
 from .fitted import CanonicalInternals, CanonicalPairs, Within
-from .scaling import Margins, Sample, Shape
+from .scaling import Margins, Sample, Shape, is_crowded
 
 _COMPONENTS = 32  # That a wide block keeps for its density. All of them would be as large as the data.
 
@@ -41,36 +41,46 @@ class Variates(NamedTuple):
     within: Within | None = None
 
 
-class Found(NamedTuple):
-    variates: tuple[Variates, Variates]
-    correlations: Array
-    converged: Array
-    crowded: Array
-    rest: Array | None = None
-
-
-def reported(found: Found, margins: Sequence[Margins], sample: Sample, shape: Shape) -> Solved:
+def reported(
+    x: Variates,
+    y: Variates,
+    correlations: Array,
+    converged: Array,
+    margins: Sequence[Margins],
+    sample: Sample,
+    shape: Shape,
+    *,
+    rest: Array | None = None,
+    l1: Array | None = None,
+) -> Solved:
     """In the data's units, with the signs of convention, and NaN where there is no answer."""
-    xp, (x, y), shrinkage = namespace(found.correlations), found.variates, sample.shrinkage
+    xp, shrinkage, ranks = namespace(correlations), sample.shrinkage, (x.rank, y.rank)
     varies = xp.concat([margins[0].varies, margins[1].varies], axis=-1)
     if shape.ignores_constants:
         usable = xp.any(margins[0].varies, axis=-1) & xp.any(margins[1].varies, axis=-1)
+        # Shrinkage gives a constant column a place in the metric, but it adds no rank.
+        ranks = xp.minimum(x.rank, margins[0].n_varying), xp.minimum(y.rank, margins[1].n_varying)
     else:
         usable = xp.all(varies, axis=-1)
-    is_valid = usable & ~found.crowded & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
+    if l1 is None:
+        crowded = is_crowded(ranks, (shrinkage[..., 0], shrinkage[..., 1]), sample.n_obs - 1 - sample.confound_rank)
+        correlations = xp.where(stop_gradient(correlations) < 0, 0.0, correlations)
+    else:  # A strength that is traced could not be refused.
+        crowded, usable = xp.zeros_like(converged), usable & (l1 >= 0)
+    is_valid = usable & ~crowded & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
 
     def loadings(covariances: Array, side: int) -> Array:
         sizes = margins[side].sizes
         return covariances if sizes is None else covariances / sizes[..., None]
 
     def weights(side: int) -> Array:
-        own = found.variates[side].weights / margins[side].units[..., None]
+        own = (x, y)[side].weights / margins[side].units[..., None]
         return xp.where(margins[side].varies[..., None], own, 0.0) if shape.ignores_constants else own
 
     flips = signs(loadings(x.covariances, 0))[..., None, :]
-    correlations = xp.where(stop_gradient(found.correlations) > 1, 1.0, found.correlations)
+    correlations = xp.where(stop_gradient(correlations) > 1, 1.0, correlations)
     if shape.ignores_constants:  # Shrinkage can give one block a variate where the other has no columns left for it.
-        most = xp.minimum(x.rank, y.rank)[..., None]
+        most = xp.minimum(*ranks)[..., None]
         present = as_float(as_float(arange(shape.k, most), most) < most, most)
         flips, correlations = flips * present[..., None, :], correlations * present
 
@@ -89,7 +99,8 @@ def reported(found: Found, margins: Sequence[Margins], sample: Sample, shape: Sh
         y_varies=margins[1].varies if shape.ignores_constants else None,
         x_within=x.within,
         y_within=y.within,
-        rest=found.rest,
+        rest=rest,
+        l1=l1,
         standardized=shape.standardized,
     )
     pairs = CanonicalPairs(
@@ -102,11 +113,11 @@ def reported(found: Found, margins: Sequence[Margins], sample: Sample, shape: Sh
         y_cross_loadings=signed(loadings(y.cross_covariances, 1)),
         x_mean=mean[..., x_place],
         y_mean=mean[..., y_place],
-        x_rank=x.rank,
-        y_rank=y.rank,
+        x_rank=ranks[0],
+        y_rank=ranks[1],
         n_obs=sample.n_obs,
         shrinkage=shrinkage,
-        converged=found.converged & is_valid,
+        converged=converged & is_valid,
         internals=internals,
     )
-    return Solved(pairs, found.crowded, varies)
+    return Solved(pairs, crowded, varies)

@@ -114,7 +114,7 @@ class CanonicalRefitter:
         return self._replicate(pairs_of_moments(joint, options, shape).pairs, covariance)
 
     def of_rows(self, rows: Observations) -> Replicate:
-        pairs = fit_pairs(rows, self._options, self._n_pairs, self.missing, resample=True).solved.pairs
+        pairs = fit_pairs(rows, self._options, self._n_pairs, self.missing, resample=True)[0].pairs
         moments = pairs.internals.moments
         return self._replicate(pairs, None if moments is None else moments.covariance)
 

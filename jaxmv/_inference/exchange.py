@@ -28,22 +28,26 @@ def _with_zero_means(a: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.
     return rows, np.concatenate([labels, np.arange(len(sizes))])
 
 
-def exchangeable(a: np.ndarray, nuisance: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The part of ``a`` that is orthogonal to the blocks and to ``nuisance``, as exchangeable rows with labels.
+def exchangeable(u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The parts of u and v that are orthogonal to the blocks and to ``nuisance``, as exchangeable rows with labels.
 
     The nuisance is fitted within blocks. Fitted across them, it would carry the blocks' effects into every row.
     """
     from scipy.linalg import qr
 
-    both, labels = _without_means(np.hstack([a, nuisance / np.linalg.norm(nuisance, axis=0)]), labels)
-    a, (design, sizes, _) = both[:, : a.shape[1]], np.linalg.svd(both[:, a.shape[1] :], full_matrices=False)
+    if not nuisance.shape[1]:
+        return u, v, labels
+    p, size = u.shape[1], u.shape[1] + v.shape[1]
+    both, labels = _without_means(np.hstack([u, v, nuisance / np.linalg.norm(nuisance, axis=0)]), labels)
+    a, (design, sizes, _) = both[:, :size], np.linalg.svd(both[:, size:], full_matrices=False)
     if (design := design[:, sizes > 1e-7]).shape[1]:
         a = a - design @ (design.T @ a)
         dropped = qr(design.T, mode="r", pivoting=True)[1][: design.shape[1]]
         left, values, right = np.linalg.svd(design[dropped])
         a = np.delete(a - design @ (right.T / (1 + values)) @ (left.T @ a[dropped]), dropped, axis=0)
         labels = np.delete(labels, dropped)
-    return _with_zero_means(a, labels)
+    a, labels = _with_zero_means(a, labels)
+    return a[:, :p], a[:, p:], labels
 
 
 def shuffles(random: np.random.Generator, labels: np.ndarray, count: int) -> np.ndarray:

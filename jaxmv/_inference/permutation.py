@@ -29,6 +29,9 @@ _RIDGE = 1e-12  # Keeps Λ positive at a correlation of one.
 _ROUNDING = 1e-14  # In a squared correlation.
 _HOPELESS = 0.5  # With shrinkage or l1 each step costs its own permutations, so they stop at a p-value above this.
 
+Steps = tuple[np.ndarray, np.ndarray]
+"""The statistic and the p-value of each step."""
+
 
 @record
 class PermutationTest(Summarized):
@@ -93,40 +96,35 @@ class _Permuter(NamedTuple):
     n_resamples: int
     random: np.random.Generator
 
-    def p_values(
-        self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, reaches: Callable[[np.ndarray], np.ndarray]
-    ) -> np.ndarray:
-        """``reaches`` tells whether permuted u'v reach the observed statistic.
-
-        What u and v owe to the blocks and the nuisance stays fixed.
-        """
-        whole, labels = u.T @ v, self.labels
-        if nuisance.shape[1]:
-            both, labels = exchangeable(np.hstack([u, v]), nuisance, labels)
-            u, v = np.hsplit(both, [u.shape[1]])
-        fixed, exceeded = whole - u.T @ v, np.zeros(1)
-        for where in progress(slices(self.n_resamples, 4 * max(u.shape) * v.shape[1]), "Permutations"):
-            cross = fixed + u.T @ v.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
-            exceeded = exceeded + reaches(cross).sum(axis=0)
+    def p_values(self, rows: np.ndarray, labels: np.ndarray, size: int, reaches: Callable[[np.ndarray], Any]) -> Any:
+        """``reaches`` tells which permutations of the ``rows`` reach the observed statistic. Each takes ``size``."""
+        exceeded = 0
+        for where in progress(slices(self.n_resamples, 4 * size), "Permutations"):
+            exceeded += reaches(rows.take(shuffles(self.random, labels, where.stop - where.start), axis=0)).sum(axis=0)
         return (1 + exceeded) / (1 + self.n_resamples)
 
-    def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    def of_cross_products(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, reaches: Callable) -> Any:
+        """The p-values of a statistic of u'v. What u and v owe to the blocks and the nuisance stays fixed."""
+        whole = u.T @ v
+        u, v, labels = exchangeable(u, v, nuisance, self.labels)
+        fixed = whole - u.T @ v
+        return self.p_values(v, labels, max(u.shape) * v.shape[1], lambda permuted: reaches(fixed + u.T @ permuted))
+
+    def shrunken(self, u: np.ndarray, v: np.ndarray, nuisance: np.ndarray, steps: int) -> Steps:
         """Wide blocks span nearly all rows, so dropping a pair leaves the same hole in both, which would count as
         association. Earlier variates are therefore treated as confounders too."""
         statistic, p_value = np.array([(u[:, j] @ v[:, j]) ** 2 for j in range(steps)]), np.ones(steps)
         for j in range(steps):
-            earlier = np.hstack([nuisance, u[:, :j], v[:, :j]])
-            p_value[j] = self.p_values(u[:, j:], v[:, j:], earlier, partial(_has_root, least=_tied(statistic[j])))[0]
+            earlier, reaches = np.hstack([nuisance, u[:, :j], v[:, :j]]), partial(_has_root, least=_tied(statistic[j]))
+            p_value[j] = self.of_cross_products(u[:, j:], v[:, j:], earlier, reaches)
             if p_value[j] > _HOPELESS:
                 break
         return statistic, p_value
 
     def refitting(self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, fit: CanonicalFit) -> tuple[float, float]:
         """The objective of the leading sparse pair, and its p-value when each permutation chooses its own columns."""
-        labels, strength = self.labels, np.full((1, 1), float(fit.l1))
-        if nuisance.shape[1]:
-            both, labels = exchangeable(np.hstack([x, y]), nuisance, labels)
-            x, y = np.hsplit(both, [x.shape[1]])
+        x, y, labels = exchangeable(x, y, nuisance, self.labels)
+        strength = np.full((1, 1), float(fit.l1))
 
         def best(y: np.ndarray) -> np.ndarray:
             blocks = blocks_of_rows(x, y, fit.shrinkage).cheapest()
@@ -135,15 +133,9 @@ class _Permuter(NamedTuple):
 
         if (observed := float(best(y))) == -np.inf:
             return np.nan, 1.0
-        exceeded = 0
-        for where in progress(slices(self.n_resamples, 4 * (x.size + y.size)), "Permutations"):
-            permuted = y.take(shuffles(self.random, labels, where.stop - where.start), axis=0)
-            exceeded += int((best(permuted) >= observed - 10 * ROUGH**2).sum())
-        return observed, (1 + exceeded) / (1 + self.n_resamples)
+        return observed, self.p_values(y, labels, x.size + y.size, lambda y: best(y) >= observed - 10 * ROUGH**2)
 
-    def sparse(
-        self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, fit: CanonicalFit
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def sparse(self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, fit: CanonicalFit) -> Steps:
         """Of scaled rows. Earlier variates are treated as confounders, as under shrinkage."""
         u = x @ (fit.x_standardized_weights if fit.internals.standardized[0] else fit.x_weights)
         v = y @ (fit.y_standardized_weights if fit.internals.standardized[1] else fit.y_weights)
@@ -154,9 +146,7 @@ class _Permuter(NamedTuple):
                 break
         return statistic, p_value
 
-    def dense(
-        self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, fit: CanonicalFit, eps: float
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def dense(self, x: np.ndarray, y: np.ndarray, nuisance: np.ndarray, fit: CanonicalFit, eps: float) -> Steps:
         """Of scaled rows. They are whitened once, since no permutation changes a block's own metric."""
         axes = [(principal_axes(z, z[:0], eps, exact=c == 0), c) for z, c in zip((x, y), fit.shrinkage, strict=True)]
         u, v = sorted((own.scores * own.damping(c) for own, c in axes), key=lambda scores: -scores.shape[1])
@@ -170,7 +160,7 @@ class _Permuter(NamedTuple):
             return self.shrunken(u, v, nuisance, steps)
         slack = _ROUNDING * v.shape[1] / (1 + _RIDGE - diagonal(u[:, :steps].T @ v[:, :steps]) ** 2)
         statistic = _wilks(u.T @ v, steps)
-        return statistic, self.p_values(u, v, nuisance, lambda cross: _wilks(cross, steps) >= _tied(statistic, slack))
+        return statistic, self.of_cross_products(u, v, nuisance, lambda c: _wilks(c, steps) >= _tied(statistic, slack))
 
 
 def permutation_test(
@@ -227,7 +217,7 @@ def permutation_test(
         )
     if np.bincount(labels := labels[used]).max() < 2:
         raise ValueError("`blocks` gives every row a label of its own, so no rows can be exchanged.")
-    if cc.internals.moments is not None and cc.internals.moments.kind == "polychoric":
+    if cc.internals.kind == "polychoric":
         raise ValueError("`permutation_test` permutes the rows as numbers, so it cannot test polychoric correlations.")
     refitter = refitter_of(cc, rows.work)
     if not is_fit_of(refitter, rows):

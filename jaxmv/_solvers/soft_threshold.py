@@ -9,9 +9,7 @@ Starts are columns, and a number for each start has shape (..., 1, starts).
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
-from .._arrays.arrays import NUMPY, Array, as_float, at_least, column_products, epsilon, is_jax, namespace
+from .._arrays.arrays import Array, as_float, at_least, column_products, epsilon, is_jax, namespace
 from .._arrays.control import any_true
 from .._arrays.members import iterate
 from .two_blocks import TwoBlocks, first, rows_at
@@ -51,34 +49,29 @@ def soft_threshold(x: Array, threshold: Array) -> Array:
     return x - xp.minimum(xp.maximum(x, -threshold), threshold)
 
 
-def _dots(a: Array, b: Array) -> Array:
-    """Of columns that each lie in one run of memory."""
-    return np.vecdot(a.mT, b.mT)[..., None, :] if type(a) is np.ndarray else column_products(a, b)
-
-
 def _over_length(weights: Array, image: Array) -> Array:
     """The factor that gives unit length in the metric, and leaves zeros as they are."""
-    xp, squares = namespace(weights), _dots(weights, image)
+    xp, squares = namespace(weights), column_products(weights, image)
     return xp.where(squares > 0, squares, xp.inf) ** -0.5
 
 
 def _moved(blocks: TwoBlocks, side: int, own: _Side, pull: Array, strength: Array, push: Array, tol: float) -> _Moved:
     xp, (weights, image, last_weights, last_image, curvature) = namespace(pull), own
-    length = at_least(_dots(weights, pull - strength * xp.sign(weights)), 0.0)
+    length = at_least(column_products(weights, pull - strength * xp.sign(weights)), 0.0)
     back = length * push
     forward = length + back
     ahead, ahead_image = forward * weights - back * last_weights, forward * image - back * last_image
     found = soft_threshold(ahead * curvature + pull - ahead_image, strength) / curvature
     found_image, step = blocks.metric(side, found), found - ahead
-    squares, bend = _dots(step, step), _dots(step, found_image - ahead_image)
-    settled = ~(squares > (tol / curvature) ** 2 + (8 * epsilon(pull)) ** 2 * _dots(found, found))
+    squares, bend = column_products(step, step), column_products(step, found_image - ahead_image)
+    settled = ~(squares > (tol / curvature) ** 2 + (8 * epsilon(pull)) ** 2 * column_products(found, found))
     scale = _over_length(found, found_image)
     found, found_image = found * scale, found_image * scale
     if any_true(too_long := (bend > 1.001 * curvature * squares) & ~settled):
         curvature = xp.where(too_long, _MARGIN * bend / squares, curvature)
         refused = too_long & (length > 0)  # From zero, any length will do.
         found, found_image = xp.where(refused, weights, found), xp.where(refused, image, found_image)
-    return _Moved(_Side(found, found_image, weights, image, curvature), _dots(step, found - weights), settled)
+    return _Moved(_Side(found, found_image, weights, image, curvature), column_products(step, found - weights), settled)
 
 
 def _step(tol: float, state: _State, given: tuple[TwoBlocks, Array]) -> _State:
@@ -100,9 +93,7 @@ def climb(blocks: TwoBlocks, strength: Array, start: Pair, tol: float, max_steps
     def at_rest(side: int) -> _Side:
         image = blocks.metric(side, start[side])
         scale = _over_length(start[side], image)
-        weights = (start[side] * scale).mT
-        weights = (np.ascontiguousarray(weights) if xp is NUMPY else weights).mT
-        return _Side(weights, image * scale, weights, image * scale, zero + 1)
+        return _Side(start[side] * scale, image * scale, start[side] * scale, image * scale, zero + 1)
 
     def finished(state: _State) -> Array:
         return xp.all(state.settled, axis=(-2, -1)) | (state.count >= max_steps)

@@ -109,10 +109,6 @@ class Rows(NamedTuple):
         x, y = (_without_span(self.remainders[side], own, self.metric(side, own)) for side, own in enumerate(weights))
         return self._replace(remainders=(x, y))
 
-    def as_matrices(self) -> Matrices:
-        x, y = ((1 - c) * (z.mT @ z) + c * eye(z.shape[-1], z) for z, c in zip(self.rows, self.shrinkages, strict=True))
-        return Matrices((x, y), self.remainders[0].mT @ self.remainders[1])
-
     def picked(self, index: Sequence[Array]) -> "Rows":
         x, y, *remainders = map(columns_at, (*self.rows, *self.remainders), (*index, *index))
         return Rows((x, y), self.shrinkages, (remainders[0], remainders[1]))
@@ -122,7 +118,10 @@ class Rows(NamedTuple):
         return self.picked(index).cheapest()
 
     def cheapest(self) -> "Rows | Matrices":
-        return self.as_matrices() if sum(self.widths) <= 4 * self.like.shape[-2] else self
+        if sum(self.widths) > 4 * self.like.shape[-2]:
+            return self
+        x, y = ((1 - c) * (z.mT @ z) + c * eye(z.shape[-1], z) for z, c in zip(self.rows, self.shrinkages, strict=True))
+        return Matrices((x, y), self.remainders[0].mT @ self.remainders[1])
 
 
 TwoBlocks = Matrices | Rows

@@ -4,27 +4,22 @@ from typing import NamedTuple
 
 from .._arrays.arrays import (
     Array,
-    arange,
     as_float,
     column_products,
     diagonal,
     divided,
-    epsilon,
     full,
     greatest,
     namespace,
     summed,
     total,
 )
-from .._arrays.control import when, while_any
+from .._arrays.control import when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import eigh, inverse_factor, last_eigenvectors, svd
 from .matrix_functions import as_singular_vectors, as_whitener, root
-from .subspace import GUARDS, generic_basis, refine
 
 _PARTIAL_FROM = 256  # The order from which a few singular vectors are found without the others.
-_ITERATED_FROM = 1024  # Below it, decomposing M'M costs less than a hundred products with it.
-_MAX_PASSES = 200
 
 
 class Whitener(NamedTuple):
@@ -71,8 +66,8 @@ def whiten_by_cholesky(matrix: Array, cutoff: float, eps: float) -> Whitener:
     return Whitener(as_whitener(factor, matrix), rank, ill_conditioned)
 
 
-def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
-    """The second way alone, for a matrix that has been whitened once, and is likely to be singular.
+def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> tuple[Array, Array]:
+    """The second way alone, and the rank, for a matrix that has been whitened once and is likely to be singular.
 
     An axis without variance is left out. It stands for weights that the first whitening has magnified some ten million
     times, so even the rounding in its covariances would give redundant columns weights that depend on the rows' order.
@@ -80,31 +75,14 @@ def whiten_by_eigenvalues(matrix: Array, cutoff: float) -> Whitener:
     frozen = stop_gradient(matrix)
     used = diagonal(frozen) > cutoff
     factor, rank = _by_eigenvalues(frozen * as_float(used[..., None] & used[..., None, :], frozen), cutoff)
-    return Whitener(as_whitener(factor, matrix), rank, full(rank.shape, True, rank))
+    return as_whitener(factor, matrix), rank
 
 
-def _leading_right_vectors(matrix: Array, count: int) -> tuple[Array, Array]:
-    """As eigenvectors of M'M, and whether they converged."""
-    xp, batch = namespace(matrix), matrix.shape[:-2]
-    if matrix.shape[-1] < _ITERATED_FROM:
-        finite = xp.isfinite(total(matrix))
-        matrix = xp.where(finite[..., None, None], matrix, 0.0)
-        return xp.flip(last_eigenvectors(matrix.mT @ matrix, count), axis=-1), finite
-    size = xp.sqrt(total(matrix * matrix) / matrix.shape[-1])[..., None, None]
-    matrix = matrix / xp.where(size > 0, size, 1.0)
-    zero, tol = full(batch, 0.0, matrix), max(1e-10, 100 * epsilon(matrix))
-
-    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        found = refine(
-            lambda rows: rows @ matrix.mT @ matrix, state[0], count, zero, zero + epsilon(matrix), zero + tol / 2
-        )
-        return found.vectors, found.error, state[2] + 1
-
-    basis = generic_basis(count + 4 * GUARDS, matrix.shape[-1], matrix) + zero[..., None, None]
-    vectors, error, _ = while_any(
-        lambda s: (s[1] > tol) & (s[2] < _MAX_PASSES), step, (basis, zero + 1, full((), 0, matrix))
-    )
-    return xp.take(vectors, vectors.shape[-2] - 1 - arange(count, matrix), axis=-2).mT, error <= tol
+def leading_eigenvectors(matrix: Array, count: int) -> Array:
+    """In falling order, with no derivative. A matrix that is not finite, which its caller flags, counts as zero."""
+    xp, matrix = namespace(matrix), stop_gradient(matrix)
+    matrix = xp.where(xp.isfinite(total(matrix))[..., None, None], matrix, 0.0)
+    return xp.flip(last_eigenvectors(matrix, count), axis=-1)
 
 
 def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, Array]:
@@ -114,7 +92,7 @@ def leading_singular_vectors(matrix: Array, count: int) -> tuple[Array, Array, A
         if matrix.shape[-2] < matrix.shape[-1]:
             right, left, converged = leading_singular_vectors(matrix.mT, count)
             return left, right, converged
-        right, converged = _leading_right_vectors(frozen, count)
+        right, converged = leading_eigenvectors(frozen.mT @ frozen, count), xp.isfinite(total(frozen))
         left = frozen @ right
         squares = xp.sum(left * left, axis=-2, keepdims=True)
         left = left / root(squares, squares > 0)

@@ -3,10 +3,7 @@
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from sklearn.base import (
-    MultiOutputMixin,
-    RegressorMixin,
-)
+from sklearn.base import MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
