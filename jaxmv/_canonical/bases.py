@@ -19,13 +19,13 @@ from .._solvers.whitening import Whitener, rank_cutoff, whiten_by_cholesky, whit
 
 # Gaps between correlations are about the shrinkage divided by the number of columns. This many widths of a tie
 # is every shrinkage in float32, and those under 4e-4 in float64.
-_CROWDED = 1e6
+_NEARLY_TIED = 1e6
 
 # Against float64, gradients in float32 were some 2% off where 1 − ρ² of the leading pair was this many rounding
 # units of the last pair's, and up to 40% off at a twentieth of that.
 _LOST = 30
 
-_FAINT = 100  # A shrinkage of this many times an eigenvalue makes the eigenvalue's rounding harmless.
+_DOMINANT = 100  # A shrinkage of this many times an eigenvalue makes the eigenvalue's rounding harmless.
 
 
 class Basis(NamedTuple):
@@ -136,7 +136,7 @@ def basis_of(z: Array, shrinkage: Array, eps: float) -> tuple[Basis, Callable[[A
 
     # Centring leaves one eigenvalue at zero. Any other small one has lost digits, which a small shrinkage needs.
     faint, small = epsilon(z) ** 0.5 * values[..., -1], stop_gradient(shrinkage)
-    ill_conditioned = (values[..., min(n - 1, 1)] < faint) & (small > 0) & (small < _FAINT * faint)
+    ill_conditioned = (values[..., min(n - 1, 1)] < faint) & (small > 0) & (small < _DOMINANT * faint)
     quick = _by_gram(gram, values, vectors, max(rank_cutoff(n, epsilon(z)), least), c)
     space = when(ill_conditioned, lambda: _by_svd(z, least, c), quick)
 
@@ -154,13 +154,13 @@ def may_fill_the_rows(width: Any, n_blocks: int, n_rows: Any) -> Any:
     return width > (n_blocks - 1) * (n_rows - 1)
 
 
-def may_crowd(shrinkage: Array) -> Array:
+def may_nearly_tie(shrinkage: Array) -> Array:
     """Whether this shrinkage (..., 2) could leave the correlations of blocks that fill the rows too close to part."""
     most = namespace(shrinkage).max(stop_gradient(shrinkage), axis=-1)
-    return (most > 0) & (most < _CROWDED * epsilon(most) ** TIE_POWER)
+    return (most > 0) & (most < _NEARLY_TIED * epsilon(most) ** TIE_POWER)
 
 
-def spread_apart(whitened: Array, bases: Sequence[Basis], whiteners: Sequence[Array]) -> Array:
+def spectral_transform(whitened: Array, bases: Sequence[Basis], whiteners: Sequence[Array]) -> Array:
     """A matrix with the singular vectors of the whitened cross-correlation T, and wider gaps between its values.
 
     Blocks that fill the space of the rows have correlations ρ that differ by less than their shrinkages c and d,
@@ -168,9 +168,9 @@ def spread_apart(whitened: Array, bases: Sequence[Basis], whiteners: Sequence[Ar
     And I − κ T'T needs no subtraction: it is y's penalty, plus the loss of the ridge regression of y on x.
     """
     if whitened.shape[-2] < whitened.shape[-1]:
-        return spread_apart(whitened.mT, bases[::-1], whiteners[::-1]).mT
+        return spectral_transform(whitened.mT, bases[::-1], whiteners[::-1]).mT
     xp, (x, y) = namespace(whitened), bases
-    crowded = may_crowd(xp.concat([x.shrinkage[..., 0], y.shrinkage[..., 0]], axis=-1))
+    nearly_tied = may_nearly_tie(xp.concat([x.shrinkage[..., 0], y.shrinkage[..., 0]], axis=-1))
 
     def shortfall(axes: Array) -> Array:
         """I − κ T'T along these axes, within the rank of y."""
@@ -179,21 +179,20 @@ def spread_apart(whitened: Array, bases: Sequence[Basis], whiteners: Sequence[Ar
         loss = residuals.mT @ residuals + (1 - x.shrinkage) * (slopes.mT @ x.penalty @ slopes)
         return own.mT @ y.penalty @ own + (1 - y.shrinkage) * loss
 
-    def spread() -> Array:
+    def transformed() -> Array:
         identity, eps = eye(whitened.shape[-1], whitened), epsilon(whitened)
-        beyond_rank = identity * as_float(
-            xp.all(stop_gradient(y.whitener.matrix) == 0, axis=-2, keepdims=True), identity
-        )
+        is_zero = xp.all(stop_gradient(y.whitener.matrix) == 0, axis=-2, keepdims=True)
+        beyond_rank = identity * as_float(is_zero, identity)
         # Along its own axes, in falling order, the small entries keep their digits in Cholesky's method.
         axes = eigh(-stop_gradient(shortfall(identity)) - beyond_rank)[1]
         within = shortfall(axes)
         whole = within + (beyond_rank @ axes).mT @ (beyond_rank @ axes) + eps**1.5 * identity
         factor = inverse_factor(whole).mT
         least, most = xp.min(stop_gradient(diagonal(whole)), axis=-1), xp.max(stop_gradient(diagonal(within)), axis=-1)
-        lost = crowded & (least < _LOST * eps * most)
+        lost = nearly_tied & (least < _LOST * eps * most)
         return _without_derivative(lost, whitened @ axes @ factor @ polar(factor).mT @ axes.mT)
 
-    return when(crowded, spread, whitened)
+    return when(nearly_tied, transformed, whitened)
 
 
 def _scaling_step(*_: Any) -> Step:
@@ -213,15 +212,8 @@ def between_variates(variates: Sequence[Array]) -> Array:
     return sum(own.mT @ (summed - own) for own in variates)
 
 
-class Parts(NamedTuple):
-    """Of one block's coordinates."""
-
-    spanning: Array
-    null: Array
-
-
-def with_null_parts(bases: Sequence[Basis], coordinates: Sequence[Array], length: float, eps: float) -> list[Parts]:
-    """Solve the null parts of eigenvectors whose a'Ma add up to this ``length`` over the blocks.
+def with_null_parts(bases: Sequence[Basis], coordinates: Sequence[Array], length: float, eps: float) -> Any:
+    """Each block's whole coordinates, and their null parts, for eigenvectors whose a'Ma add up to this ``length``.
 
     A wide block's optimal weights Z'α have c α = (S − U) Λ⁻¹ − (1 − c) U, for its variates U and the sum S of all.
     """
@@ -231,10 +223,10 @@ def with_null_parts(bases: Sequence[Basis], coordinates: Sequence[Array], length
     both = outer(present, present)
     back = inverse(padded(values * both)) * both
 
-    def solved(basis: Basis, a: Array, own: Array) -> Parts:
+    def solved(basis: Basis, a: Array, own: Array) -> tuple[Array, Array]:
         c, null = basis.shrinkage, basis.null
         if null is None:
-            return Parts(a, xp.zeros_like(a))
+            return a, xp.zeros_like(a)
         pull = (summed - own) @ back - (1 - c) * own
         # In a direction that the rows barely span, α is a coordinate times a large scale, which would magnify the
         # coordinate's rounding. The condition for the optimum gives it anew, for a pair that correlates well.
@@ -242,41 +234,41 @@ def with_null_parts(bases: Sequence[Basis], coordinates: Sequence[Array], length
         correction = stop_gradient(basis.scores.mT @ pull - basis.penalty @ a) * reciprocal(penalties, penalties > 0.9)
         a = a + correction * as_float(stop_gradient(diagonal(values)) > 0.5, a)[..., None, :]
         spans = as_float(xp.all(stop_gradient(null) == 0, axis=-2), a)[..., None]
-        return Parts(a * spans, null.mT @ pull * reciprocal(c, stop_gradient(c) > 0))
+        null_part = null.mT @ pull * reciprocal(c, stop_gradient(c) > 0)
+        return a * spans + null_part, null_part
 
-    return list(map(solved, bases, coordinates, variates))
+    return zip(*map(solved, bases, coordinates, variates), strict=True)
 
 
-def _with_tilts(bases: Sequence[Basis], coordinates: list[Array], spans: list[Array], eps: float) -> Any:
-    """Each block's whole coordinates, and the tilt of its span that would include their null part."""
+def _with_corrections(bases: Sequence[Basis], coordinates: list[Array], spans: list[Array], eps: float) -> Any:
+    """Each block's whole coordinates, and the correction of its span that would include their null part."""
+    solved = with_null_parts(bases, coordinates, 2, eps)
     return [
-        (own.spanning + own.null, None if basis.null is None else own.null @ (a.mT @ basis.metric @ span))
-        for basis, own, a, span in zip(
-            bases, with_null_parts(bases, coordinates, 2, eps), coordinates, spans, strict=True
-        )
+        (whole, None if basis.null is None else null @ (a.mT @ basis.metric @ span))
+        for basis, a, span, whole, null in zip(bases, coordinates, spans, *solved, strict=True)
     ]
 
 
-def _tilting_step(eps: float, *_: Any) -> Step:
-    """Solve the pairs within the tilted spans, and tilt again. A tilt has no effect until the rows move."""
+def _correction_step(eps: float, *_: Any) -> Step:
+    """Solve the pairs within the corrected spans, and correct those again. That changes only the derivatives."""
 
     def step(solution: Any, inputs: Any) -> Any:
         bases, vectors = inputs
         spans, whiteners = [], []
-        for basis, (_, tilt) in zip(bases, solution, strict=True):
-            span = stop_gradient(basis.whitener.matrix) + (0.0 if tilt is None else tilt)
+        for basis, (_, correction) in zip(bases, solution, strict=True):
+            span = stop_gradient(basis.whitener.matrix) + (0.0 if correction is None else correction)
             metric = span.mT @ basis.metric @ span
             spans.append(span)
             whiteners.append(span @ as_whitener(as_float(stop_gradient(metric) > 0.5, metric), metric))
         whitened = (bases[0].scores @ whiteners[0]).mT @ (bases[1].scores @ whiteners[1])
-        spread = spread_apart(whitened, bases, whiteners)
-        left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), spread)
-        return _with_tilts(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
+        matrix = spectral_transform(whitened, bases, whiteners)
+        left, right = as_singular_vectors(stop_gradient(vectors[0]), stop_gradient(vectors[1]), matrix)
+        return _with_corrections(bases, [whiteners[0] @ left, whiteners[1] @ right], spans, eps)
 
     return step
 
 
-def beyond_the_span(bases: tuple[Basis, Basis], vectors: tuple[Array, Array], eps: float) -> tuple[Array, Array]:
+def with_null_space(bases: tuple[Basis, Basis], vectors: tuple[Array, Array], eps: float) -> tuple[Array, Array]:
     """The coordinates of the pairs whose whitened ``vectors`` are known, where a block is wide.
 
     Rows that depend on each other gain directions when they move, and the weights follow into those.
@@ -284,6 +276,6 @@ def beyond_the_span(bases: tuple[Basis, Basis], vectors: tuple[Array, Array], ep
     x, y = (basis._replace(whitener=stop_gradient(basis.whitener)) for basis in bases)
     frozen, vectors = stop_gradient((bases, vectors))
     spans = [basis.whitener.matrix for basis in frozen]
-    solution = _with_tilts(frozen, [spans[0] @ vectors[0], spans[1] @ vectors[1]], spans, eps)
-    (a, _), (b, _) = implicit(solution, ((x, y), vectors), partial(_tilting_step, eps))
+    solution = _with_corrections(frozen, [spans[0] @ vectors[0], spans[1] @ vectors[1]], spans, eps)
+    (a, _), (b, _) = implicit(solution, ((x, y), vectors), partial(_correction_step, eps))
     return a, b

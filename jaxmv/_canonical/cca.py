@@ -9,7 +9,6 @@ from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.checks import Names
 from .._input.design import Design, read_clusters, set_apart
 from .._input.sparse import check_no_derivative
 from .._input.tables import read_labels, read_table
@@ -51,8 +50,8 @@ def _check_columns(fit: CanonicalFit, varies: Array, constant: str | None) -> No
             raise constant_error(side, names, flat, constant, after)
 
 
-def _check_rows(fit: CanonicalFit, crowded: Array) -> None:
-    if crowded:
+def _check_rows(fit: CanonicalFit, degenerate: Array) -> None:
+    if degenerate:
         x_rank, y_rank, n = (float(to_numpy(a)) for a in (fit.x_rank, fit.y_rank, fit.n_obs))
         raise ValueError(
             f"`x` and `y` have ranks {x_rank:.0f} and {y_rank:.0f} in {n:g} rows, so they would correlate "
@@ -75,17 +74,15 @@ def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
     return updated(fit, **{name: getattr(fit, name)[..., :most] for name in PER_PAIR})
 
 
-def _finished(
-    solved: Solved, options: Options, x_names: Names, y_names: Names, *, trim: bool, one_data_set: bool
-) -> CanonicalFit:
-    """The result, after raising or warning for what can be seen to be wrong."""
-    fit = assemble(CanonicalFit, **vars(solved.pairs) | {"x_names": x_names, "y_names": y_names})
-    visible = one_data_set and not is_traced(fit.correlations)
+def _finished(solved: Solved, options: Options, names: Any, n_components: Any, batch: tuple[int, ...]) -> CanonicalFit:
+    """The result, after raising or warning for what can be seen to be wrong. The ``batch`` is that of the data."""
+    fit = assemble(CanonicalFit, **vars(solved.pairs) | {"x_names": names[0], "y_names": names[1]})
+    visible = not batch and not is_traced(fit.correlations)
     if visible and (fit.converged.ndim or not fit.converged):
         _check_columns(fit, solved.varies, options.constant)
     if visible and not fit.converged.ndim:
-        _check_rows(fit, solved.crowded)
-        fit = _within_ranks(fit, trim)
+        _check_rows(fit, solved.degenerate)
+        fit = _within_ranks(fit, trim=n_components is None)
         if not fit.converged:
             cure = "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "See that the data are finite."
             checks.warn([f"The leading pairs did not converge. {cure}"])
@@ -166,7 +163,7 @@ def _with_likelihood_ratio(solved: Solved, joint: Moments, rows: Observations, p
     pairs, ratio, n_unseen = solved.pairs, likelihood_ratio(rows, joint, p, q), unseen_slopes(rows, joint, p, q)
     if rows.visible and n_unseen is not None and to_numpy(n_unseen >= pairs.x_rank * pairs.y_rank).all():
         rows.check_pairs(cure="No row shows how the blocks are related.")
-    ratio, n_unseen = spread((ratio, n_unseen), rows.batch, tuple(solved.crowded.shape))
+    ratio, n_unseen = spread((ratio, n_unseen), rows.batch, tuple(solved.degenerate.shape))
     return solved._replace(pairs=with_internals(pairs, likelihood_ratio=ratio, n_unseen=n_unseen))
 
 
@@ -190,7 +187,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
             solved = _with_likelihood_ratio(solved, joint, rows, p, q)
         if rows.visible:
             checks.warn(data_problems(joint))
-    fit = _finished(solved, options, x.names, y.names, trim=n_components is None, one_data_set=not rows.batch)
+    fit = _finished(solved, options, (x.names, y.names), n_components, rows.batch)
     if joint is None or not may_be_tested(options):
         return fit
     return with_internals(fit, scaled=scaled_tests(without_names(fit), rows))
@@ -224,15 +221,13 @@ def _cca_of_rows(rows: Observations, n_components: Any, options: Options, cluste
 
 
 def _of_moments(given: Moments, p: int, q: int, n_components: Any, options: Options) -> CanonicalFit:
-    k = n_pairs(n_components, min(p, q))
-    x_names, y_names = (given.names[:p], given.names[p : p + q]) if given.names else (None, None)
-    _check_path(options, tuple(given.mean.shape[:-1]))
+    k, batch = n_pairs(n_components, min(p, q)), tuple(given.mean.shape[:-1])
+    names = (given.names[:p], given.names[p : p + q]) if given.names else (None, None)
+    _check_path(options, batch)
     with Workspace(given.covariance, also=options.arrays) as work:
         joint, shape = work.take(without_names(given)), options.shape(p, q, k, work.epsilon)
         solved = pairs_of_moments(joint, in_workspace(options, work), shape)
-        fit = work.give(
-            _finished(solved, options, x_names, y_names, trim=n_components is None, one_data_set=joint.mean.ndim == 1)
-        )
+        fit = work.give(_finished(solved, options, names, n_components, batch))
     missing = "listwise" if given.internals.listwise else "auto"
     return with_internals(fit, missing=missing, library=given.internals.library)
 

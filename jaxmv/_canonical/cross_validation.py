@@ -208,9 +208,8 @@ def cca_cv(
     plain = strengths == 0
     for fold in progress(range(n_folds), "Folds"):
         fitted = scaled_blocks([block[folds != fold] for block in blocks], (standardize, standardize), eps)
-        x_parts, y_parts = zip(
-            fitted.rows, scaled_like(fitted, [block[folds == fold] for block in blocks]), strict=True
-        )
+        held_out = scaled_like(fitted, [block[folds == fold] for block in blocks])
+        x_parts, y_parts = zip(fitted.rows, held_out, strict=True)
         found = np.zeros(sums.shape)
         if plain.any():
             axes = [principal_axes(*parts, eps, exact=False) for parts in (x_parts, y_parts)]

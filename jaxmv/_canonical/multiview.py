@@ -60,8 +60,8 @@ def _explain_failure(solved: Solved, rows: Observations, ignores: bool) -> None:
     check_finite_variances(rows)
     if not (ignores and to_numpy(solved.fit.ranks).all()):
         rows.refuse(~to_numpy(solved.varies), checks.CONSTANT)
-    if len(crowded := np.argwhere(to_numpy(solved.crowded))):
-        (i, j), ranks, n = crowded[0], to_numpy(solved.fit.ranks), float(to_numpy(solved.fit.n_obs))
+    if len(degenerate := np.argwhere(to_numpy(solved.degenerate))):
+        (i, j), ranks, n = degenerate[0], to_numpy(solved.fit.ranks), float(to_numpy(solved.fit.n_obs))
         raise ValueError(
             f"`{view_label(i)}` and `{view_label(j)}` have ranks {ranks[i]:.0f} and {ranks[j]:.0f} in {n:g} rows, so "
             "they would correlate perfectly whatever the data. Give both some `shrinkage`."

@@ -18,14 +18,14 @@ from .joint import Joint
 from .multiview_components import of_bases, of_covariance
 from .multiview_result import MultiviewFit, MultiviewInternals
 from .passes import Method
-from .scaling import Margins, Sample, Shape, is_crowded, rounding_of, scaled_rows
+from .scaling import Margins, Sample, Shape, is_degenerate, rounding_of, scaled_rows
 
 
 class Solved(NamedTuple):
     """The fit, with what explains a failure."""
 
     fit: MultiviewFit
-    crowded: Array  # (..., m, m): whether two views fill the space of the rows, and so agree whatever the data.
+    degenerate: Array  # (..., m, m): whether two views fill the space of the rows, and so agree whatever the data.
     varies: Array  # Whether each column, of all the views, has a finite variance above zero.
 
 
@@ -39,11 +39,11 @@ class _View(NamedTuple):
     rounding: Array  # The variance up to which a variate has none.
 
 
-def _crowded_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
+def _degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
     """For each two views."""
     spare = stop_gradient(n_obs)[..., None, None] - 1
     both_ranks, both_shrinkages = ((a[..., :, None], a[..., None, :]) for a in (ranks, shrinkage))
-    return is_crowded(both_ranks, both_shrinkages, spare) & (eye(ranks.shape[-1], ranks) == 0)
+    return is_degenerate(both_ranks, both_shrinkages, spare) & (eye(ranks.shape[-1], ranks) == 0)
 
 
 def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: Sample) -> Solved:
@@ -63,13 +63,14 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: 
     gains = root(m * (1 - c + c * lengths * reciprocal(variances, present)), kept) * as_float(kept, variances)
 
     ranks = xp.stack([view.rank for view in views], axis=-1)
-    varies = xp.concat([view.margins.varies for view in views], axis=-1)
+    masks = [view.margins.varies for view in views]
+    varies = xp.concat(masks, axis=-1)
     is_valid = xp.all(varies, axis=-1)
     if shape.ignores_constants:  # Shrinkage gives a constant column a place in the metric, but it adds no rank.
         ranks = xp.minimum(ranks, xp.stack([view.margins.n_varying for view in views], axis=-1))
         is_valid = xp.all(ranks > 0, axis=-1)
-    crowded = _crowded_pairs(ranks, shrinkage, sample.n_obs)
-    is_valid = is_valid & ~xp.any(crowded, axis=(-2, -1))
+    degenerate = _degenerate_pairs(ranks, shrinkage, sample.n_obs)
+    is_valid = is_valid & ~xp.any(degenerate, axis=(-2, -1))
     is_valid = is_valid & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
     is_valid = is_valid & xp.all(xp.isfinite(stop_gradient(variances)), axis=(-2, -1))
 
@@ -91,11 +92,9 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: 
         n_obs=sample.n_obs,
         shrinkage=shrinkage,
         converged=is_valid,
-        internals=MultiviewInternals(
-            varies=[view.margins.varies for view in views] if shape.ignores_constants else None
-        ),
+        internals=MultiviewInternals(varies=masks if shape.ignores_constants else None),
     )
-    return Solved(fit, crowded, varies)
+    return Solved(fit, degenerate, varies)
 
 
 def _of_joint(joint: Joint, shape: Shape) -> Solved:
@@ -108,16 +107,9 @@ def _of_joint(joint: Joint, shape: Shape) -> Solved:
     covariances = xp.concat([a.mT[..., None, :] @ own for a, own in zip(coordinates, by_view, strict=True)], axis=-2)
     weights = blocks.weights(xp.concat(coordinates, axis=-2))
     with_columns = blocks.with_columns(xp.concat([own[..., i].mT for i, own in enumerate(by_view)], axis=-2))
-    views = [
-        _View(
-            joint.margins[i],
-            blocks.ranks[i],
-            weights[..., own, :],
-            with_columns[..., own, :],
-            rounding_of(a, shape.eps),
-        )
-        for i, (own, a) in enumerate(zip(shape.places, coordinates, strict=True))
-    ]
+    rounding = [rounding_of(a, shape.eps) for a in coordinates]
+    by_column = cut(weights, shape.places, -2), cut(with_columns, shape.places, -2)
+    views = list(map(_View, joint.margins, blocks.ranks, *by_column, rounding))
     return _reported(shape, views, covariances, joint.sample)
 
 
@@ -126,9 +118,8 @@ def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, sh
     batch = np.broadcast_shapes(tuple(weights.shape[:-1]), *(tuple(block.shape[:-2]) for block in blocks))
     blocks = [xp.broadcast_to(block, (*batch, *block.shape[-2:])) for block in blocks]
     rows, margins, sample, _ = scaled_rows(shape, blocks, weights, n_obs, shrinkage)
-    bases, to_weights = zip(
-        *(basis_of(z, sample.shrinkage[..., i], shape.eps) for i, z in enumerate(rows)), strict=True
-    )
+    found = [basis_of(z, sample.shrinkage[..., i], shape.eps) for i, z in enumerate(rows)]
+    bases, to_weights = zip(*found, strict=True)
     views, variates = [], []
     for i, (basis, a) in enumerate(zip(bases, of_bases(bases, shape.k, shape.eps), strict=True)):
         variates.append((basis.scores @ a).mT)

@@ -10,7 +10,7 @@ from typing import Any
 from .._arrays.arrays import Array, namespace
 from .._input.sparse import SparseRows
 from .._solvers.whitening import leading_singular_vectors
-from .bases import basis_of, beyond_the_span, may_fill_the_rows, spread_apart
+from .bases import basis_of, may_fill_the_rows, spectral_transform, with_null_space
 from .joint import Joint
 from .passes import Method
 from .scaling import Shape, block_diagonal, column_dots, inverse_scale, places, rounding_of, scaled_rows
@@ -53,15 +53,15 @@ def _of_rows(shape: Shape, blocks: list[Array], weights: Array, n_obs: Array, sh
     within = [within_rows(z, own.row_axes) if shape.keeps_within else None for z, own in zip(rows, (x, y), strict=True)]
     x, y = x._replace(row_axes=None), y._replace(row_axes=None)
 
-    spread = whitened = x.whitener.matrix.mT @ (x.scores.mT @ y.scores) @ y.whitener.matrix
+    matrix = whitened = x.whitener.matrix.mT @ (x.scores.mT @ y.scores) @ y.whitener.matrix
     n_confounds = sample.mean.shape[-1] - shape.size
     if may_fill_the_rows(sum(whitened.shape[-2:]) + n_confounds, 2, x.scores.shape[-2]):
-        spread = spread_apart(whitened, (x, y), (x.whitener.matrix, y.whitener.matrix))
-    left, right, converged = leading_singular_vectors(spread, shape.k)
+        matrix = spectral_transform(whitened, (x, y), (x.whitener.matrix, y.whitener.matrix))
+    left, right, converged = leading_singular_vectors(matrix, shape.k)
     if x.null is None and y.null is None:
         a, b = x.whitener.matrix @ left, y.whitener.matrix @ right
     else:
-        a, b = beyond_the_span((x, y), (left, right), shape.eps)
+        a, b = with_null_space((x, y), (left, right), shape.eps)
     u, v = x.scores @ a, y.scores @ b
     a = a * _to_unit_variance(a, column_dots(u, u), shape.eps)
     b = b * _to_unit_variance(b, column_dots(v, v), shape.eps)

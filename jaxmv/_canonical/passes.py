@@ -15,7 +15,7 @@ from .._input import checks
 from .._moments.constants import constants_of, incomplete_moments, with_zeros
 from .._moments.moments import Moments
 from .._moments.observations import Observations
-from .bases import may_crowd, may_fill_the_rows
+from .bases import may_fill_the_rows, may_nearly_tie
 from .joint import Joint, of_either, of_moments
 from .scaling import Shape
 
@@ -83,7 +83,7 @@ def from_moments(
     joint, ill_conditioned = of_moments(shape, mean, covariance, n_obs, shrinkage)
     rank = sum(joint.whitened.ranks) + joint.sample.confound_rank
     filled = may_fill_the_rows(rank, len(shape.widths), stop_gradient(n_obs))
-    return method.of_joint(joint, shape), ill_conditioned | filled & may_crowd(joint.sample.shrinkage)
+    return method.of_joint(joint, shape), ill_conditioned | filled & may_nearly_tie(joint.sample.shrinkage)
 
 
 @kernel

@@ -260,9 +260,8 @@ class CanonicalFit(CanonicalPairs, Summarized):
         return notes
 
     def _without_names(self) -> "CanonicalFit":
-        return with_internals(
-            updated(self, x_names=None, y_names=None), confound_names=None, cluster_column=None, library=None
-        )
+        unnamed = updated(self, x_names=None, y_names=None)
+        return with_internals(unnamed, confound_names=None, cluster_column=None, library=None)
 
     def _is_single(self) -> bool:
         return self.correlations.ndim == 1

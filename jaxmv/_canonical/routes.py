@@ -43,7 +43,7 @@ def pairs_of_moments(
     given = joint.mean, joint.covariance, joint.n_obs, options.shrinkage
     plain = plain or (lambda: from_moments(*given, method=TWO_BLOCKS, shape=shape)[0])
     solved = _along_path(options.l1, partial(sparse_from_moments, *given, options.l1, shape=shape), plain)
-    joint = joint if options.l1 is None else spread(joint, joint.mean.shape[:-1], tuple(solved.crowded.shape))
+    joint = joint if options.l1 is None else spread(joint, joint.mean.shape[:-1], tuple(solved.degenerate.shape))
     return solved._replace(pairs=with_internals(solved.pairs, moments=joint))
 
 

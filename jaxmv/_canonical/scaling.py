@@ -199,7 +199,7 @@ def _centred(blocks: list[Array], weights: Array, n_obs: Array, *, by_column: bo
     return found
 
 
-def is_crowded(ranks: tuple[Array, Array], shrinkage: tuple[Array, Array], spare: Array) -> Array:
+def is_degenerate(ranks: tuple[Array, Array], shrinkage: tuple[Array, Array], spare: Array) -> Array:
     """Whether two blocks fill the ``spare`` dimensions of the rows, and so correlate perfectly whatever the data."""
     x_plain, y_plain = (stop_gradient(c) == 0 for c in shrinkage)
     used = ranks[0] * as_float(x_plain, spare) + ranks[1] * as_float(y_plain, spare)

@@ -70,9 +70,8 @@ class CanonicalTests(Summarized):
         steps = Grid([f"{j + 1} on" for j in range(len(self.wilks))], columns, "pairs")
         if np.isnan(self.f[0]):
             return Report(title, [steps, note])
-        statistic, *rest = zip(
-            *(vars(test).values() for test in (self.pillai, self.hotelling_lawley, self.roy)), strict=True
-        )
+        tests = self.pillai, self.hotelling_lawley, self.roy
+        statistic, *rest = zip(*(vars(test).values() for test in tests), strict=True)
         roy = "Roy (p is a lower bound)" if np.isnan(self.scaled_df[0]) else "Roy"
         overall = Grid(["Pillai", "Hotelling–Lawley", roy], {"statistic": statistic} | _f_columns(*rest))
         return Report(title, [steps, overall, note])
@@ -148,9 +147,8 @@ def canonical_tests(cc: CanonicalPairs, classical: Array) -> CanonicalTests:
     rao = _f_test(xp.exp(logs), xp.expm1(-logs / power), df, multiplier * power - df / 2 + 1, usual)
     chi_square = xp.where(usual, -multiplier * logs, xp.nan)
     if cc.internals.likelihood_ratio is not None:
-        chi_square = xp.where(
-            (valid & ~classical)[..., None] & (step == 0), cc.internals.likelihood_ratio[..., None], chi_square
-        )
+        by_likelihood = (valid & ~classical)[..., None] & (step == 0)
+        chi_square = xp.where(by_likelihood, cc.internals.likelihood_ratio[..., None], chi_square)
     if cc.internals.n_unseen is not None:
         df = xp.where(step == 0, df - cc.internals.n_unseen[..., None], df)
         chi_square = xp.where(df > 0, chi_square, xp.nan)

@@ -82,9 +82,8 @@ def scaled_sparse_rows(
     rank = 0.0
     if len(blocks) > 2:
         to_unit_length = inverse_scale(variances[2])[0]
-        confounds, to_slopes = sparse_basis(
-            dataclasses.replace(centred[2], factors=to_unit_length).unless_narrow(), np.zeros(()), shape.eps
-        )
+        unit_columns = dataclasses.replace(centred[2], factors=to_unit_length).unless_narrow()
+        confounds, to_slopes = sparse_basis(unit_columns, np.zeros(()), shape.eps)
         nuisance, rank = confounds.scores @ confounds.whitener.matrix, confounds.whitener.rank
 
     def adjusted(side: int) -> tuple[Array, Margins]:

@@ -79,14 +79,14 @@ def sparse_from_rows(
     solved = _solve(plain, shrunk.cheapest(), margins, sample, l1, shape)
     if not shape.keeps_within:
         return solved
-    x, y = (_within(z, tuple(solved.crowded.shape)) for z in rows)
+    x, y = (_within(z, tuple(solved.degenerate.shape)) for z in rows)
     return solved._replace(pairs=with_internals(solved.pairs, x_within=x, y_within=y))
 
 
 @kernel
 def with_plain_members(sparse: Solved, plain: Solved) -> Solved:
     """The members of a path whose strength is zero take the plain fit."""
-    is_plain, own, batch = sparse.pairs.internals.l1 == 0, tuple(plain.crowded.shape), tuple(sparse.crowded.shape)
+    is_plain, own, batch = sparse.pairs.internals.l1 == 0, tuple(plain.degenerate.shape), tuple(sparse.degenerate.shape)
 
     def chosen(of_plain: Array, of_sparse: Array) -> Array:
         return select(is_plain, spread(of_plain, own, batch), of_sparse)
@@ -94,4 +94,4 @@ def with_plain_members(sparse: Solved, plain: Solved) -> Solved:
     names = (*PER_PAIR, "x_rank", "y_rank", "converged")
     pairs = updated(sparse.pairs, **{a: chosen(getattr(plain.pairs, a), getattr(sparse.pairs, a)) for a in names})
     pairs = with_internals(pairs, rest=spread(plain.pairs.internals.rest, own, batch))
-    return Solved(pairs, chosen(plain.crowded, sparse.crowded), sparse.varies)
+    return Solved(pairs, chosen(plain.degenerate, sparse.degenerate), sparse.varies)

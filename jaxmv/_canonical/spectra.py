@@ -47,9 +47,8 @@ def scaled_blocks(blocks: list[np.ndarray], standardized: tuple[bool, ...], eps:
 
 def scaled_like(fitted: ScaledRows, blocks: list[np.ndarray]) -> list[np.ndarray]:
     """Other rows of x and y, with the means, slopes and units of those that were ``fitted``."""
-    centred = [
-        block - fitted.sample.mean[own] for block, own in zip(blocks, places([b.shape[1] for b in blocks]), strict=True)
-    ]
+    where = places([block.shape[1] for block in blocks])
+    centred = [block - fitted.sample.mean[own] for block, own in zip(blocks, where, strict=True)]
     return [
         (own if margins.slopes is None else own - centred[2] @ margins.slopes) * margins.factors
         for own, margins in zip(centred, fitted.margins, strict=False)

@@ -8,7 +8,7 @@ from .._arrays.derivatives import is_constant, stop_gradient
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import as_eigenvectors
 from .fitted import CanonicalInternals, CanonicalPairs, Within
-from .scaling import Margins, Sample, Shape, is_crowded
+from .scaling import Margins, Sample, Shape, is_degenerate
 
 _COMPONENTS = 32  # That a wide block keeps for its density. All of them would be as large as the data.
 
@@ -17,7 +17,7 @@ class Solved(NamedTuple):
     """The pairs, with what explains a failure to find them."""
 
     pairs: CanonicalPairs
-    crowded: Array  # Whether unshrunk blocks fill the space of the rows, and so correlate perfectly whatever the data.
+    degenerate: Array  # Whether unshrunk blocks fill the space of the rows, and correlate perfectly whatever the data.
     varies: Array  # Whether each column of x and y has any variance left after the confounders.
 
 
@@ -63,11 +63,12 @@ def reported(
     else:
         usable = xp.all(varies, axis=-1)
     if l1 is None:
-        crowded = is_crowded(ranks, (shrinkage[..., 0], shrinkage[..., 1]), sample.n_obs - 1 - sample.confound_rank)
+        spare = sample.n_obs - 1 - sample.confound_rank
+        degenerate = is_degenerate(ranks, (shrinkage[..., 0], shrinkage[..., 1]), spare)
         correlations = xp.where(stop_gradient(correlations) < 0, 0.0, correlations)
     else:  # A strength that is traced could not be refused.
-        crowded, usable = xp.zeros_like(converged), usable & (l1 >= 0)
-    is_valid = usable & ~crowded & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
+        degenerate, usable = xp.zeros_like(converged), usable & (l1 >= 0)
+    is_valid = usable & ~degenerate & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
 
     def loadings(covariances: Array, side: int) -> Array:
         sizes = margins[side].sizes
@@ -120,4 +121,4 @@ def reported(
         converged=converged & is_valid,
         internals=internals,
     )
-    return Solved(pairs, crowded, varies)
+    return Solved(pairs, degenerate, varies)

@@ -53,14 +53,10 @@ class PermutationTest(Summarized):
         return self.p_value.ndim == 1
 
     def _report(self) -> Report:
-        table = {
-            "correlation": self.correlations,
-            "statistic": self.statistic,
-            "p": [figure(p, 4) for p in self.p_value],
-        }
-        return Report(
-            f"Step-down test from {self.n_resamples:,} permutations", [Grid(pair_labels(len(self.p_value)), table)]
-        )
+        p_values = [figure(p, 4) for p in self.p_value]
+        columns = {"correlation": self.correlations, "statistic": self.statistic, "p": p_values}
+        table = Grid(pair_labels(len(p_values)), columns)
+        return Report(f"Step-down test from {self.n_resamples:,} permutations", [table])
 
 
 def _wilks(cross: np.ndarray, steps: int) -> np.ndarray:

@@ -35,13 +35,13 @@ class _State(NamedTuple):
     y: _Side
     run: Array  # Steps since the momentum was last dropped.
     count: Array
-    settled: Array
+    converged: Array
 
 
 class _Moved(NamedTuple):
     side: _Side
     agreement: Array  # Of the gradient step with the whole step.
-    settled: Array
+    converged: Array
 
 
 def soft_threshold(x: Array, threshold: Array) -> Array:
@@ -55,38 +55,39 @@ def _over_length(weights: Array, image: Array) -> Array:
     return xp.where(squares > 0, squares, xp.inf) ** -0.5
 
 
-def _moved(blocks: TwoBlocks, side: int, own: _Side, pull: Array, strength: Array, push: Array, tol: float) -> _Moved:
+def _moved(blocks: TwoBlocks, side: int, own: _Side, pull: Array, strength: Array, beta: Array, tol: float) -> _Moved:
     xp, (weights, image, last_weights, last_image, curvature) = namespace(pull), own
     length = at_least(column_products(weights, pull - strength * xp.sign(weights)), 0.0)
-    back = length * push
+    back = length * beta
     forward = length + back
     ahead, ahead_image = forward * weights - back * last_weights, forward * image - back * last_image
     found = soft_threshold(ahead * curvature + pull - ahead_image, strength) / curvature
     found_image, step = blocks.metric(side, found), found - ahead
     squares, bend = column_products(step, step), column_products(step, found_image - ahead_image)
-    settled = ~(squares > (tol / curvature) ** 2 + (8 * epsilon(pull)) ** 2 * column_products(found, found))
+    converged = ~(squares > (tol / curvature) ** 2 + (8 * epsilon(pull)) ** 2 * column_products(found, found))
     scale = _over_length(found, found_image)
     found, found_image = found * scale, found_image * scale
-    if any_true(too_long := (bend > 1.001 * curvature * squares) & ~settled):
+    if any_true(too_long := (bend > 1.001 * curvature * squares) & ~converged):
         curvature = xp.where(too_long, _MARGIN * bend / squares, curvature)
         refused = too_long & (length > 0)  # From zero, any length will do.
         found, found_image = xp.where(refused, weights, found), xp.where(refused, image, found_image)
-    return _Moved(_Side(found, found_image, weights, image, curvature), column_products(step, found - weights), settled)
+    agreement = column_products(step, found - weights)
+    return _Moved(_Side(found, found_image, weights, image, curvature), agreement, converged)
 
 
 def _step(tol: float, state: _State, given: tuple[TwoBlocks, Array]) -> _State:
     (blocks, strength), xp = given, namespace(state.run)
-    push = state.run / (state.run + 3)
-    ahead = state.y.weights + push * (state.y.weights - state.y.last_weights)
-    x = _moved(blocks, 0, state.x, blocks.pull(0, ahead), strength, push, tol)
-    y = _moved(blocks, 1, state.y, blocks.pull(1, x.side.weights), strength, push, tol)
-    settled = x.settled & y.settled
+    beta = state.run / (state.run + 3)  # Nesterov's weight on the last step.
+    ahead = state.y.weights + beta * (state.y.weights - state.y.last_weights)
+    x = _moved(blocks, 0, state.x, blocks.pull(0, ahead), strength, beta, tol)
+    y = _moved(blocks, 1, state.y, blocks.pull(1, x.side.weights), strength, beta, tol)
+    converged = x.converged & y.converged
     # Only a step without momentum shows that the weights themselves are at rest.
-    run = xp.where((x.agreement + y.agreement < 0) | settled, 0.0, state.run + 1)
-    return _State(x.side, y.side, run, state.count + 1, settled & (state.run == 0))
+    run = xp.where((x.agreement + y.agreement < 0) | converged, 0.0, state.run + 1)
+    return _State(x.side, y.side, run, state.count + 1, converged & (state.run == 0))
 
 
-def climb(blocks: TwoBlocks, strength: Array, start: Pair, tol: float, max_steps: int) -> tuple[Pair, Array]:
+def proximal_ascent(blocks: TwoBlocks, strength: Array, start: Pair, tol: float, max_steps: int) -> tuple[Pair, Array]:
     """The weights, and for each start whether its conditions for an optimum hold within ``tol``."""
     xp, zero = namespace(strength), namespace(strength).zeros_like(start[0][..., :1, :])
 
@@ -96,11 +97,11 @@ def climb(blocks: TwoBlocks, strength: Array, start: Pair, tol: float, max_steps
         return _Side(start[side] * scale, image * scale, start[side] * scale, image * scale, zero + 1)
 
     def finished(state: _State) -> Array:
-        return xp.all(state.settled, axis=(-2, -1)) | (state.count >= max_steps)
+        return xp.all(state.converged, axis=(-2, -1)) | (state.count >= max_steps)
 
     state = _State(at_rest(0), at_rest(1), zero, zero[..., 0, 0], zero > 0)
     state = iterate(partial(_step, tol), finished, state, (blocks, strength))
-    return (state.x.weights, state.y.weights), state.settled
+    return (state.x.weights, state.y.weights), state.converged
 
 
 def objective(blocks: TwoBlocks, strength: Array, pair: Pair) -> Array:
@@ -111,7 +112,7 @@ def objective(blocks: TwoBlocks, strength: Array, pair: Pair) -> Array:
     return xp.where((sizes[0] > 0) & (sizes[1] > 0), value, -xp.inf)
 
 
-def spread(weights: Array, order: Array) -> Array:
+def scattered(weights: Array, order: Array) -> Array:
     """The weights of all columns, from those of the first few in this ``order``."""
     xp, lacking = namespace(weights), order.shape[-1] - weights.shape[-2]
     zeros = xp.broadcast_to(xp.zeros_like(weights[..., :1, :]), (*weights.shape[:-2], lacking, weights.shape[-1]))
@@ -126,21 +127,21 @@ def _excess(blocks: TwoBlocks, side: int, strength: Array, pair: Pair) -> Array:
     return xp.max(xp.where(own != 0, xp.inf, xp.abs(slope) - strength), axis=-1)
 
 
-def settle(blocks: TwoBlocks, strength: Array, pair: Pair, tol: float) -> tuple[Pair, Array]:
-    """``climb`` to the end. Where shapes may change, it works on the columns that are in use or nearly so."""
-    xp, settled = namespace(strength), None
+def local_maximum(blocks: TwoBlocks, strength: Array, pair: Pair, tol: float) -> tuple[Pair, Array]:
+    """``proximal_ascent`` to the end. Where shapes may change, it works on the columns that are in use or nearly so."""
+    xp, converged = namespace(strength), None
     if is_jax(strength) or max(blocks.widths) <= 2 * WORKING_SET:
-        return climb(blocks, strength, pair, tol, MAX_STEPS)
+        return proximal_ascent(blocks, strength, pair, tol, MAX_STEPS)
     for _ in range(_MAX_ROUNDS):
         excess = [_excess(blocks, side, strength, pair) for side in (0, 1)]
         wanted = xp.concat([(e > max(tol, 16 * epsilon(e))) & xp.isfinite(e) for e in excess], axis=-1)
-        if settled is not None and not xp.any(wanted & xp.any(settled, axis=-1)):
-            return pair, settled
+        if converged is not None and not xp.any(wanted & xp.any(converged, axis=-1)):
+            return pair, converged
         orders = [xp.argsort(-e, axis=-1) for e in excess]
         n_used = [int(xp.max(xp.sum(as_float(xp.isinf(e), e), axis=-1))) for e in excess]
         index = [first(max(WORKING_SET, 2 * used), order) for order, used in zip(orders, n_used, strict=True)]
         start = rows_at(pair[0], index[0]), rows_at(pair[1], index[1])
-        (a, b), settled = climb(blocks.restricted(index), strength, start, tol, MAX_STEPS)
-        pair = spread(a, orders[0]), spread(b, orders[1])
-    assert settled is not None
-    return pair, settled & ~settled
+        (a, b), converged = proximal_ascent(blocks.restricted(index), strength, start, tol, MAX_STEPS)
+        pair = scattered(a, orders[0]), scattered(b, orders[1])
+    assert converged is not None
+    return pair, converged & ~converged

@@ -16,7 +16,7 @@ from .._arrays.derivatives import Step, implicit, linear_map, stop_gradient
 from .._arrays.members import over_members
 from .conjugate_gradients import conjugate_gradients
 from .matrix_functions import reciprocal_root
-from .soft_threshold import WORKING_SET, Pair, climb, objective, settle, spread
+from .soft_threshold import WORKING_SET, Pair, local_maximum, objective, proximal_ascent, scattered
 from .two_blocks import Matrices, Rows, TwoBlocks, columns_at, first, rows_at
 
 TOLERANCE = 1e-10  # On the conditions for an optimum, in units of correlation.
@@ -46,7 +46,7 @@ def _peaks(blocks: TwoBlocks) -> list[Array]:
     if p * q > _SCREENED**2:
         orders = [_falling(blocks.cross_norms(side)) for side in (0, 1)]
         peaks = _peaks(blocks.picked([first(_SCREENED, order) for order in orders]))
-        return [spread(own[..., None], order)[..., 0] for own, order in zip(peaks, orders, strict=True)]
+        return [scattered(own[..., None], order)[..., 0] for own, order in zip(peaks, orders, strict=True)]
     pieces = (some.mT @ y for some in cut(x, slices(p, q * math.prod(x.shape[:-2]), like=x), -1))
     x_peaks, y_peaks = zip(*((largest(piece, -1), largest(piece, -2)) for piece in pieces), strict=True)
     return [xp.concat(x_peaks, axis=-1), reduce(xp.maximum, y_peaks)]
@@ -95,20 +95,20 @@ def _finalists(blocks: TwoBlocks, strength: Array) -> Pair:
         orders = [xp.argsort(place, axis=-1, stable=True) for place in places]
         index = [first(2 * WORKING_SET, order) for order in orders]
         blocks, a, b = blocks.restricted(index), rows_at(a, index[0]), rows_at(b, index[1])
-    (a, b), _ = climb(blocks, strength, (a, b), ROUGH, _SURVEY_STEPS)
+    (a, b), _ = proximal_ascent(blocks, strength, (a, b), ROUGH, _SURVEY_STEPS)
     best = _best(blocks, strength, (a[..., :-1], b[..., :-1]))
     a, b = xp.concat([best[0], a[..., -1:]], axis=-1), xp.concat([best[1], b[..., -1:]], axis=-1)
-    return (a, b) if orders is None else (spread(a, orders[0]), spread(b, orders[1]))
+    return (a, b) if orders is None else (scattered(a, orders[0]), scattered(b, orders[1]))
 
 
 def _search(tol: float, given: tuple[TwoBlocks, Array], _: None) -> tuple[Pair, Array]:
     blocks, strength = given
     xp = namespace(strength)
-    pair, settled = settle(blocks, strength, _finalists(blocks, strength), ROUGH)
+    pair, converged = local_maximum(blocks, strength, _finalists(blocks, strength), ROUGH)
     pair = _best(blocks, strength, pair)
     if tol < ROUGH:
-        pair, settled = settle(blocks, strength, pair, max(tol, 4 * epsilon(strength)))
-    return pair, xp.all(settled, axis=(-2, -1))
+        pair, converged = local_maximum(blocks, strength, pair, max(tol, 4 * epsilon(strength)))
+    return pair, xp.all(converged, axis=(-2, -1))
 
 
 def _batch_of(blocks: TwoBlocks, strength: Array) -> tuple[int, ...]:

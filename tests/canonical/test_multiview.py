@@ -354,3 +354,10 @@ def test_the_summary_names_the_columns_that_were_ignored(n):
     views[1, :, 2] = 7.0
     text = repr(mv.multiview_cca(views, 1, 0.5, constant="ignore"))
     assert "Ignored in view 1, as constant or empty: column 2." in text and text.count("Ignored") == 1
+
+
+def test_transform_does_not_read_an_ignored_column():
+    x, y = np.random.default_rng(0).normal(size=(2, 30, 3))
+    x[:, 1] = 2.0
+    fit, new = mv.multiview_cca([x, y], constant="ignore"), np.where([False, True, False], np.inf, x)
+    assert_allclose(fit.transform([new, None])[0], (x - x.mean(axis=0)) @ fit.weights[0], atol=1e-12)
