@@ -133,6 +133,8 @@ def constant(values: Any, like: Array) -> Array:
     xp = namespace(like)
     if xp is jnp:  # A fresh copy of a fixed type: JAX remembers an array's type from when x64 was set otherwise.
         values = values.astype(np.int32 if values.dtype.kind == "i" else dtype or values.dtype)
+    elif not values.ndim:  # PyTorch cannot change the type of such an array.
+        return xp.asarray(values.item(), dtype=dtype, device=device_of(like))
     return xp.asarray(values, dtype=dtype, device=device_of(like), copy=True if is_torch(like) else None)
 
 

@@ -1,8 +1,6 @@
 """``cca``, ``cca_from_moments`` and ``manova``."""
 
 import dataclasses
-from collections.abc import Iterator
-from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,10 +9,10 @@ from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.checks import Names
 from .._input.design import Design, read_clusters, set_apart
 from .._input.sparse import check_no_derivative
-from .._input.tables import Table, read_labels, read_table
+from .._input.tables import read_labels, read_table
+from .._model.estimator import spread
 from .._moments.chunks import is_dask
 from .._moments.large_rows import read_observations
 from .._moments.moments import Moments, data_problems, variables_at
@@ -33,12 +31,13 @@ from .constants import (
 )
 from .fitted import PER_PAIR, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
-from .kept import Chunk, may_be_tested, of_chunks, scaled_tests
+from .kept import may_be_tested, of_pieces, scaled_tests
 from .null_moments import check_cluster_memory
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
+from .scaled_tests import Piece
+from .scaling import places
 from .significance import CanonicalTests
-from .sparsity import broadcast
 from .variates import Solved
 
 
@@ -51,8 +50,8 @@ def _check_columns(fit: CanonicalFit, varies: Array, constant: str | None) -> No
             raise constant_error(side, names, flat, constant, after)
 
 
-def _check_rows(fit: CanonicalFit, crowded: Array) -> None:
-    if crowded:
+def _check_rows(fit: CanonicalFit, degenerate: Array) -> None:
+    if degenerate:
         x_rank, y_rank, n = (float(to_numpy(a)) for a in (fit.x_rank, fit.y_rank, fit.n_obs))
         raise ValueError(
             f"`x` and `y` have ranks {x_rank:.0f} and {y_rank:.0f} in {n:g} rows, so they would correlate "
@@ -75,21 +74,17 @@ def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
     return updated(fit, **{name: getattr(fit, name)[..., :most] for name in PER_PAIR})
 
 
-def _finished(
-    solved: Solved, options: Options, x_names: Names, y_names: Names, *, trim: bool, one_data_set: bool
-) -> CanonicalFit:
-    """The result, after raising or warning for what can be seen to be wrong."""
-    fit = assemble(CanonicalFit, **vars(solved.pairs) | {"x_names": x_names, "y_names": y_names})
-    visible = one_data_set and not is_traced(fit.correlations)
+def _finished(solved: Solved, options: Options, names: Any, n_components: Any, batch: tuple[int, ...]) -> CanonicalFit:
+    """The result, after raising or warning for what can be seen to be wrong. The ``batch`` is that of the data."""
+    fit = assemble(CanonicalFit, **vars(solved.pairs) | {"x_names": names[0], "y_names": names[1]})
+    visible = not batch and not is_traced(fit.correlations)
     if visible and (fit.converged.ndim or not fit.converged):
         _check_columns(fit, solved.varies, options.constant)
     if visible and not fit.converged.ndim:
-        _check_rows(fit, solved.crowded)
-        fit = _within_ranks(fit, trim)
+        _check_rows(fit, solved.degenerate)
+        fit = _within_ranks(fit, trim=n_components is None)
         if not fit.converged:
-            cure = (
-                "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "Ask for all pairs, with `n_components=None`."
-            )
+            cure = "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "See that the data are finite."
             checks.warn([f"The leading pairs did not converge. {cure}"])
     if (joint := fit.internals.moments) is not None and joint.internals.converged is not None:
         fit = updated(fit, converged=fit.converged & joint.internals.converged)
@@ -150,12 +145,11 @@ def cca(
     if any(map(is_dask, (x, y, confounds))):
         if clusters is not None:
             raise ValueError("`clusters` needs the rows in memory. Call `compute()` on the Dask arrays.")
-        return _cca_of_dask(
-            [x, y] + ([] if confounds is None else [confounds]), n_components, options, weights, counts, missing
-        )
+        blocks = [x, y] if confounds is None else [x, y, confounds]
+        return _cca_of_dask(blocks, n_components, options, weights, counts, missing)
     x, _, labels = set_apart(x, None, clusters)
-    tables = read_blocks(x, y, confounds, sparse=True)
-    fit = _cca_of_tables(tables, n_components, options, weights, counts, labels, missing)
+    rows = read_observations(read_blocks(x, y, confounds, sparse=True), weights, counts, also=options.arrays)
+    fit = _cca_of_rows(rows, n_components, options, labels, missing)
     return with_internals(fit, cluster_column=clusters) if isinstance(clusters, str) else fit
 
 
@@ -169,7 +163,7 @@ def _with_likelihood_ratio(solved: Solved, joint: Moments, rows: Observations, p
     pairs, ratio, n_unseen = solved.pairs, likelihood_ratio(rows, joint, p, q), unseen_slopes(rows, joint, p, q)
     if rows.visible and n_unseen is not None and to_numpy(n_unseen >= pairs.x_rank * pairs.y_rank).all():
         rows.check_pairs(cure="No row shows how the blocks are related.")
-    ratio, n_unseen = broadcast((ratio, n_unseen), rows.batch, tuple(solved.crowded.shape))
+    ratio, n_unseen = spread((ratio, n_unseen), rows.batch, tuple(solved.degenerate.shape))
     return solved._replace(pairs=with_internals(pairs, likelihood_ratio=ratio, n_unseen=n_unseen))
 
 
@@ -181,7 +175,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     if rows.design.clusters is not None and max(p, q) < n and may_be_tested(options):
         check_cluster_memory(int(rows.design.clusters.max()) + 1, p, q, k)
     try:
-        solved, joint, rows = fit_pairs(rows, options, k, missing)
+        solved, (joint, rows, *_) = fit_pairs(rows, options, k, missing)
     except ValueError:
         if options.constant == "raise" and rows.visible:  # Where such a column is the cause, say what serves it.
             check_no_constants(rows)
@@ -193,7 +187,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
             solved = _with_likelihood_ratio(solved, joint, rows, p, q)
         if rows.visible:
             checks.warn(data_problems(joint))
-    fit = _finished(solved, options, x.names, y.names, trim=n_components is None, one_data_set=not rows.batch)
+    fit = _finished(solved, options, (x.names, y.names), n_components, rows.batch)
     if joint is None or not may_be_tested(options):
         return fit
     return with_internals(fit, scaled=scaled_tests(without_names(fit), rows))
@@ -208,17 +202,9 @@ def _without_constants(rows: Observations, n_components: Any, options: Options, 
     return updated(with_levels(fit, constants.levels), x_names=x.names, y_names=y.names)
 
 
-def _cca_of_tables(
-    tables: dict[str, Table],
-    n_components: Any,
-    options: Options,
-    weights: Any,
-    counts: Any,
-    clusters: Any,
-    missing: str,
-) -> CanonicalFit:
-    """The two blocks and any confounders, each under the name of its argument."""
-    rows, (x, y, *confounds) = read_observations(tables, weights, counts, also=options.arrays), tables.values()
+def _cca_of_rows(rows: Observations, n_components: Any, options: Options, clusters: Any, missing: str) -> CanonicalFit:
+    """Their tables are the two blocks and any confounders, each under the name of its argument."""
+    x, y, *confounds = rows.tables.values()
     if rows.are_sparse:
         check_no_derivative(options.arrays)
         if rows.batch:
@@ -235,15 +221,13 @@ def _cca_of_tables(
 
 
 def _of_moments(given: Moments, p: int, q: int, n_components: Any, options: Options) -> CanonicalFit:
-    k = n_pairs(n_components, min(p, q))
-    x_names, y_names = (given.names[:p], given.names[p : p + q]) if given.names else (None, None)
-    _check_path(options, tuple(given.mean.shape[:-1]))
+    k, batch = n_pairs(n_components, min(p, q)), tuple(given.mean.shape[:-1])
+    names = (given.names[:p], given.names[p : p + q]) if given.names else (None, None)
+    _check_path(options, batch)
     with Workspace(given.covariance, also=options.arrays) as work:
         joint, shape = work.take(without_names(given)), options.shape(p, q, k, work.epsilon)
         solved = pairs_of_moments(joint, in_workspace(options, work), shape)
-        fit = work.give(
-            _finished(solved, options, x_names, y_names, trim=n_components is None, one_data_set=joint.mean.ndim == 1)
-        )
+        fit = work.give(_finished(solved, options, names, n_components, batch))
     missing = "listwise" if given.internals.listwise else "auto"
     return with_internals(fit, missing=missing, library=given.internals.library)
 
@@ -264,15 +248,15 @@ def _cca_of_dask(
     if fit.converged.ndim or not may_be_tested(options):
         return fit
     weights, counts = (np.ones(len(joined)) if a is None else np.asarray(a, float) for a in (weights, counts))
+    single = weights[:, None] / to_numpy(joint.internals.weight)
 
-    def chunks() -> Iterator[Chunk]:
-        for start, stop in pairwise(accumulate(joined.chunks[0], initial=0)):
-            values = np.asarray(joined[start:stop], float)
-            used = ~np.isnan(values).any(axis=1)
-            own = (a[start:stop][used] for a in (weights, counts))
-            yield Chunk(np.hsplit(values[used], np.cumsum(widths[:-1])), *own)
+    def complete_rows(where: slice) -> Piece:
+        values = np.asarray(joined[where], float)
+        used = ~np.isnan(values).any(axis=1)
+        own = single[where][used]
+        return Piece(np.hsplit(values[used], np.cumsum(widths[:-1])), own * counts[where][used, None], own)
 
-    return with_internals(fit, scaled=of_chunks(without_names(fit), chunks()))
+    return with_internals(fit, scaled=of_pieces(without_names(fit), map(complete_rows, places(joined.chunks[0]))))
 
 
 def cca_from_moments(
@@ -366,5 +350,5 @@ def manova(
         )
     missing = checks.choice("missing", missing, MISSING)
     blocks = read_blocks(table, labels[:, None] == np.arange(1, size), None)
-    tables = {"x": blocks["x"], "groups": blocks["y"]}
-    return _cca_of_tables(tables, None, Options(), weights, counts, clusters, missing).tests(correction)
+    rows = read_observations({"x": blocks["x"], "groups": blocks["y"]}, weights, counts)
+    return _cca_of_rows(rows, None, Options(), clusters, missing).tests(correction)
