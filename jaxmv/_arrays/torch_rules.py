@@ -72,7 +72,6 @@ class _WithGradient(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
         ctx.function, ctx.gradients = inputs[0], output[1]
         ctx.save_for_backward(*inputs[1:])
-        ctx.save_for_forward(*inputs[1:])
 
     @staticmethod
     def backward(ctx: Any, cotangent: Array, _: None) -> Any:
@@ -84,18 +83,6 @@ class _WithGradient(torch.autograd.Function):
             elif gradients is None:
                 gradients = on_host(ctx.function, *matrices)[1]
             return None, *(cotangent[..., None, None] * g for g in gradients())
-
-    @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Array) -> Any:
-        """For forward mode over reverse mode, whose tangents the caller cannot see."""
-        pairs = zip(ctx.function(*ctx.saved_tensors)[1](), tangents, strict=True)
-        return sum((g * tangent).sum((-2, -1)) for g, tangent in pairs if tangent is not None), None
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, function: Any, *matrices: Array) -> Any:
-        """Autodiff takes the place of the stated gradient."""
-        mapped = torch.func.vmap(lambda *own: function(*own)[0], axes[1:])
-        return (mapped(*matrices), None), (0, None)
 
 
 def with_gradient(function: Any, *matrices: Array) -> Array:
