@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMPY, Array, expand, first_array, is_array, is_jax, is_torch, namespace, to_numpy
+from .arrays import NUMPY, Array, constant, expand, first_array, is_array, is_jax, is_torch, namespace, to_numpy
 from .placement import PLACEMENTS, placement
 
 T = TypeVar("T")
@@ -49,6 +49,17 @@ def by_numpy(function: Callable[..., T], *args: Any, like: Array | None = None) 
 
     with np.errstate(all="ignore"):
         return jax.tree.map(back, function(*jax.tree.map(lambda a: to_numpy(a) if is_array(a) else a, args)))
+
+
+_unchanged = jax.jit(lambda tree: tree)  # It takes arrays to JAX five times as fast as ``device_put``.
+
+
+def from_numpy(tree: T, like: Array, dtype: Any) -> T:
+    """Floating arrays of the host, beside a concrete one that lies on one device."""
+    if not is_jax(like):
+        return jax.tree.map(lambda a: constant(a, like), tree)
+    tree = jax.tree.map(lambda a: np.asarray(a, dtype), tree)
+    return jax.device_put(tree, *like.devices()) if like.committed else _unchanged(tree)
 
 
 def on_host(function: Callable[..., T], *frozen: Any) -> T:

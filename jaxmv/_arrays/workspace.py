@@ -25,10 +25,10 @@ def _zero() -> Array:
 
 
 def _is_float(x: Array) -> bool:
-    xp = namespace(x)
-    if xp is NUMPY:
-        return bool(x.dtype.kind == "f")
-    return bool(xp.issubdtype(x.dtype, xp.floating) if xp is jnp else xp.isdtype(x.dtype, "real floating"))
+    dtype = x.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind != "V":  # JAX's narrow floats are of that kind.
+        return dtype.kind == "f"
+    return bool(namespace(x).isdtype(dtype, "real floating"))
 
 
 def _default_float(xp: Any, like: Array) -> Any:

@@ -1,14 +1,14 @@
 """A fit's ``Spread``: the one pass over its rows that its tests need."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import NUMPY, Array, constant, full, is_jax, is_traced, namespace, outer, to_numpy
-from .._arrays.control import slices
+from .._arrays.arrays import NUMPY, Array, full, is_jax, is_traced, namespace, outer, to_numpy
+from .._arrays.control import from_numpy, slices
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import inverse_factor
@@ -29,6 +29,7 @@ from .._structured.specification import unrotated_table
 from .fitted import Fitted, of_first_group, with_group_axis
 
 _MOST_PARAMETERS = 600  # Up to which a fit keeps the variance of its scores, which then takes 3 MB.
+_MOST_BYTES_FOR_XLA = 2**20  # Of rows. XLA copies them whole, and beyond this NumPy's pieces repay the trip there.
 
 
 class Estimates(NamedTuple):
@@ -39,11 +40,12 @@ class Estimates(NamedTuple):
     n_obs: Array  # (..., groups).
 
     @classmethod
-    def of(cls, fit: Fitted) -> "Estimates":
-        parameters = fit.internals.parameters
+    def of(cls, fit: Fitted, convert: Callable[[Array], Array] | None = None) -> "Estimates":
+        own = fit.model, fit.internals.parameters, fit.n_obs
+        model, parameters, n_obs = own if convert is None else jax.tree.map(convert, own)
         if parameters is not None:
             parameters = Parameters(*(of_first_group(fit, a, 1) for a in parameters))
-        return cls(fit.model, parameters, with_group_axis(fit, fit.n_obs))
+        return cls(model, parameters, with_group_axis(fit, n_obs))
 
 
 @kernel
@@ -121,12 +123,12 @@ def _numpy_can_help(like: Array, given: Any) -> bool:
     return not is_jax(like) or len(like.devices()) == 1
 
 
-def _by_numpy(estimates: Estimates, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:
-    like = estimates.n_obs
-    estimates, rows = jax.tree.map(to_numpy, estimates), [own.in_numpy() for own in rows]
+def _by_numpy(fit: Fitted, rows: list[RowReader], clusters: list[Any], estimator: Estimator) -> Spread:
+    like, estimates = fit.n_obs, Estimates.of(fit, to_numpy)
     if estimator.pattern is not None:  # On small matrices float64 is the quicker.
         estimates = jax.tree.map(lambda a: a.astype(float) if a.dtype.kind == "f" else a, estimates)
-    return jax.tree.map(lambda a: constant(a, like), _of_batch(estimates, rows, clusters, estimator))
+    found = _of_batch(estimates, [each.in_numpy() for each in rows], clusters, estimator)
+    return from_numpy(found, like, like.dtype)
 
 
 def with_spread(fit: Fitted, estimator: Estimator, parts: Sequence[Observations]) -> Fitted:
@@ -137,14 +139,14 @@ def with_spread(fit: Fitted, estimator: Estimator, parts: Sequence[Observations]
     rows = [RowReader.of(part, incomplete=incomplete) for part in parts]
     clusters = [part.design.clusters for part in parts]
     is_whole = type(parts[0]) is Observations and not parts[0].are_sparse
-    if is_jax(fit.n_obs) and is_whole and _is_plain(rows, clusters, estimator):  # A small program, and a quick one.
-        return with_internals(fit, spread=spread_of_unrestricted(fit.model, rows[0], fit.n_obs))
-    given = Estimates.of(fit), rows
+    is_small = is_whole and is_jax(fit.n_obs) and rows[0].values.nbytes <= _MOST_BYTES_FOR_XLA
     with np.errstate(all="ignore"):
-        if namespace(fit.n_obs) is NUMPY:
-            found = _of_batch(*given, clusters, estimator)
-        elif parts[0].are_sparse or _numpy_can_help(fit.n_obs, given):
-            found = _by_numpy(*given, clusters, estimator)
+        if is_small and _is_plain(rows, clusters, estimator):
+            found = spread_of_unrestricted(fit.model, rows[0], fit.n_obs)
+        elif namespace(fit.n_obs) is NUMPY:
+            found = _of_batch(Estimates.of(fit), rows, clusters, estimator)
+        elif parts[0].are_sparse or _numpy_can_help(fit.n_obs, (fit.model, fit.n_obs, rows)):
+            found = _by_numpy(fit, rows, clusters, estimator)
         else:
-            found = _of_batch(*stop_gradient(given), clusters, estimator)
+            found = _of_batch(*stop_gradient((Estimates.of(fit), rows)), clusters, estimator)
     return with_internals(fit, spread=found)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
-from .._arrays.control import cut, on_any_sharding, slices
+from .._arrays.control import cut, from_numpy, on_any_sharding, slices
 from .._arrays.derivatives import gram, stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.placement import placement
@@ -120,11 +120,9 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
         with np.errstate(all="ignore"):
             return _in_blocks(blocks, weights, dtype)
     work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
-    if work > _HOST_WORK and weights is None and not is_traced(blocks):
-        device, *others = {device for block in blocks for device in block.devices()}
-        if placement(blocks[0]).numpy_can_help and not others:
-            moments = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
-            return jax.device_put(tuple(a.astype(dtype) for a in moments), device if blocks[0].committed else None)
+    is_large = work > _HOST_WORK and weights is None and not is_traced(blocks)
+    if is_large and placement(blocks[0]).numpy_can_help and len(set().union(*(b.devices() for b in blocks))) == 1:
+        return from_numpy(mean_and_scatter([np.asarray(block) for block in blocks], None, dtype), blocks[0], dtype)
     return _compiled(blocks, weights, dtype=dtype)
 
 
