@@ -196,8 +196,7 @@ class Exploratory(Estimator):
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
         operator, frame = self._frame(sample)
-        shrunken_unit = frame.unit if self.by_autodiff else None
-        start = None if warm is None else warm.start(*stop_gradient((operator.diagonal, shrunken_unit)))
+        start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
         if self.by_autodiff:
             found, penalty, pinned = self._by_autodiff(operator, frame, start)
         elif warm is not None and warm.is_solution and self.m:
@@ -216,6 +215,7 @@ class Exploratory(Estimator):
             deviance=found.deviance,
             penalty=penalty,
             pinned=pinned,
+            unit=stop_gradient(unit) if self.by_autodiff else None,
         )
 
     def is_identified_by(self, p: Array) -> Array:

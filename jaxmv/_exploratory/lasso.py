@@ -165,7 +165,7 @@ class Lasso(Exploratory):
         batch, ones = self.batch_with(own), xp.ones_like(deviations)
         unit, scale = (ones, deviations) if self.standardize else (deviations, ones)
         strength = self.strength + full(batch, 0.0, deviations)
-        start = None if warm is None else warm.start(*stop_gradient((operator.diagonal, unit)))
+        start = None if warm is None else warm.start(stop_gradient(operator.diagonal))
         found, gain = self._extract(operator, strength, start, unit)
 
         mean, scale, is_valid = spread((mean, scale, is_valid), own, batch)
@@ -185,6 +185,7 @@ class Lasso(Exploratory):
             penalty=(0 if self.unshrunk else strength) * total(xp.abs(found.loadings)),
             pinned=penalized,
             selection=Selection(strength, n_parameters, gain),
+            unit=spread(stop_gradient(unit), own, batch),
         )
 
     def orient(self, solution: Solution, anchor: Array | None) -> Rotated:

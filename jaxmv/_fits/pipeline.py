@@ -157,7 +157,7 @@ def fit_wide(
 
 
 def following(solution: Solution) -> Warm:
-    return Warm(solution.model, solution.heywood, trusted=True, parameters=solution.parameters)
+    return Warm(solution.model, solution.heywood, trusted=True, parameters=solution.parameters, unit=solution.unit)
 
 
 def restrict(

@@ -128,6 +128,7 @@ class Solution(NamedTuple):
     pinned: Array | None = None  # Whether a penalty has fixed the orientation.
     selection: Selection | None = None
     parameters: Parameters | None = None
+    unit: Array | None = None  # Of a penalised model: the deviations of its sample, in the model's units.
 
 
 @record
@@ -139,17 +140,18 @@ class Warm:
     trusted: bool = static()  # Whether it is only to be followed: no other start is tried, and its floors carry over.
     parameters: Parameters | None = None  # Of a confirmatory model.
     is_solution: bool = static(default=False)  # Of this very sample, by ML, so that only its derivative is wanted.
+    unit: Array | None = None  # As in ``Solution``.
 
-    def start(self, variances: Array, unit: Array | None = None) -> Start:
+    def start(self, variances: Array) -> Start:
         """As an orthogonal solution for variables of these ``variances``, whatever its own units were.
 
         A penalty shrinks the variances that a fit implies. To rescale by those would raise a uniqueness on its floor,
-        and with it the floor, at every step of EM. So such a fit, where it is followed, is rescaled by its ``unit``.
+        and with it the floor, at every step of EM. So such a fit is rescaled by its ``unit``, where that is known.
         """
         xp, model = namespace(variances), stop_gradient(self.model)
         loadings = orthogonal_loadings(model)
-        if self.trusted and unit is not None:
-            return Start(loadings / unit[..., None], model.uniquenesses / unit**2, self.heywood, trusted=True)
+        if (unit := self.unit) is not None:
+            return Start(loadings / unit[..., None], model.uniquenesses / unit**2, self.heywood, self.trusted)
         ratio = variances / (xp.sum(loadings * loadings, axis=-1) + model.uniquenesses)
         return Start(loadings * xp.sqrt(ratio)[..., None], model.uniquenesses * ratio, self.heywood, self.trusted)
 

@@ -190,6 +190,15 @@ def test_the_bootstrap_chooses_the_zeros_again_in_each_resample():
     assert resamples.n_failed == 0 and ((chosen > 0) & (chosen < 1)).any() and (chosen.max(axis=1) == 1).all()
 
 
+def test_units_do_not_change_the_resamples_of_a_heywood_case():
+    x = np.c_[X[:60], X[:60, :3].sum(axis=1) + 0.1 * X[60:120, 0]] * np.arange(1, 11)
+    with quietly():
+        fits = [mv.efa(x, 2, l1=0.03, standardize=standardize) for standardize in (True, False)]
+        found = [mv.bootstrap(fit, x, n_resamples=20).replicates for fit in fits]
+    assert fits[0].heywood[-1]
+    assert_allclose(*(each.uniquenesses / each.communalities for each in found), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
