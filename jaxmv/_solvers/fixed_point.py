@@ -35,7 +35,7 @@ def fixed_point(
 ) -> FixedPoint:
     """Iterate ``x, height, warm = function(x, warm)`` on vectors (..., n) until ``x`` moves by under ``tol``.
 
-    An extrapolation that lowers the height is dropped for the plain step.
+    ``tol`` may be a function of ``warm``. An extrapolation that lowers the height is dropped for the plain step.
     """
     xp, batch = namespace(x), x.shape[:-1]
     eps = epsilon(x)
@@ -54,7 +54,7 @@ def fixed_point(
         gram = residuals @ residuals.mT
         ridge = xp.where(diagonal(gram) > 0, eps**0.5 * diagonal(gram), 1.0)
         mix = solve_small(gram + eye(_MEMORY, x) * ridge[..., None], residuals @ residual[..., None])
-        converged = largest(residual) <= tol
+        converged = largest(residual) <= (tol(warm) if callable(tol) else tol)
         best = FixedPoint(image, height, warm, converged, count)
         ahead = _State(converged, image - (mix.mT @ images)[..., 0, :], count == 1, residual, images, residuals, best)
         back = _State(state.plain, state.best.x, yes, state.residual, blank, blank, state.best._replace(n_iter=count))
