@@ -65,6 +65,15 @@ def test_the_lasso_keeps_near_duplicates_close_where_cells_are_empty(standardize
     assert_allclose(fit.uniquenesses[:-1], whole.uniquenesses[:-1], rtol=0.1)
 
 
+def test_resamples_of_nearly_noiseless_rows_with_empty_cells_converge():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(150, 2)) @ random.normal(size=(2, 8)) + 0.002 * random.normal(size=(150, 8))
+    x = with_holes(x, 0.15)
+    with quietly():
+        resamples = mv.bootstrap(mv.efa(x, 2), x, n_resamples=10)
+    assert resamples.n_failed == 0
+
+
 def test_the_lasso_converges_beside_a_uniqueness_of_a_millionth():
     with quietly():
         fits = [mv.efa(with_a_near_duplicate(simulate(200, 9, 2, seed), 0.002), 3, l1=0.05) for seed in range(5)]

@@ -18,6 +18,8 @@ from .._arrays.arrays import (
     Array,
     arange,
     as_float,
+    at_least,
+    at_most,
     constant,
     diagonal,
     epsilon,
@@ -44,6 +46,7 @@ from .patterns import Plan, by_count, empty_first
 
 _MAX_ITER = 2000
 _STILL_RISING = 1e-6  # Of the log-likelihood of an observation, in one step: far above its rounding in float64.
+_STEEP = 500.0  # A trace of K that takes a nearly determined column, or hundreds of columns.
 
 Restriction = Callable[[Array, Array, Any, Any, bool], tuple[Array | None, Array, Array, Any]]
 """The M-step. Of the completed mean, the completed scatter, a warm start, parameters, and whether that start is already
@@ -382,7 +385,11 @@ def maximize(
     units, (frozen, given) = outer(rows.scale, rows.scale), stop_gradient((rows, parameters))
     mean, scatter = start or first_step(rows)
     state = stop_gradient(_pack((mean - rows.centre) / rows.scale, scatter / units, rows))
-    tol, tick = max(1e-9, 200 * epsilon(state)) if tol is None else tol, ticker("EM")
+    finest, tick = max(1e-9, 200 * epsilon(state)), ticker("EM")
+
+    def tolerance(last: _Step) -> Any:
+        """A coarse one shrinks with the least conditional variance, which it could otherwise exceed."""
+        return finest if tol is None else at_least(tol * at_most(_STEEP / last.steepness, 1.0), finest)
 
     def step(state: Array, last: _Step) -> tuple[Array, Array, _Step]:
         tick()
@@ -390,12 +397,12 @@ def maximize(
         return state, taken.height, taken
 
     unknown = (full(shape, math.nan, state) for shape in (mean.shape[:-1], state.shape[:-1], state.shape[:-1]))
-    found = fixed_point(step, state, _Step(stop_gradient(warm), *unknown), tol, _MAX_ITER)
+    found = fixed_point(step, state, _Step(stop_gradient(warm), *unknown), tolerance, _MAX_ITER)
     last, n_iter = found.warm, found.n_iter
 
     # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
-    rise = max(singular_share(state), _STILL_RISING, tol)
-    may_rise = found.converged & ((last.steepness * mean.shape[-1] * tol) ** 2 > rise)
+    rise = max(singular_share(state), _STILL_RISING, tol or finest)
+    may_rise = found.converged & ((last.steepness * mean.shape[-1] * tolerance(last)) ** 2 > rise)
     converged = when(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
