@@ -1,5 +1,6 @@
 """Particular combinations of features and awkward data, of the kinds that ``problems.py`` generates."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -65,10 +66,20 @@ def test_the_lasso_keeps_near_duplicates_close_where_cells_are_empty(standardize
     assert_allclose(fit.uniquenesses[:-1], whole.uniquenesses[:-1], rtol=0.1)
 
 
-def test_resamples_of_nearly_noiseless_rows_with_empty_cells_converge():
-    random = np.random.default_rng(0)
+def nearly_noiseless_with_holes(seed):
+    random = np.random.default_rng(seed)
     x = random.normal(size=(150, 2)) @ random.normal(size=(2, 8)) + 0.002 * random.normal(size=(150, 8))
-    x = with_holes(x, 0.15)
+    return with_holes(x, 0.15)
+
+
+@pytest.mark.exhaustive
+def test_rounding_in_float32_is_not_taken_for_a_rising_likelihood():
+    converged = jax.jit(lambda x: mv.efa(x, 2, missing="fiml", rotation=None).converged)
+    assert all(converged(nearly_noiseless_with_holes(seed).astype(np.float32)) for seed in range(8))
+
+
+def test_resamples_of_nearly_noiseless_rows_with_empty_cells_converge():
+    x = nearly_noiseless_with_holes(0)
     with quietly():
         resamples = mv.bootstrap(mv.efa(x, 2), x, n_resamples=10)
     assert resamples.n_failed == 0
