@@ -35,9 +35,10 @@ from .._arrays.arrays import (
     symmetric,
     total,
 )
-from .._arrays.control import cut, slices, sum_over_rows, when
+from .._arrays.control import cut, slices, sum_over_rows
 from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
+from .._arrays.seldom import seldom
 from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
@@ -405,7 +406,7 @@ def maximize(
     if restrict is not None:  # Floors let K be so large that in float32 the likelihood's rounding exceeds that.
         rise = rise + 4 * epsilon(state) * last.steepness
     may_rise = found.converged & ((last.steepness * mean.shape[-1] * tolerance(last)) ** 2 > rise)
-    converged = when(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
+    converged = seldom(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
 
