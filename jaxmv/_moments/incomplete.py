@@ -403,7 +403,7 @@ def maximize(
 
     # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
     rise = max(singular_share(state), _STILL_RISING, tol or finest)
-    if restrict is not None:  # Floors let K be so large that in float32 the likelihood's rounding exceeds that.
+    if restrict is not None and epsilon(state) > 1e-10:  # In float32, floors let the likelihood's rounding exceed that.
         rise = rise + 4 * epsilon(state) * last.steepness
     may_rise = found.converged & ((last.steepness * mean.shape[-1] * tolerance(last)) ** 2 > rise)
     converged = seldom(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
