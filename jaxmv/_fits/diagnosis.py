@@ -113,6 +113,8 @@ def _advice(fit: Fitted) -> str:
         return "`penalty` must be smooth: for exact zeros use `l1`. Otherwise try fewer factors or a larger `max_iter`."
     if estimator.pattern is not None and np.abs(to_numpy(fit.factor_correlation)).max() > _RUNAWAY_CORRELATION:
         return "A factor correlation grows without limit, as when a factor's indicators have too little in common."
+    if estimator.pattern is not None and estimator.is_likelihood and to_numpy(fit.n_obs).min() <= estimator.pattern.p:
+        return "With no more rows than variables, the likelihood may have no maximum."
     groups = [fit] if fit.internals.n_groups == 1 else each_group(fit)
     if fit.internals.full_information and any(thin_pairs(own) for group in groups if (own := group.internals.moments)):
         return "Some columns have few values, or share few rows, which can leave the likelihood no maximum. Drop those."

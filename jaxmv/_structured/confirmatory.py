@@ -44,6 +44,9 @@ from .starts import N_STARTS, first_guess, other_starts, with_nearest_means, wit
 from .units import Units
 
 _SCORING_ABOVE = 0.1  # While the gradient is this large, the expected Hessian is the safer guide.
+# A singular sample can leave the likelihood no maximum but one that rounding makes. A variable's precision is then
+# over this power of the rounding unit, which is 9 or 7 times what the lowest default floor allows.
+_SINGULAR = -0.7
 
 
 class _Data(NamedTuple):
@@ -73,6 +76,7 @@ class _Inputs(NamedTuple):
     guess: Array
     lower: Array
     least: Array  # How far each bound may drop.
+    most_precision: Array  # (..., groups, p): the diagonal of Σ⁻¹ from which Σ is singular but for rounding.
 
 
 class _Gradient(NamedTuple):
@@ -111,7 +115,9 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
         sign = facing_bound(x)
         verdict = judge(sign * x, sign * gradient, stopping.tol / 4 / unit, 2 * noise[..., None] / unit, bounds, relax)
         derivatives = _Gradient(likelihood, gradient, unit, verdict.free)
-        return Point(data.mean(layout, likelihood.deviance), noise, verdict.stationary, verdict.bounds, derivatives)
+        is_regular = xp.all(sizes[..., :p] < inputs.most_precision, axis=(-2, -1))
+        is_maximum = verdict.stationary & is_regular
+        return Point(data.mean(layout, likelihood.deviance), noise, is_maximum, verdict.bounds, derivatives)
 
     def direction(inputs: _Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
         likelihood, gradient, unit, free = point.derivatives
@@ -206,7 +212,8 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     search = partial(_search, layout, N_STARTS if warm is None else 1)
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
-    found = over_members(search, guess.shape[:-1], _Inputs(data, guess, lower, least), limits.stopping(guess), size)
+    inputs = _Inputs(data, guess, lower, least, epsilon(guess) ** _SINGULAR / variances)
+    found = over_members(search, guess.shape[:-1], inputs, limits.stopping(guess), size)
     return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
 
 

@@ -206,3 +206,12 @@ def test_a_modification_index_has_a_gradient_beside_those_that_do_not_exist():
     indices(tensor := torch.tensor(x, requires_grad=True)).nansum().backward()
     expected = np.nansum(indices(x + 1e-5 * direction) - indices(x - 1e-5 * direction)) / 2e-5
     assert_allclose((tensor.grad.numpy() * direction).sum(), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("n", "seed"), [(3, 10), (4, 16)])
+def test_a_likelihood_that_grows_towards_a_singular_matrix_has_not_converged(n, seed):
+    """Factors that correlate beyond one let Σ vanish in a direction in which so few rows do not vary."""
+    x = np.random.default_rng(seed).normal(size=(n, 7))
+    with pytest.warns(mv.FitWarning, match="no more rows than variables"):
+        fit = mv.cfa(x, np.arange(7)[:, None] % 2 == np.arange(2), max_iter=200)
+    assert not fit.converged
