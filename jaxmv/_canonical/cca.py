@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, to_numpy
+from .._arrays.arrays import Array, is_traced, nan_unless, to_numpy
 from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
@@ -29,14 +29,15 @@ from .constants import (
     with_all_columns,
     with_levels,
 )
-from .fitted import PER_PAIR, is_sparse
+from .fitted import PER_PAIR, CanonicalPairs, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
 from .kept import may_be_tested, of_pieces, scaled_tests
 from .null_moments import check_cluster_memory
+from .passes import n_different
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
 from .scaled_tests import Piece
-from .scaling import places
+from .scaling import is_degenerate, places
 from .significance import CanonicalTests
 from .variates import Solved
 
@@ -50,13 +51,24 @@ def _check_columns(fit: CanonicalFit, varies: Array, constant: str | None) -> No
             raise constant_error(side, names, flat, constant, after)
 
 
-def _check_rows(fit: CanonicalFit, degenerate: Array) -> None:
+def _check_rows(fit: CanonicalPairs, degenerate: Array, n_rows: Array) -> None:
     if degenerate:
-        x_rank, y_rank, n = (float(to_numpy(a)) for a in (fit.x_rank, fit.y_rank, fit.n_obs))
+        x_rank, y_rank, n = (float(to_numpy(a)) for a in (fit.x_rank, fit.y_rank, n_rows))
         raise ValueError(
             f"`x` and `y` have ranks {x_rank:.0f} and {y_rank:.0f} in {n:g} rows, so they would correlate "
             "perfectly whatever the data. Give both blocks some `shrinkage`, or let `cca_cv` choose it."
         )
+
+
+def _unless_filling(solved: Solved, n_rows: Array) -> Solved:
+    """Without an answer where the blocks fill so many different rows."""
+    pairs, shrinkage = solved.pairs, (solved.pairs.shrinkage[..., 0], solved.pairs.shrinkage[..., 1])
+    degenerate = is_degenerate((pairs.x_rank, pairs.y_rank), shrinkage, n_rows - 1 - pairs.internals.confound_rank)
+    if not degenerate.ndim and not is_traced(degenerate):
+        _check_rows(pairs, degenerate, n_rows)
+        return solved
+    estimates = {name: nan_unless(~degenerate, getattr(pairs, name)) for name in PER_PAIR}
+    return solved._replace(pairs=updated(pairs, converged=pairs.converged & ~degenerate, **estimates))
 
 
 def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
@@ -81,7 +93,7 @@ def _finished(solved: Solved, options: Options, names: Any, n_components: Any, b
     if visible and (fit.converged.ndim or not fit.converged):
         _check_columns(fit, solved.varies, options.constant)
     if visible and not fit.converged.ndim:
-        _check_rows(fit, solved.degenerate)
+        _check_rows(fit, solved.degenerate, fit.n_obs)
         fit = _within_ranks(fit, trim=n_components is None)
         if not fit.converged:
             cure = "Add `shrinkage`, or raise `l1`." if is_sparse(fit) else "See that the data are finite."
@@ -182,6 +194,8 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
         raise
     if joint is None and rows.visible and not (rows.are_sparse or is_traced(solved) or to_numpy(solved.varies).all()):
         check_finite_variances(rows)
+    if rows.counts is not None and options.l1 is None:
+        solved = _unless_filling(solved, n_different(rows))
     if joint is not None and joint.kind != "sample":
         if joint.kind == "em":
             solved = _with_likelihood_ratio(solved, joint, rows, p, q)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, to_numpy
+from .._arrays.arrays import Array, is_traced, nan_unless, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
@@ -16,9 +16,9 @@ from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .arguments import CONSTANT, list_views, read_shrinkage, read_views, view_label
 from .constants import check_finite_variances, only_varying
-from .multiview_kernels import SEVERAL_VIEWS, Solved
+from .multiview_kernels import SEVERAL_VIEWS, Solved, degenerate_pairs
 from .multiview_result import MultiviewFit
-from .passes import from_statistics, statistics_of
+from .passes import from_statistics, n_different, statistics_of
 from .scaling import Shape, places
 
 _PER_COMPONENT = ("correlations", "weights", "loadings", "pair_correlations", "variances")
@@ -48,6 +48,11 @@ def _solve(rows: Observations, shrinkage: Sequence[Any], shape: Shape, missing: 
         checks.warn(data_problems(joint))
     solved = from_statistics(SEVERAL_VIEWS, found, rows.work.take(shrinkage), shape)
     fit = with_internals(solved.fit, moments=joint)
+    if rows.counts is not None:
+        solved = solved._replace(degenerate=degenerate_pairs(fit.ranks, fit.shrinkage, n_different(rows)))
+        is_valid = ~rows.work.xp.any(solved.degenerate, axis=(-2, -1))
+        estimates = {name: nan_unless(is_valid, getattr(fit, name)) for name in _PER_COMPONENT}
+        fit = updated(fit, converged=fit.converged & is_valid, **estimates)
     if found.levels is not None:
         fit = updated(fit, means=[mean + found.levels[..., shape.places[i]] for i, mean in enumerate(fit.means)])
     if joint is not None and joint.internals.converged is not None:
@@ -61,7 +66,8 @@ def _explain_failure(solved: Solved, rows: Observations, ignores: bool) -> None:
     if not (ignores and to_numpy(solved.fit.ranks).all()):
         rows.refuse(~to_numpy(solved.varies), checks.CONSTANT)
     if len(degenerate := np.argwhere(to_numpy(solved.degenerate))):
-        (i, j), ranks, n = degenerate[0], to_numpy(solved.fit.ranks), float(to_numpy(solved.fit.n_obs))
+        (i, j), ranks = degenerate[0], to_numpy(solved.fit.ranks)
+        n = min(float(to_numpy(size)) for size in (solved.fit.n_obs, n_different(rows)))
         raise ValueError(
             f"`{view_label(i)}` and `{view_label(j)}` have ranks {ranks[i]:.0f} and {ranks[j]:.0f} in {n:g} rows, so "
             "they would correlate perfectly whatever the data. Give both some `shrinkage`."

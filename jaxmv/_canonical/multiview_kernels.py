@@ -39,7 +39,7 @@ class _View(NamedTuple):
     rounding: Array  # The variance up to which a variate has none.
 
 
-def _degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
+def degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
     """For each two views."""
     spare = stop_gradient(n_obs)[..., None, None] - 1
     both_ranks, both_shrinkages = ((a[..., :, None], a[..., None, :]) for a in (ranks, shrinkage))
@@ -69,7 +69,7 @@ def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: 
     if shape.ignores_constants:  # Shrinkage gives a constant column a place in the metric, but it adds no rank.
         ranks = xp.minimum(ranks, xp.stack([view.margins.n_varying for view in views], axis=-1))
         is_valid = xp.all(ranks > 0, axis=-1)
-    degenerate = _degenerate_pairs(ranks, shrinkage, sample.n_obs)
+    degenerate = degenerate_pairs(ranks, shrinkage, sample.n_obs)
     is_valid = is_valid & ~xp.any(degenerate, axis=(-2, -1))
     is_valid = is_valid & xp.all((shrinkage >= 0) & (shrinkage <= 1), axis=-1)
     is_valid = is_valid & xp.all(xp.isfinite(stop_gradient(variances)), axis=(-2, -1))

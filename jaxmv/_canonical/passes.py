@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, as_float, is_traced, namespace, to_numpy
 from .._arrays.control import on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -66,6 +66,12 @@ def row_arguments(rows: Observations) -> tuple[Array, list[Array], Array]:
     """The weights, the blocks and the effective number of rows."""
     weights, n_obs = rows.weights_and_size()
     return weights, rows.blocks if rows.are_sparse else list(map(rows.work.array, rows.blocks)), n_obs
+
+
+def n_different(rows: Observations) -> Array:
+    """Of the rows that have weight. The copies that ``counts`` make of them add no dimension."""
+    weights, n_obs = rows.weights_and_size()
+    return namespace(n_obs).minimum(n_obs, namespace(n_obs).sum(as_float(weights > 0, n_obs), axis=-1))
 
 
 class Method(NamedTuple):

@@ -107,6 +107,19 @@ def test_blocks_that_fill_the_rows_are_refused(shape):
         mv.cca(random.normal(size=shape[:2]), random.normal(size=shape[::2]))
 
 
+@pytest.mark.parametrize("analysis", [mv.cca, lambda x, y, **options: mv.multiview_cca([x, y], **options)])
+def test_counts_add_no_dimension_for_the_blocks_to_fill(analysis):
+    """Ten centred rows span nine dimensions, so blocks of five columns share one. Eleven rows leave them none."""
+    x, y = np.random.default_rng(0).normal(size=(2, 11, 5))
+    counts = np.array([[0] + [5] * 10, [5] * 11])
+    with pytest.raises(ValueError, match="ranks 5 and 5 in 10 rows"):
+        analysis(x, y, counts=counts[0])
+    both = analysis(x, y, counts=counts)
+    assert both.converged.tolist() == [False, True] and np.isnan(both.correlations[0]).all()
+    assert_allclose(both.correlations[1], by_qr(x, y), atol=1e-9)
+    assert analysis(x, y, counts=counts[0], shrinkage=0.5).converged
+
+
 @given(samples(40, 10, 3, powers=0), st.integers(1, 5), st.integers(1, 5), seeds)
 def test_correlations_survive_invertible_maps_and_variates_are_orthonormal(sample, p, q, seed):
     random, x, y = np.random.default_rng(seed), sample[:, :p], sample[:, -q:]
