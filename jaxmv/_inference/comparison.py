@@ -107,9 +107,8 @@ def ratio_of(restricted: FactorFit, full: FactorFit, df: int, *, scaled: bool) -
     if not (scaled and valid and all(fit.internals.moments is not None for fit in fits)):
         return result, None
     pair = _pair(restricted, full, df)
-    return updated(
-        compute(_by_default, result, *fits, pair=pair), test=named(SCALED_DIFFERENCE, restricted, full)
-    ), pair
+    result = compute(_by_default, result, *fits, pair=pair)
+    return updated(result, test=named(SCALED_DIFFERENCE, restricted, full)), pair
 
 
 @kernel

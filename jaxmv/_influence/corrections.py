@@ -132,9 +132,8 @@ class _Unrestricted(NamedTuple):
         likelihood, cells = estimates.likelihood(rows, True), _cells(p, True)
         matrix, unit = equilibrated(information := likelihood.hessian(cells) / 2)
         precision = inverse(estimates.second_moments(True))
-        unseen = information.diagonal() < 1e-8 * own_traces(
-            precision, precision, cells
-        )  # Pairs of columns that no row shows.
+        complete = own_traces(precision, precision, cells)
+        unseen = information.diagonal() < 1e-8 * complete  # Pairs of columns that no row shows.
         unit = unit * ~unseen
         covariance = inverse(np.where(unseen[:, None] | unseen, np.eye(len(unit)), matrix)) * np.outer(unit, unit)
         if is_normal:

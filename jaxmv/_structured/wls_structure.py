@@ -163,7 +163,7 @@ class Implied(NamedTuple):
     def gauss_newton(self, slopes: Sparse, weights: np.ndarray, left: Sparse | None = None) -> np.ndarray:
         """(groups, moving, moving): each group's part of left' diag(weights) slopes. ``left`` defaults to those."""
         n_groups, count = self.layout.moving_numbers.shape
-        # A statistic is of_means only by its own group's rows, so the groups can share columns on one side.
+        # A statistic is moved only by its own group's rows, so the groups can share columns on one side.
         folded = type(slopes)((slopes.data, slopes.indices % count, slopes.indptr), shape=(slopes.shape[0], count))
         return weighted_products(slopes if left is None else left, weights, folded).reshape(n_groups, count, count)
 
