@@ -7,7 +7,8 @@ import numpy as np
 
 from .._input import checks
 from .._input.design import Columns, read_design, set_apart
-from .._moments.observations import MISSING
+from .._moments.large_rows import read_observations
+from .._moments.observations import MAX_EM_VARIABLES, MISSING
 from .._moments.reading import read_rows, summarized
 from .._structured.confirmatory import Confirmatory
 from .._structured.identification import check_identified, check_width
@@ -17,8 +18,17 @@ from .efa import read_limits
 from .fit import run_fit
 from .fitted import statistics_of, with_statistics
 from .group_fit import GroupFit
+from .ignored import may_have_gaps
 from .patterns import as_polychoric, columns_of, read_method, read_model, read_ordinal, with_groups
 from .routes import NEEDS_ROWS, Sampling
+
+
+def _check_width_for_em(data: Any, names: checks.Names, subset: tuple[int, ...] | None, missing: str) -> None:
+    """Before the check of identification, which is slow for so many variables."""
+    table = read_rows(data, "data", names, sparse=True)
+    rows = read_observations({"data": table if names and table.names else table.chosen(subset)}, None, None)
+    if rows.visible and may_have_gaps(rows):
+        rows.check_width(rows.resolve(missing)[1])
 
 
 def cfa(
@@ -124,6 +134,8 @@ def cfa(
             **vars(estimator), specification=specification, factors=model.factors, method=method, codes=codes
         )
     else:
+        if given is None and missing in ("auto", "fiml") and len(model.columns) > MAX_EM_VARIABLES:
+            _check_width_for_em(data, model.names, subset, missing)
         check_identified(estimator.pattern, model.factors, model.names, by_group=clusters is None)
     sampling = Sampling(weights, counts, groups, clusters, named)
     fit = run_fit(data, estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors)

@@ -108,6 +108,7 @@ def test_size_limits_refuse_before_memory_is_taken():
         lambda: mv.efa(holes, 1, missing="pairwise"),
         lambda: mv.efa(holes[:, :5000], 1, method="minres"),
         lambda: mv.moments(holes[:, :3001]),
+        lambda: mv.cfa(holes[:, :3001], np.ones((3001, 1), bool)),
         lambda: mv.moments(holes[:, :7001], missing="pairwise"),
         lambda: mv.moments(x[:, :10_001]),
         lambda: mv.bootstrap(mv.efa(few, 1), few, n_resamples=10**7),
