@@ -30,6 +30,7 @@ from .ignored import (
     constants_among,
     estimate_padded,
     ignoring,
+    may_have_gaps,
     ready_to_ignore,
     with_levels,
     with_unit_variances,
@@ -95,6 +96,13 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
     return fit_wide(margins, rows.blocks[0], n_obs, estimator, warm)
 
 
+def _check_every_pair(rows: Observations, how: str) -> None:
+    if how == "fiml":
+        rows.check_width(how)
+        cure = f"A model of over {MAX_LOADINGS:,} loadings needs every pair."
+        rows.check_pairs(thin=False, harmless=rows.harmless_pairs(how), cure=cure)
+
+
 def _fit_one_group(
     rows: Observations, estimator: Estimator, missing: str, warm: Warm | None
 ) -> tuple[Fitted, list[Observations]]:
@@ -108,6 +116,8 @@ def _fit_one_group(
     checks.square_limit(p, "`efa` on complete rows does not.")
     likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
     saturate, every_pair = not likelihood or (n > p and first), first and not likelihood
+    if likelihood and first and rows.visible and p * estimator.m > MAX_LOADINGS and may_have_gaps(rows):
+        _check_every_pair(*rows.resolve(missing))
     if (varies := estimator.limits.varies) is None:
         moments, rows, how = rows.estimate(missing, saturate=saturate, every_pair=every_pair)
         padded = rows
@@ -120,10 +130,6 @@ def _fit_one_group(
             with_internals(moments, shared=shared_beside(varies, rows.shared, moments.n_obs)) if first else moments
         )
         rare = rows.harmless_pairs(how) if first else None
-        if first and rows.visible and p * estimator.m > MAX_LOADINGS:
-            rows.check_pairs(
-                thin=False, harmless=rare, cure=f"A model of over {MAX_LOADINGS:,} loadings needs every pair."
-            )
         known = None if rare is None else shared_beside(varies, rows.shared_with(rare), moments.n_obs)
         fit, identified = fit_incomplete(moments, padded.incomplete, estimator, warm, known)
         if first and rows.visible and not is_traced(identified) and not to_numpy(identified).all():

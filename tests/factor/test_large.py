@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import FactorAnalysis
 
 import jaxmv as mv
+from jaxmv._moments.observations import Observations
 from tests.support import METHODS, float32, peak_memory, quietly, simple_model, simulate, with_holes
 
 WIDE = simulate(60, 1100, 3)
@@ -130,3 +131,11 @@ def test_wide_scores_and_densities_copy_no_data():
     model = simple_model(10_000, 3)
     assert peak_memory(lambda: (model.scores(x), model.log_prob(x))) < x.nbytes / 4
     assert_allclose(model.log_prob(x)[-5:], model.log_prob(x[-5:]))
+
+
+def test_a_large_model_that_lacks_a_pair_is_refused_before_em(monkeypatch):
+    x = simulate(600, 501, 10)
+    x[:300, 0] = x[300:, 1] = np.nan
+    monkeypatch.setattr(Observations, "estimate", None)
+    with pytest.raises(ValueError, match=r"Columns 0 and 1 are never observed together.*over 5,000 loadings"):
+        mv.efa(x, 10)
