@@ -212,7 +212,8 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     search = partial(_search, layout, N_STARTS if warm is None else 1)
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
-    inputs = _Inputs(data, guess, lower, least, epsilon(guess) ** _SINGULAR / variances)
+    of_floor = 2 / (limits.bounds(variances)[1] * variances)  # A floor that the caller chose may allow more.
+    inputs = _Inputs(data, guess, lower, least, xp.maximum(epsilon(guess) ** _SINGULAR / variances, of_floor))
     found = over_members(search, guess.shape[:-1], inputs, limits.stopping(guess), size)
     return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
 

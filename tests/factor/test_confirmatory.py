@@ -215,3 +215,9 @@ def test_a_likelihood_that_grows_towards_a_singular_matrix_has_not_converged(n, 
     with pytest.warns(mv.FitWarning, match="no more rows than variables"):
         fit = mv.cfa(x, np.arange(7)[:, None] % 2 == np.arange(2), max_iter=200)
     assert not fit.converged
+
+
+def test_duplicate_columns_converge_on_a_floor_however_low():
+    x = rows("holzinger")[:, [0, 0, 1, 2, 3, 4]]
+    with pytest.warns(mv.FitWarning, match="Heywood"):
+        assert mv.cfa(x, np.ones((6, 1), bool), min_uniqueness=1e-12).converged
