@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from sklearn.decomposition import FactorAnalysis
 
 import jaxmv as mv
+from jaxmv._moments.observations import Observations
 from tests.support import METHODS, float32, peak_memory, quietly, simple_model, simulate, with_holes
 
 WIDE = simulate(60, 1100, 3)
@@ -108,6 +109,7 @@ def test_size_limits_refuse_before_memory_is_taken():
         lambda: mv.efa(holes, 1, missing="pairwise"),
         lambda: mv.efa(holes[:, :5000], 1, method="minres"),
         lambda: mv.moments(holes[:, :3001]),
+        lambda: mv.cfa(holes[:, :3001], np.ones((3001, 1), bool)),
         lambda: mv.moments(holes[:, :7001], missing="pairwise"),
         lambda: mv.moments(x[:, :10_001]),
         lambda: mv.bootstrap(mv.efa(few, 1), few, n_resamples=10**7),
@@ -129,3 +131,11 @@ def test_wide_scores_and_densities_copy_no_data():
     model = simple_model(10_000, 3)
     assert peak_memory(lambda: (model.scores(x), model.log_prob(x))) < x.nbytes / 4
     assert_allclose(model.log_prob(x)[-5:], model.log_prob(x[-5:]))
+
+
+def test_a_large_model_that_lacks_a_pair_is_refused_before_em(monkeypatch):
+    x = simulate(600, 501, 10)
+    x[:300, 0] = x[300:, 1] = np.nan
+    monkeypatch.setattr(Observations, "estimate", None)
+    with pytest.raises(ValueError, match=r"Columns 0 and 1 are never observed together.*over 5,000 loadings"):
+        mv.efa(x, 10)
