@@ -167,14 +167,15 @@ def jackknifed(group: Group, categories: Codes) -> Group:
     if not len(heavy := np.flatnonzero(capped < own)):
         return group
 
-    def with_capped(some: np.ndarray) -> Group:
+    def with_weights(some: np.ndarray, new: np.ndarray) -> Group:
         weights = np.array(group.rows.weights)
-        weights[used[some]] = capped[some]
+        weights[used[some]] = new[some]
         return _group(dataclasses.replace(group.rows, weights=weights), categories, "auto", first=False)
 
-    light = with_capped(heavy)
-    others = [light] if len(heavy) == 1 else map(with_capped, heavy[:, None])
-    moves = np.array([group.statistics - other.statistics for other in others]).T / light.influence.weights[heavy]
+    light, copies = with_weights(heavy, capped), np.maximum(counts, 1.0)
+    one_copy_capped = own - (own - capped) / copies
+    moves = np.array([group.statistics - with_weights(row, one_copy_capped).statistics for row in heavy]).T
+    moves *= copies[heavy] / light.influence.weights[heavy]
     share = counts @ capped / (counts @ own)
 
     def of(rows: np.ndarray) -> np.ndarray:
