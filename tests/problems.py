@@ -126,7 +126,7 @@ def _with_empty_cells(random, x):
     if way == "ballot":
         empty[::2, 0] = empty[1::2, -1] = True
     if way == "seldom":
-        empty[random.integers(2, n // 2) :, random.integers(p)] = True
+        empty[random.integers(2, max(n // 2, 3)) :, random.integers(p)] = True
     empty[0] |= random.random() < 0.1
     return np.where(empty, np.nan, x)
 

@@ -33,9 +33,10 @@ from .._arrays.arrays import (
     symmetric,
     total,
 )
-from .._arrays.control import cut, slices, sum_over_rows, when
+from .._arrays.control import cut, slices, sum_over_rows
 from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
+from .._arrays.seldom import seldom
 from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
@@ -396,7 +397,7 @@ def maximize(
     # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
     rise = max(singular_share(state), _STILL_RISING, tol)
     may_rise = found.converged & ((last.steepness * mean.shape[-1] * tol) ** 2 > rise)
-    converged = when(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
+    converged = seldom(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
 
