@@ -8,6 +8,7 @@ import jax
 from .._arrays.arrays import Array, as_float, at_most, epsilon, full, namespace, total
 from .._arrays.control import any_true, select
 from .._arrays.derivatives import implicit, stop_gradient
+from .._arrays.linalg import eigh
 from .._arrays.members import over_members
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
@@ -16,7 +17,7 @@ from .._model.algebra import count_true
 from .._model.estimator import Limits, Sample, Selection, Solution, Start, Stopping, Warm, spread
 from .._model.model import bare_model
 from .._moments.operators import Operator, Wide
-from .._rotation.arrangement import by_size
+from .._rotation.arrangement import by_size, signs
 from .._rotation.transform import Rotated, unrotated
 from .exploratory import Exploratory
 from .extraction import Extracted, extract
@@ -93,6 +94,9 @@ def _best_minimum(
 ) -> Extracted:
     xp, start = namespace(floor), _parameters(plain)
     rows, size = start[..., :-1, :], 64 * math.prod(start.shape[-2:])
+    # The starts mix the principal axes, which unlike the solver's own do not depend on the order of the variables.
+    rows = xp.flip(eigh(rows * xp.exp(-start[..., -1:, :]) @ rows.mT)[1], axis=-1).mT @ rows
+    rows = rows * signs(rows.mT)[..., None]
     sparsest = over_members(lambda rows, _: sparsest_rotation(rows), tuple(floor.shape[:-1]), rows, None, size)
     start = packed(sparsest, start[..., -1:, :])
     if init is not None:  # Such as a failed fit in a scan, a start can hold NaN.
