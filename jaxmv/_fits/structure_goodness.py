@@ -156,11 +156,15 @@ def _no_test(fit: StructureFitted, result: GoodnessOfFit) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
+def _is_unrepaired(fit: StructureFitted) -> Any:
+    return fit.internals.moments is None or ~(fit.internals.moments.repair > 0)
+
+
 def _classical(fit: StructureFitted) -> GoodnessOfFit:
     own, valid, nan = fit.internals, not no_theory(fit), fit.n_obs * math.nan
     rank = identification_of(fit, "goodness_of_fit").rank if n_estimated(fit) <= MAX_RANK else nan
     statistics = own.statistics if valid else own.statistics._replace(log_likelihood=nan)
-    testable = fit.converged & valid & (own.moments is None or ~(own.moments.repair > 0))
+    testable = fit.converged & valid & _is_unrepaired(fit)
     tested = Tested(fit.n_obs, rank, testable, statistics, Implied(fit.mean, own.covariance), own.moments)
     result = compute(goodness_of, tested, form=own.form, fiml=own.fiml, clustered=own.clustered)
     return explained(result, _no_test(fit, result))
@@ -184,7 +188,7 @@ def structure_misfit(fit: StructureFitted, df: Array) -> Misfit | None:
 
 def is_testable(fit: StructureFitted) -> Array:
     """With empty cells, whether or not an unrestricted model has a maximum."""
-    has_ratio = namespace(fit.n_obs).isfinite(fit.internals.statistics.discrepancy)
+    has_ratio = namespace(fit.n_obs).isfinite(fit.internals.statistics.discrepancy) & _is_unrepaired(fit)
     return fit.converged & (fit.n_obs > fit.internals.form.p) & (has_ratio | fit.internals.fiml)
 
 
