@@ -174,7 +174,7 @@ def jackknifed(group: Group, categories: Codes) -> Group:
 
     light, copies = with_weights(heavy, capped), np.maximum(counts, 1.0)
     one_copy_capped = own - (own - capped) / copies
-    moves = np.array([group.statistics - with_weights(row, one_copy_capped).statistics for row in heavy]).T
+    moves = np.array([group.statistics - with_weights(row, one_copy_capped).statistics for row in heavy[:, None]]).T
     moves *= copies[heavy] / light.influence.weights[heavy]
     share = counts @ capped / (counts @ own)
 
