@@ -244,9 +244,14 @@ def greatest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     return np.maximum.reduce(x, axis) if type(x) is np.ndarray else _reduced(namespace(x).max, -np.inf, x, axis)
 
 
-def every(mask: Array) -> Array:
-    """Whether all entries along the last axis are true."""
-    return _reduced(namespace(mask).all, True, mask, -1)
+def smallest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    return np.minimum.reduce(x, axis) if type(x) is np.ndarray else _reduced(namespace(x).min, np.inf, x, axis)
+
+
+def every(mask: Array, axis: int | tuple[int, ...] = -1) -> Array:
+    if type(mask) is np.ndarray:
+        return np.logical_and.reduce(mask, axis)
+    return _reduced(namespace(mask).all, True, mask, axis)
 
 
 def total(matrix: Array) -> Array:
@@ -272,7 +277,10 @@ def once(x: Array) -> Array:
 
 def small_product(a: Array, b: Array) -> Array:
     """``a @ b``. For tiny matrices JAX does it elementwise, which XLA fuses: cuBLAS's tiles are far larger."""
-    if type(a) is np.ndarray:  # Without the copy, a a' goes to a routine that takes tiny matrices twice as long.
+    if type(a) is np.ndarray:
+        if a.ndim == b.ndim == 2:
+            return a.dot(b)  # It starts in half the time.
+        # Without the copy, a a' goes to a routine that takes tiny matrices twice as long.
         return a @ (b.copy() if b.base is a and a.ndim > 3 else b)
     if not is_jax(a):
         return a @ b

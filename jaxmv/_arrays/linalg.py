@@ -16,6 +16,7 @@ from .placement import placement
 # Below this order a general solve beats waking the second thread pool of scipy.linalg.
 _TRIANGULAR_ORDER = 256
 _DIRECT_ORDER = 64  # Up to which LAPACK stays on one thread.
+_LOOPED_ORDER = 16  # NumPy has no triangular inverse for a batch. Above this, LAPACK's repays a loop over it.
 _HOST_ORDER = 128  # Up to which one thread of LAPACK decomposes a matrix sooner than a GPU that is given it alone.
 _EIGH_BATCH = 4096  # cuSOLVER takes PyTorch 270 kB for each member, however small, and fails at 100,000 of them.
 
@@ -122,15 +123,22 @@ def transposed_product(factor: Array, b: Array) -> Array:
     return factor.mT @ b
 
 
+def _lapack_inverse_factor(matrix: np.ndarray) -> np.ndarray:
+    """Of one matrix in float64. Its transpose is in LAPACK's order."""
+    lapack = _lapack()
+    factor, info = lapack.dpotrf(matrix.T)
+    return matrix * np.nan if info else lapack.dtrtri(factor, overwrite_c=1)[0].T
+
+
 def inverse_factor(matrix: Array) -> Array:
     """The inverse ``C`` of the Cholesky factor, so that ``C matrix C' = I``."""
+    order, on_numpy = matrix.shape[-1], type(matrix) is np.ndarray
     if _is_one_small(matrix) or _is_one_large(matrix):
-        factor, info = _lapack().dpotrf(matrix.reshape(matrix.shape[-2:]).T)
-        return matrix * np.nan if info else _lapack().dtrtri(factor, overwrite_c=1)[0].T.reshape(matrix.shape)
+        return _lapack_inverse_factor(matrix.reshape(order, order)).reshape(matrix.shape)
+    if on_numpy and order > _LOOPED_ORDER and matrix.dtype == np.float64 and matrix.size > order * order:
+        return np.stack(list(map(_lapack_inverse_factor, matrix.reshape(-1, order, order)))).reshape(matrix.shape)
     factor = cholesky(matrix)
-    if type(matrix) is np.ndarray and matrix.shape[-1] < _TRIANGULAR_ORDER:
-        return inverse(factor)
-    return solve_lower(factor, eye(matrix.shape[-1], matrix))
+    return inverse(factor) if on_numpy and order < _TRIANGULAR_ORDER else solve_lower(factor, eye(order, matrix))
 
 
 def solve_definite(matrix: Array, b: Array) -> Array:
@@ -161,6 +169,8 @@ def solve_small(matrix: Array, b: Array) -> Array:
 
 def small_inverse_factor(matrix: Array) -> Array:
     """``inverse_factor`` for such iterations. Not differentiable."""
+    if _is_one_small(matrix) and matrix.ndim == 2:
+        return _lapack_inverse_factor(matrix)
     if is_torch(matrix):
         linalg = namespace(matrix).linalg
         return linalg.inv_ex(linalg.cholesky_ex(matrix)[0])[0]

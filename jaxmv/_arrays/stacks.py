@@ -54,19 +54,6 @@ def _by_sweeps_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple
     return (inverses, log_dets), (moved, jnp.sum(inverses * change, axis=(-3, -2)))
 
 
-def _inverse_factors(matrices: Array) -> Array:
-    """NumPy has no triangular inverse for a batch. For larger matrices, LAPACK's repays a loop over them."""
-    if type(matrices) is not np.ndarray or matrices.dtype != np.float64 or matrices.shape[-1] <= _NUMPY_ORDER:
-        return inverse_factor(matrices)
-    from scipy.linalg.lapack import dpotrf, dtrtri
-
-    factors = np.empty(matrices.shape)
-    for member in np.ndindex(matrices.shape[:-2]):
-        factor, info = dpotrf(matrices[member].T)
-        factors[member] = np.nan if info else dtrtri(factor, overwrite_c=1)[0].T
-    return factors
-
-
 def inverses_and_log_dets(matrices: Array) -> tuple[Array, Array]:
     """A log-determinant is NaN where the matrix is not positive definite."""
     xp, order = namespace(matrices), matrices.shape[-2]
@@ -77,5 +64,5 @@ def inverses_and_log_dets(matrices: Array) -> tuple[Array, Array]:
     if type(matrices) is np.ndarray and order <= _NUMPY_ORDER and math.prod(matrices.shape) >= _FEWEST * order**2:
         with np.errstate(all="ignore"):
             return _by_bordering(matrices)
-    factors = _inverse_factors(xp.moveaxis(matrices, -1, -3))
+    factors = inverse_factor(xp.moveaxis(matrices, -1, -3))
     return xp.moveaxis(factors.mT @ factors, -3, -1), -2 * xp.sum(xp.log(diagonal(factors)), axis=-1)

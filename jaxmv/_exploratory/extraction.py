@@ -93,7 +93,7 @@ def _floors(method: Method, variances: Array, limits: Limits, start: Start | Non
         if limits.varies is not None:
             floor = namespace(floor).where(limits.varies, floor, variances)
         return floor, floor
-    floor, least = (share * variances for share in limits.bounds(variances))
+    floor, least = (share * method.objective.unit(variances) for share in limits.bounds(variances))
     return floor if start is None else start.floors(floor, least), least
 
 
@@ -105,7 +105,7 @@ def _first_position(plan: Plan, operator: Operator, floor: Array, start: Start |
         uniquenesses = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, plain)
         return xp.maximum(uniquenesses, floor), xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT
     if not plan.bounded and isinstance(operator, Dense):
-        return (all_predictors if plan.dense else best_single_predictor)(operator.matrix), None
+        return all_predictors(operator.matrix) if plan.dense else best_single_predictor(operator.matrix, floor), None
     return plain, None
 
 

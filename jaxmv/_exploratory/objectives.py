@@ -5,15 +5,18 @@ Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) 
 is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
-from .._arrays.arrays import Array, at_least, diagonal, divided, eye, namespace, summed
+from .._arrays.arrays import Array, as_float, at_least, diagonal, divided, eye, namespace, plus_diagonal, summed
 from .._arrays.linalg import log_det
 from .._model.discrepancies import least_squares, maximum_likelihood
 from .._moments.operators import Wide
 
 
-class Spectrum(NamedTuple):
+@dataclass(frozen=True)
+class Spectrum:
     """Rising eigenvalues of B, with their vectors as rows: all p of them, or the leading few."""
 
     values: Array
@@ -27,12 +30,25 @@ class Spectrum(NamedTuple):
     def kept_sum(self, terms: Array) -> Array:
         return summed(namespace(terms).where(self.kept, terms, 0.0))
 
+    def diagonal(self, weights: Array) -> Array:
+        """Of Σ w ω ω', for a weight w on each vector."""
+        return summed(weights[..., None] * self.vectors * self.vectors, -2)
+
+    @cached_property
+    def unexplained(self) -> Array:
+        """One minus each variable's leverage. This and the next take all p vectors, and so have no cancellation."""
+        return self.diagonal(as_float(~self.kept, self.values))
+
+    @cached_property
+    def residuals(self) -> Array:
+        """The diagonal of B − K K'."""
+        return self.diagonal(namespace(self.values).where(self.kept, 0.0, self.values))
+
     def gradient(self, diagonal: Array) -> Array:
         """The closed form of the gradient of either objective, given the diagonal of B."""
-        xp = namespace(diagonal)
-        part = xp.where(self.kept != self.complete, self.values, 0.0)
-        part = summed(part[..., None] * self.vectors * self.vectors, -2)
-        return -part if self.complete else part - diagonal
+        if self.complete:
+            return -self.residuals
+        return self.diagonal(namespace(diagonal).where(self.kept, self.values, 0.0)) - diagonal
 
 
 class Likelihood:
@@ -53,7 +69,7 @@ class Likelihood:
     @staticmethod
     def scale_and_shift(x: Array) -> tuple[Any, Any]:
         xp = namespace(x)
-        return xp.exp(-0.5 * x), x * 0.0 + 1.0
+        return xp.exp(-0.5 * x), xp.ones_like(x)
 
     @staticmethod
     def weight(values: Array) -> Array:
@@ -61,12 +77,11 @@ class Likelihood:
 
     @staticmethod
     def unit(variances: Array) -> Array:
-        return namespace(variances).ones_like(variances)
+        """Of a uniqueness. R is a correlation matrix, so one number serves all variables."""
+        return namespace(variances).ones_like(variances[..., :1])
 
-    @staticmethod
-    def weighted(rows: Array, uniquenesses: Array) -> Array:
-        """Rows times W = diag(d)²."""
-        return divided(rows, uniquenesses)
+    weighted = staticmethod(divided)
+    """Of rows and uniquenesses: the rows times W = diag(d)²."""
 
     @staticmethod
     def weighted_uniquenesses(rows: Array, uniquenesses: Array) -> Array:
@@ -74,14 +89,25 @@ class Likelihood:
         return rows
 
     @staticmethod
-    def largest_shift(uniquenesses: Array) -> Any:
-        """Of W Ψ. Minus this bounds the spectrum of B below."""
+    def margin(uniquenesses: Array) -> Any:
+        """The largest of W Ψ, which makes B semidefinite if it is added to every eigenvalue."""
         return 1.0
+
+    @staticmethod
+    def unweighted_margin(uniquenesses: Array) -> Array:
+        """The margin over W."""
+        return uniquenesses
+
+    @staticmethod
+    def with_margin(product: Array, rows: Array, uniquenesses: Array) -> Array:
+        """Y W (R − Ψ) plus the margin times the rows Y, from the ``product`` Y W R."""
+        return product
 
     @staticmethod
     def diagonal(x: Array, variances: Array) -> Array:
         """Of B."""
-        return variances * namespace(x).exp(-x) - 1
+        scale = Likelihood.scale_and_shift(x)[0]
+        return variances * scale * scale - 1
 
     @staticmethod
     def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
@@ -96,10 +122,6 @@ class Likelihood:
         """The gradient on a scale where it is linear in x for a variable without a factor."""
         xp = namespace(gradient)
         return -xp.log1p(at_least(-gradient, -0.999))
-
-    @staticmethod
-    def lowered(lower: Array, factor: Array) -> Array:
-        return lower - namespace(lower).log(factor)
 
     @staticmethod
     def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
@@ -140,8 +162,14 @@ class LeastSquares:
         return rows * uniquenesses
 
     @staticmethod
-    def largest_shift(uniquenesses: Array) -> Any:
+    def margin(uniquenesses: Array) -> Any:
         return namespace(uniquenesses).max(uniquenesses, axis=-1, keepdims=True)
+
+    unweighted_margin = margin
+
+    @staticmethod
+    def with_margin(product: Array, rows: Array, uniquenesses: Array) -> Array:
+        return product + rows * (LeastSquares.margin(uniquenesses) - uniquenesses)
 
     @staticmethod
     def diagonal(x: Array, variances: Array) -> Array:
@@ -153,10 +181,6 @@ class LeastSquares:
         if spectrum.complete:
             return summed(xp.where(spectrum.kept, 0.0, squares)) / 2
         return (summed(diagonal * diagonal) - spectrum.kept_sum(squares)) / 2
-
-    @staticmethod
-    def lowered(lower: Array, factor: Array) -> Array:
-        return lower / factor
 
     @staticmethod
     def steep(gradient: Array, unexplained: Array, lower: Array, misfit: Array | None = None) -> Array:
@@ -177,9 +201,9 @@ def optimal_deviance(estimates: tuple[Array, Array]) -> Array:
 
 
 def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) -> Array:
-    """B, from a whole R."""
+    """B, from a whole R. It is laid out by columns, as LAPACK reads it."""
     scale, shift = objective.scale_and_shift(x)
-    return matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]
+    return (matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]).mT
 
 
 def product_of(objective: Objective, operator: Any, x: Array) -> Any:
@@ -190,17 +214,17 @@ def product_of(objective: Objective, operator: Any, x: Array) -> Any:
 
 
 def hessian(objective: Objective, spectrum: Spectrum, m: int, gap: Array) -> Array:
-    """From all eigenpairs (vectors as rows), in a form without cancellation. No two are closer than ``gap``.
+    """From all eigenpairs (vectors as rows). No two are closer than ``gap``.
 
-    With w the weights and P the projector on the dropped vectors, H = (Σ_j w_j ω_j ω_j') ∘ P
-    − Σ_l Σ_j λ_j (w_l + w_j) / (λ_l − λ_j) (ω_l ∘ ω_j)(ω_l ∘ ω_j)', for kept l and dropped j.
+    With w the weights, H = diag(Σ_j w_j ω_j²) − Σ_l Σ_j (λ_l w_j + λ_j w_l) / (λ_l − λ_j) (ω_l ∘ ω_j)(ω_l ∘ ω_j)',
+    for kept l and dropped j.
     """
-    values, vectors, kept = spectrum
+    values, vectors, kept = spectrum.values, spectrum.vectors, spectrum.kept
     xp, p = namespace(values), values.shape[-1]
-    weights, dropped = objective.weight(values), xp.where(kept[..., None], 0.0, vectors)
-    gaps = xp.maximum(values[..., p - m :, None] - values[..., None, :], gap[..., None, None])
-    coupling = values[..., None, :] * (weights[..., p - m :, None] + weights[..., None, :]) / gaps
-    coupling = xp.where(kept[..., p - m :, None], coupling, 0.0)
-    pairs = xp.reshape(vectors[..., p - m :, None, :] * dropped[..., None, :, :], (*values.shape[:-1], m * p, p))
-    weighted = pairs * xp.reshape(coupling, (*values.shape[:-1], m * p, 1))
-    return ((dropped * weights[..., None]).mT @ dropped) * (dropped.mT @ dropped) - weighted.mT @ pairs
+    top, rest = values[..., p - m :, None], values[..., None, :]
+    gaps = xp.maximum(top - rest, gap[..., None, None])
+    coupling = objective.weight(rest) + rest * (objective.weight(top) + objective.weight(rest)) / gaps
+    coupling = xp.where(kept[..., p - m :, None] & ~kept[..., None, :], coupling, 0.0)
+    pairs = xp.reshape(vectors[..., p - m :, None, :] * vectors[..., None, :, :], (*values.shape[:-1], m * p, p))
+    weighted = pairs * xp.reshape(-coupling, (*values.shape[:-1], m * p, 1))
+    return plus_diagonal(weighted.mT @ pairs, spectrum.unexplained + objective.slope * spectrum.residuals)

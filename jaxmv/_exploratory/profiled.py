@@ -32,7 +32,7 @@ from .._arrays.linalg import eigh
 from .._model.estimator import Stopping
 from .._moments.operators import Dense, Operator
 from .._solvers.bounds import Bounds, Verdict, judge
-from .._solvers.directions import Secants, capped, newton, quasi_newton
+from .._solvers.directions import Secants, newton, quasi_newton
 from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .._solvers.subspace import GUARDS, generic_basis, refine
 from .objectives import Likelihood, Objective, Spectrum, hessian, matrix_of, product_of
@@ -65,7 +65,7 @@ class Inputs(NamedTuple):
     operator: Operator
     uniquenesses: Array  # To start from.
     loadings: Array | None  # Rows that span them, to start from.
-    floor: Array
+    floor: Array  # (..., p), or (..., 1) for all variables.
     least: Array  # How far the floor may drop.
 
 
@@ -126,19 +126,14 @@ def _kept(values: Array, m: int, noise: Array) -> Array:
     return (values > noise[..., None]) & constant(_last(values.shape[-1], m), values)
 
 
-def _unexplained(kept: Array, vectors: Array) -> Array:
-    return 1 - summed(as_float(kept, vectors)[..., None] * vectors * vectors, -2)
-
-
-def _lowered(plan: Plan, inputs: Inputs, leading: _Leading, gradient: Array, lower: Array, held: Array) -> Array:
+def _lowered(plan: Plan, inputs: Inputs, state: _State, gradient: Array, unexplained: Array, held: Array) -> Array:
     """New bounds: a floor drops tenfold where the fit still improves steeply on it, as far as rounding allows."""
-    xp, objective = namespace(lower), plan.objective
+    xp, objective, leading, lower = namespace(held), plan.objective, state.leading, state.bounds.lower
     noise = _noise(inputs.operator, leading.values)
-    unexplained = _unexplained(_kept(leading.values, plan.m, noise), leading.vectors)
     steep = held & objective.steep(gradient, unexplained, lower, leading.values[..., -plan.m - 1, None])
     limit = _NOISE_LIMIT[epsilon(lower) > 1e-10]
     room = at_most(limit / xp.where(steep, noise[..., None], limit), 10.0)
-    dropped = xp.maximum(objective.lowered(lower, room), objective.variables(inputs.least))
+    dropped = objective.variables(xp.maximum(objective.uniquenesses(lower) / room, inputs.least))
     return xp.where(room > 1.5, xp.minimum(dropped, lower), lower)
 
 
@@ -155,7 +150,7 @@ def _point(
     rounding = rounding + error[..., None] / 256
     noise = once(0.125 * summed(rounding) + error * xp.sqrt(xp.abs(value) + 1))
     tolerance = tol * objective.unit(variances) * at_least(unexplained**2 / 4, _SOFTEST / 4)  # By the expected Hessian.
-    relax = partial(_lowered, plan, inputs, leading, gradient, state.bounds.lower) if plan.bounded else None
+    relax = partial(_lowered, plan, inputs, state, gradient, unexplained) if plan.bounded else None
     verdict: Verdict = judge(x, gradient, tolerance, rounding, state.bounds, relax)
     local = _Local(gradient, verdict.free, spectrum, unexplained, error)
     return Point(value, noise, verdict.stationary, _State(leading, verdict.bounds), local)
@@ -165,8 +160,8 @@ def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _Stat
     matrix = inputs.operator.matrix  # type: ignore[union-attr]
     values, vectors = eigh(matrix_of(plan.objective, matrix, x, eye(x.shape[-1], x)))
     spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, _noise(inputs.operator, values)))
-    state = state._replace(leading=state.leading._replace(values=values, vectors=spectrum.vectors))
-    return _point(plan, tol, inputs, x, spectrum, _unexplained(spectrum.kept, spectrum.vectors), state)
+    state = state._replace(leading=_Leading(values, spectrum.vectors, plan.objective.scale_and_shift(x)[0], None))
+    return _point(plan, tol, inputs, x, spectrum, spectrum.unexplained, state)
 
 
 def _newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
@@ -175,7 +170,7 @@ def _newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: None, le
         return local.gradient, None
     curvature = hessian(objective, local.spectrum, plan.m, local.noise)
     longest = objective.longest_step * objective.unit(inputs.operator.diagonal)
-    return capped(newton(curvature, local.gradient, local.free), longest), None
+    return newton(curvature, local.gradient, local.free, longest), None
 
 
 def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: _Leading, bottom: Array) -> Array | None:
@@ -209,9 +204,9 @@ def _evaluate_subspace(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _S
     first = refined.values.shape[-1] - plan.m
     values, vectors = refined.values[..., first:], refined.vectors[..., first:, :]
     spectrum = Spectrum(values, vectors, values > noise[..., None])
-    firm = values > _FAINT * xp.vecdot(vectors * vectors, objective.unit(operator.diagonal)[..., None, :])
+    firm = values > _FAINT * summed(vectors * vectors * objective.unit(operator.diagonal)[..., None, :])
     state = state._replace(leading=_Leading(refined.values, refined.vectors, scale, stalled))
-    point = _point(plan, tol, inputs, x, spectrum, _unexplained(spectrum.kept & firm, vectors), state)
+    point = _point(plan, tol, inputs, x, spectrum, 1 - spectrum.diagonal(as_float(spectrum.kept & firm, x)), state)
 
     rough = stalled
     if inputs.loadings is None:  # Factors keep the directions that the first step favours, so it waits for their order.
@@ -247,6 +242,14 @@ def _first_subspace(plan: Plan, inputs: Inputs, scale: Array) -> Array:
     return xp.concat([vectors[..., :guards, :], known], axis=-2)
 
 
+def _loadings(leading: _Leading, m: int, operator: Operator) -> Array:
+    """As rows, with the strongest first."""
+    xp, values, scale = namespace(leading.values), leading.values[..., -m:], leading.scale[..., None, :]
+    values = xp.where(values > _noise(operator, values)[..., None], values, 0.0)
+    sizes = xp.sqrt(divided(divided(values[..., None], scale), scale))
+    return xp.flip(leading.vectors[..., -m:, :] * sizes, axis=-2)
+
+
 def _is_resolved(plan: Plan, found: Minimum, loadings: Array, operator: Operator, tol: Any) -> Array:
     """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
     be short of the answer when uniquenesses, or raw variances, differ enormously."""
@@ -266,12 +269,12 @@ def _is_resolved(plan: Plan, found: Minimum, loadings: Array, operator: Operator
 
 def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Array) -> Found:
     """Minimise from the start that is given, after ``n_earlier`` iterations of other means."""
-    xp, objective, batch = namespace(inputs.floor), plan.objective, inputs.floor.shape[:-1]
+    objective, batch = plan.objective, inputs.floor.shape[:-1]
     x = objective.variables(inputs.uniquenesses)
     scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
     if plan.dense:
         evaluate, direction, memory = _evaluate_dense, _newton, None
-        leading = _Leading(x, inputs.operator.matrix, scale, None)  # type: ignore[union-attr]  # For their shapes.
+        leading = _Leading(x, inputs.operator.matrix.mT, x, None)  # type: ignore[union-attr]  # For their shapes.
     else:
         evaluate, direction, memory = _evaluate_subspace, _quasi_newton, _Memory(Secants.empty(x), one)  # type: ignore[assignment]
         vectors = _first_subspace(plan, inputs, scale)
@@ -281,13 +284,10 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
         partial(direction, plan),
         lambda x, step, state: state.bounds.move(x, step),
     )
-    state = _State(leading, Bounds.at(objective.variables(inputs.floor)))
+    state = _State(leading, Bounds.at(objective.variables(inputs.floor + 0 * x)))
     found = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
 
-    leading, scale = found.state.leading, objective.scale_and_shift(found.x)[0]
-    values, vectors = leading.values[..., -plan.m :], leading.vectors[..., -plan.m :, :]
-    sizes = xp.sqrt(xp.where(values > _noise(inputs.operator, values)[..., None], values, 0.0))
-    loadings = divided(xp.flip(vectors * sizes[..., None], axis=-2), scale[..., None, :])
+    loadings = _loadings(found.state.leading, plan.m, inputs.operator)
     converged = found.converged & _is_resolved(plan, found, loadings, inputs.operator, stopping.tol)
     deviance = found.value + x.shape[-1] if objective is Likelihood else None
     on_floor = found.state.bounds.reached

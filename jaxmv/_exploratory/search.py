@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, divided, full, largest, namespace, once, plus_diagonal, summed
+from .._arrays.arrays import Array, epsilon, every, full, greatest, largest, namespace, once, plus_diagonal, summed
 from .._arrays.control import select
 from .._arrays.members import for_members
 from .._model.estimator import Stopping, spread
@@ -44,30 +44,30 @@ def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping
     """One run of the cheap iteration. It has converged if it meets the conditions for an optimum, and stands clear."""
     xp, objective, batch = namespace(matrix), plan.objective, tuple(matrix.shape[:-2])
     if inputs.loadings is None:
-        guess, n_opening = best_single_predictor(matrix), _POWER_STEPS
+        guess, n_opening = best_single_predictor(matrix, inputs.floor), _POWER_STEPS
         basis = spread(generic_basis(plan.m, matrix.shape[-1], matrix), (), batch)
     else:
         guess, basis, n_opening = inputs.uniquenesses, inputs.loadings, 0
-    guess = xp.maximum(guess, inputs.floor)
     stop = Stopping(stopping.tol / 2, _STEPS_PER_ITERATION * stopping.max_iter / 2)
-    run = converge(objective, matrix, Position(guess, basis), inputs.floor, n_opening, stop)
+    run = converge(objective, matrix, Position(guess, basis), n_opening, stop)
 
     loadings, uniquenesses = run.loadings, run.uniquenesses[..., 0, :]
     residuals = plus_diagonal(matrix - loadings.mT @ loadings, -uniquenesses)
-    is_clear = stands_clear(loadings, uniquenesses, run.leverage[..., 0, :], residuals)
+    is_clear = stands_clear(loadings, uniquenesses, summed(run.loadings * run.dual, -2), residuals)
     if not plan.trusted:
         is_clear = once(is_clear & ~has_near_duplicates(guess, inputs.operator.diagonal))
 
     weighted = objective.weighted(loadings, run.uniquenesses)
-    strengths = summed(weighted * loadings)[..., None]
-    move_of_loadings = largest(divided(weighted @ residuals, strengths), (-2, -1))
-    last_move = largest(run.move, (-2, -1))
+    move_of_loadings = greatest(largest(residuals.mT @ weighted.mT, -2) / summed(weighted * loadings))
+    last_move = greatest(run.move())
+    is_stationary = (last_move <= stopping.tol) & (move_of_loadings <= 4 * stopping.tol)
+    is_allowed = every(uniquenesses >= inputs.floor * (1 - 8 * epsilon(matrix)))
     found = Found(
         loadings,
         uniquenesses,
         deviance=optimal_deviance((loadings, uniquenesses)) if objective is Likelihood else None,
         on_floor=full(uniquenesses.shape, False, matrix),
-        converged=is_clear & (last_move <= stopping.tol) & (move_of_loadings <= 4 * stopping.tol),
+        converged=is_clear & is_stationary & is_allowed,
         n_iter=xp.astype(xp.ceil(run.n_steps / _STEPS_PER_ITERATION), xp.int32),
     )
     return _Attempt(found, is_clear, last_move)
@@ -76,7 +76,7 @@ def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping
 def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
     """The best optimum that is found or, from a ``trusted`` start, the one that it leads to."""
     operator, floor = inputs.operator, inputs.floor
-    if not (plan.bounded and isinstance(operator, Dense) and floor.shape[-1] <= ALTERNATES_UP_TO):
+    if not (plan.bounded and isinstance(operator, Dense) and inputs.uniquenesses.shape[-1] <= ALTERNATES_UP_TO):
         return solve_profiled(plan, inputs, stopping, full(floor.shape[:-1], 0, floor))
 
     found, is_clear, last_move = _first_attempt(plan, inputs, operator.matrix, stopping)

@@ -19,13 +19,16 @@ from .._arrays.arrays import (
     once,
     pick,
     plus_diagonal,
+    smallest,
     summed,
+    take,
     total,
 )
 from .._arrays.linalg import eigh, inverse_factor
+from .._model.estimator import spread
 from .._solvers.subspace import generic_basis
-from .alternation import Position, explore, ritz_pairs, ritz_value
-from .objectives import Objective, matrix_of
+from .alternation import Position, explore
+from .objectives import Objective, Spectrum, matrix_of
 
 _CLEAR_GAP, _GAP_FOR_ONE_VARIABLE = 0.3, 1.8
 """Relative, from the weakest factor to the next: enough for a factor of many variables, and for a Heywood case."""
@@ -34,18 +37,18 @@ _HANDICAP = 3e-5  # By which another start must beat the first, which so settles
 _NEAR_DUPLICATE = 0.3  # A guessed uniqueness under this share of the mean suggests one.
 
 
-def best_single_predictor(matrix: Array) -> Array:
+def best_single_predictor(matrix: Array, floor: Array) -> Array:
     """The variance that each variable's best predictor leaves: a cheap first guess that notices near duplicates."""
     variances = diagonal(matrix)
-    explained = divided(matrix * matrix, variances[..., None, :])
-    return variances - greatest(plus_diagonal(explained, -variances))
+    explained = plus_diagonal(divided(matrix * matrix, variances[..., None, :]), -variances)
+    return smallest(namespace(matrix).maximum(variances[..., None] - explained, floor[..., None]))
 
 
 def all_predictors(matrix: Array) -> Array:
     """The variance that all other variables leave of each, or half of it where they determine it."""
     xp, variances, p = namespace(matrix), diagonal(matrix), matrix.shape[-1]
     ridge = epsilon(matrix) ** 0.7 * variances
-    factor = inverse_factor(plus_diagonal(matrix, ridge))
+    factor = inverse_factor(plus_diagonal(matrix, ridge).mT)  # LAPACK reads by columns.
     left = 1 / summed(factor * factor, -2)
     return xp.where(left > 16 * p * ridge, left, variances / 2)
 
@@ -57,10 +60,11 @@ def stands_clear(loadings: Array, uniquenesses: Array, leverage: Array, residual
     factors that were chosen. One that rests on a few variables, of high leverage, must lead by more.
     """
     xp = namespace(loadings)
-    probe = generic_basis(4, loadings.shape[-1], loadings) @ residuals @ residuals @ residuals
-    pushed = probe @ residuals
+    pushed = generic_basis(4, loadings.shape[-1], loadings).mT
+    for _ in range(4):
+        probe, pushed = pushed, residuals.mT @ pushed
     following = xp.sqrt(total(pushed * pushed) / (total(probe * probe) + 1e-35))
-    weakest = eigh(loadings @ loadings.mT)[0][..., 0]
+    weakest = eigh(summed(loadings[..., None, :] * loadings[..., None, :, :]))[0][..., 0]
     gap = at_least(_GAP_FOR_ONE_VARIABLE * greatest(leverage) ** 2, _CLEAR_GAP)
     return weakest - following >= gap * (following + summed(uniquenesses) / loadings.shape[-1])
 
@@ -75,63 +79,69 @@ def n_starts(p: int) -> int:
 
 
 class _Starts(NamedTuple):
-    choices: np.ndarray  # (starts, m, p): which eigenvectors at the first guess a start takes,
-    bases: np.ndarray  # or else its basis, which then does not depend on the signs that a library gives those.
-    trusted: np.ndarray  # (starts, 1, 1): the leverage from which a variable starts at its guess, and not at a half.
-    multipliers: np.ndarray  # (starts, 1, p): of those uniquenesses.
+    ranks: np.ndarray  # (6, m): which eigenvectors at the first guess the first starts take.
+    bases: np.ndarray  # (starts − 7, m, p): of the random ones.
+    least_leverage: np.ndarray  # (starts − 1, 1): from which a variable starts at its guess, and not at a half.
+    multipliers: np.ndarray  # (starts − 1, p): of those uniquenesses.
 
 
 @cache
 def _starts(p: int, m: int) -> _Starts:
     """Local optima differ in which factors they keep, and in their Heywood cases.
 
-    The first start is the guess itself. The next give up its first factors, which near duplicates hold, or its last.
-    The rest are random, and most put up to m variables next to the floor, taking all of them in turn.
+    The first start is the guess itself, and the second has neutral uniquenesses. The next give up its first factors,
+    which near duplicates hold, or its last. The rest are random, and most put up to m variables next to the floor,
+    taking all of them in turn.
     """
     random, count = np.random.default_rng(p), n_starts(p) - 1
     bases = np.linalg.qr(random.standard_normal((count, p, m)))[0].mT.copy()
-    choices = np.zeros_like(bases)
-    trusted = np.where(np.arange(count) % 2, 0.0, 2.0)
-    multipliers = random.uniform(0.1, 1.5, (count, 1, p))
+    multipliers = random.uniform(0.1, 1.5, (count, p))
     turns = iter(np.concatenate([random.permutation(p) for _ in range(count)]))
     for number in range(count):
         if number % 4:
-            multipliers[number, 0, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
-    for number, left_out in enumerate([(), (), (0,), (1,), (0, 1), (m - 1,)]):
-        ranks = sorted(range(p), key=left_out.__contains__)[:m]
-        choices[number], bases[number], multipliers[number] = np.eye(p)[::-1][ranks], 0, 1
-        trusted[number] = 0.2 if left_out else 2.0 * number
-    return _Starts(choices, bases, trusted[:, None, None], multipliers)
+            multipliers[number, [next(turns) for _ in range(1 + random.integers(m))]] = 0.02
+    given_up = [(), (), (0,), (1,), (0, 1), (m - 1,)]
+    ranks = np.array([sorted(range(p), key=factors.__contains__)[:m] for factors in given_up])
+    multipliers[: len(ranks)] = 1
+    least_leverage = np.where(np.arange(count) % 2, 0.0, np.inf)
+    least_leverage[: len(ranks)] = 0.0, np.inf, 0.2, 0.2, 0.2, 0.2
+    return _Starts(p - 1 - ranks, bases[len(ranks) :], least_leverage[:, None], multipliers)
+
+
+def _all_starts(objective: Objective, matrix: Array, guess: Array, floor: Array, earlier: Position) -> Position:
+    xp, (*batch, m, p) = namespace(matrix), earlier.basis.shape
+    table, x = _starts(p, m), objective.variables(guess)
+    scale = objective.scale_and_shift(x)[0][..., None, :]
+    vectors = take(eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT, table.ranks, -2)
+    random = spread(constant(table.bases, matrix), (), tuple(batch))
+    bases = xp.concat([divided(vectors, scale[..., None, :]), random, earlier.basis[..., None, :, :]], axis=-3)
+
+    leverage = column_products(bases, bases)[..., :-1, 0, :] * scale * scale
+    neutral = xp.maximum(guess, diagonal(matrix) / 2)
+    fresh = xp.where(leverage >= constant(table.least_leverage, matrix), guess[..., None, :], neutral[..., None, :])
+    fresh = xp.maximum(fresh * constant(table.multipliers, matrix), floor[..., None, :])
+    return Position(xp.concat([fresh, earlier.uniquenesses[..., None, :]], axis=-2), bases)
+
+
+def _heights(objective: Objective, variances: Array, ends: Position) -> Array:
+    """The objective where ``explore`` has ended, or a little more if a basis is still rough."""
+    (uniquenesses, basis), x = ends, objective.variables(ends.uniquenesses)
+    values = eigh(objective.weighted(basis, uniquenesses[..., None, :]) @ basis.mT)[0] - objective.margin(uniquenesses)
+    return objective.value(x, objective.diagonal(x, variances), Spectrum(values, basis, values > 0))
 
 
 def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array, least: Array) -> Position:
     """Many starts descend side by side, an ``earlier`` position among them, and the lowest is returned."""
     xp, variances, (m, p) = namespace(matrix), diagonal(matrix), earlier.basis.shape[-2:]
-    table = _Starts(*(constant(part, matrix) for part in _starts(p, m)))
     guess = all_predictors(matrix)
     # As factanal's. A variable that correlates with nothing starts at its answer, or it would be given a factor.
     guess = once(xp.where(guess < variances, guess * (1 - m / (2 * p)), variances))
     # A guess under the floor means that the floor will drop, and optima are to be compared as they then stand.
     floor = xp.maximum(xp.minimum(guess, floor), least)
-    x = objective.variables(guess)
-    vectors = table.bases + table.choices @ eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT[..., None, :, :]
+    ends = explore(objective, matrix, _all_starts(objective, matrix, guess, floor, earlier), floor)
 
-    guess, neutral = guess[..., None, None, :], xp.maximum(guess, variances / 2)[..., None, None, :]
-    uniquenesses = xp.where(column_products(vectors, vectors) >= table.trusted, guess, neutral) * table.multipliers
-    fresh = Position(
-        xp.maximum(uniquenesses[..., 0, :], floor[..., None, :]),
-        divided(vectors, objective.scale_and_shift(x)[0][..., None, None, :]),
-    )
-    starts = Position(
-        xp.concat([fresh.uniquenesses, earlier.uniquenesses[..., None, :]], axis=-2),
-        xp.concat([fresh.basis, earlier.basis[..., None, :, :]], axis=-3),
-    )
-    ends = explore(objective, matrix, starts, floor)
-
-    values, axes = ritz_pairs(objective, matrix, ends)
-    uniquenesses, variances = ends.uniquenesses, variances[..., None, :]
-    heights = ritz_value(objective, variances, uniquenesses, values, axes)
-    handicap = _HANDICAP + 16 * epsilon(x) * summed(objective.weighted(variances, uniquenesses))
-    heights = heights + handicap * constant(np.arange(n_starts(p)).clip(0, 1.0), x)
+    variances = variances[..., None, :]
+    handicap = _HANDICAP + 16 * epsilon(guess) * summed(objective.weighted(variances, ends.uniquenesses))
+    heights = _heights(objective, variances, ends) + handicap * constant(np.arange(n_starts(p)).clip(0, 1.0), guess)
     best = xp.argmin(xp.where(xp.isfinite(heights), heights, xp.inf), axis=-1)
-    return Position(pick(uniquenesses, best), pick(axes, best))
+    return Position(pick(ends.uniquenesses, best), pick(ends.basis, best))

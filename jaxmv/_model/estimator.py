@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, epsilon, every, eye, full, is_array, is_traced, namespace, to_numpy, total
+from .._arrays.arrays import Array, epsilon, every, eye, full, is_array, is_traced, namespace, to_numpy
 from .._arrays.control import any_true
 from .._arrays.derivatives import stop_gradient
 from .._arrays.records import record, static, updated
@@ -98,12 +98,13 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, mean: Array, covariance: Operator, n_obs: Array = None) -> "Sample":
         xp, seen = namespace(mean), stop_gradient(covariance.diagonal)
-        is_valid = every((seen > 0) & (seen < xp.inf))
-        if isinstance(covariance, Dense):
-            is_valid = is_valid & xp.isfinite(total(stop_gradient(covariance.matrix)))
-            if any_true(~is_valid):
-                covariance = Dense(xp.where(is_valid[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
-        deviations = xp.sqrt(covariance.diagonal)
+        cells = stop_gradient(covariance.matrix) if isinstance(covariance, Dense) else seen[..., None, :]
+        is_valid = every(xp.isfinite(cells) & (seen > 0)[..., None, :], (-2, -1))
+        variances = covariance.diagonal
+        if isinstance(covariance, Dense) and any_true(~is_valid):
+            variances = xp.where(is_valid[..., None], variances, 1.0)
+            covariance = Dense(xp.where(is_valid[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
+        deviations = xp.sqrt(variances)
         return cls(mean, covariance.scaled(1 / deviations), deviations, is_valid, n_obs)
 
 

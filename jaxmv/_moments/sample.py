@@ -85,21 +85,17 @@ def _at_once(dtype: Any, blocks: list[Array], weights: Array | None) -> tuple[Ar
     """Whole-array operations, which XLA fuses and can shard by rows."""
     x = side_by_side([block.astype(dtype) for block in blocks])
     share = None if weights is None else weights / jnp.sum(weights, axis=-1, keepdims=True)
+    size = x.shape[-2] if share is None else 1
 
-    def average(rows: Array) -> Array:
-        return (
-            jnp.mean(rows, axis=-2, keepdims=True)
-            if share is None
-            else jnp.sum(share[..., None] * rows, axis=-2, keepdims=True)
-        )
+    def column_totals(rows: Array) -> Array:
+        return jnp.sum(rows if share is None else share[..., None] * rows, axis=-2)
 
-    shift = stop_gradient(average(x))
-    centred = x - shift
-    offset = average(centred)
-    products = _products(centred, None) / x.shape[-2] if share is None else _products(centred, share)
-    covariance = products - offset.mT * offset
-    varies = ~(diagonal(covariance) <= 256 * epsilon(x) * offset[..., 0, :] ** 2)
-    return (shift + offset)[..., 0, :], covariance * outer(varies, varies)
+    shift = stop_gradient(column_totals(x)) / size
+    centred = x - shift[..., None, :]
+    left = column_totals(centred)  # What rounding left of the mean.
+    covariance = (_products(centred, share) - outer(left, left) / size) / size
+    varies = ~(diagonal(covariance) <= 256 * epsilon(x) / size**2 * left**2)
+    return shift + left / size, covariance * outer(varies, varies)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """Search directions for the bounded minimiser. Variables that are not ``free`` stay where they are."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -44,22 +45,28 @@ def capped(step: Array, cap: Array | float) -> Array:
     return step / at_least(largest(step / cap), 1.0)[..., None]
 
 
-def newton(hessian: Array, gradient: Array, free: Array) -> Array:
-    """Newton's step; where the Hessian is not positive definite, with its absolute eigenvalues."""
+def newton(hessian: Array, gradient: Array, free: Array, cap: Array | float = math.inf) -> Array:
+    """Newton's step, shortened to the ``cap`` on each entry.
+
+    Where the Hessian is not positive definite it takes absolute eigenvalues, and each eigenvector's part is shortened.
+    """
     xp = namespace(gradient)
     hessian, downhill = restricted(hessian, free), xp.where(free, -gradient, 0.0)
+    cap = cap + xp.zeros_like(gradient[..., :1])
 
-    def reflected(system: tuple[Array, Array]) -> Array:
-        values, vectors = eigh(system[0])
-        sizes = xp.abs(values)
+    def reflected(system: tuple[Array, Array, Array]) -> Array:
+        hessian, downhill, cap = system
+        values, vectors = eigh(hessian)
+        sizes, along = xp.abs(values), summed(vectors * downhill[..., None], -2)
         sizes = sizes + epsilon(values) ** 0.75 * xp.maximum(sizes[..., :1], sizes[..., -1:])
-        along = summed(vectors * system[1][..., None], -2) / sizes
+        reach = cap if cap.shape[-1] == 1 else summed(vectors * vectors * cap[..., None], -2)
+        along = xp.minimum(xp.maximum(along / sizes, -reach), reach)
         return summed(vectors * along[..., None, :])
 
     if is_jax(gradient) and gradient.shape[-1] <= _SMALL:
-        return reflected((hessian, downhill))
-    step = solve_definite(hessian, downhill[..., None])[..., 0]
-    return for_members(~xp.isfinite(step[..., 0]), reflected, (hessian, downhill), step)
+        return reflected((hessian, downhill, cap))
+    step = capped(solve_definite(hessian, downhill[..., None])[..., 0], cap)
+    return for_members(~xp.isfinite(step[..., 0]), reflected, (hessian, downhill, cap), step)
 
 
 class Secants(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._arrays.arrays import Array, arange, epsilon, full, namespace, pick
-from .._arrays.control import any_true, select
+from .._arrays.control import any_true, only_if, select
 from .._arrays.members import iterate
 
 _SHORTEST = 4.0**-7  # A step this short is taken even if the value rises: what rose was its error.
@@ -67,7 +67,8 @@ def minimize(
 
     def advance(search: _Search, given: Any) -> _Search:
         base, count = search.base, search.latest.n_iter + 1
-        x = problem.move(base.x, base.length[along_x] * base.step, search.latest.state)
+        share = only_if(base.value < xp.inf, base.length)  # Until the start is accepted, there is no step.
+        x = problem.move(base.x, share[along_x] * base.step, search.latest.state)
         point = problem.evaluate(given, x, search.latest.state, base.memory)
 
         stuck = base.length <= _SHORTEST
@@ -89,7 +90,7 @@ def minimize(
 
     start = _unevaluated(x, state, batch)
     start = start._replace(n_iter=start.n_iter + n_earlier)
-    base = _Accepted(x, start.value, xp.zeros_like(x), full(batch, 1.0, x), memory)
+    base = _Accepted(x, start.value, x, full(batch, 1.0, x), memory)
     return iterate(advance, lambda search: ~search.going, _Search(~start.converged, base, start), given).latest
 
 
