@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .arrays import Array, is_cupy, is_jax, is_torch
+from .arrays import Array, is_cupy, is_jax, is_torch, is_traced
 
 T = TypeVar("T")
 
@@ -50,6 +50,13 @@ def placement(x: Array) -> Placement:
     if is_torch(x):
         return PLACEMENTS["torch", "cpu" if x.is_cpu else "accelerator"]
     return PLACEMENTS["cupy", "accelerator"] if is_cupy(x) else PLACEMENTS["numpy", "cpu"]
+
+
+def numpy_can_take(x: Array, *others: Any) -> bool:
+    """Whether NumPy can read an array where it lies, on one device, and whether it and the ``others`` are concrete."""
+    if is_traced(x, others) or not placement(x).numpy_can_help:
+        return False
+    return not is_jax(x) or len(x.sharding.device_set) == 1
 
 
 def by_platform(function: Callable[..., T], *args: Any) -> T:
