@@ -13,16 +13,20 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+def _holding(cls: type[T], fields: dict[str, Any]) -> T:
+    instance = object.__new__(cls)
+    object.__setattr__(instance, "__dict__", fields)
+    return instance
+
+
 def assemble(cls: type[T], **fields: Any) -> T:
     """An instance from its fields, with nothing validated."""
-    instance = object.__new__(cls)
-    vars(instance).update(fields)
-    return instance
+    return _holding(cls, fields)
 
 
 def updated(instance: T, **changes: Any) -> T:
     """A copy with some fields changed and nothing validated."""
-    return assemble(type(instance), **vars(instance) | changes)
+    return _holding(type(instance), vars(instance) | changes)
 
 
 def with_internals(result: T, **changes: Any) -> T:
@@ -37,7 +41,7 @@ def record(cls: type[T]) -> type[T]:
     fields = dataclasses.fields(cls)  # type: ignore[arg-type]
     leaves = tuple(field.name for field in fields if "static" not in field.metadata)
     statics = tuple(field.name for field in fields if "static" in field.metadata)
-    keys = tuple(map(jax.tree_util.GetAttrKey, leaves))
+    names, keys = leaves + statics, tuple(map(jax.tree_util.GetAttrKey, leaves))
 
     def flatten(instance: T) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         get = vars(instance).get
@@ -48,9 +52,7 @@ def record(cls: type[T]) -> type[T]:
         return tuple(zip(keys, children, strict=True)), structure
 
     def unflatten(structure: tuple[Any, ...], children: Any) -> T:
-        instance = object.__new__(cls)
-        vars(instance).update(zip(leaves + statics, (*children, *structure), strict=True))
-        return instance
+        return _holding(cls, dict(zip(names, (*children, *structure), strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import reduce
 from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMPY, Array, device_of, is_array, is_cupy, is_torch, is_traced, namespace, to_numpy
+from .arrays import NUMPY, Array, device_of, epsilon, is_array, is_cupy, is_torch, is_traced, namespace, to_numpy
 from .derivatives import carries_derivative
 from .kernels import full_precision
 from .placement import WITHOUT_FLOAT64, placement
@@ -17,6 +16,12 @@ from .placement import WITHOUT_FLOAT64, placement
 T = TypeVar("T")
 
 _NO_ARRAY: Array = np.empty(0)
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_FLOAT32_EPSILON = 2.0**-23
+_NEEDS_VALUES = (
+    "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
+    "or detach the tensors."
+)
 
 
 @jax.jit
@@ -31,10 +36,19 @@ def _is_float(x: Array) -> bool:
     return bool(namespace(x).isdtype(dtype, "real floating"))
 
 
-def _default_float(xp: Any, like: Array) -> Any:
-    if xp is NUMPY:
-        return np.dtype(np.float64)
-    return xp.asarray(0.0, device=device_of(like)).dtype if xp is not jnp else jax.dtypes.canonicalize_dtype(float)
+def _result_type(arrays: list[Array], like: Array) -> Any:
+    """The finest floating type of ``arrays``, and float32 at least. If none has one, the default of their library."""
+    xp, finest = namespace(like), min(filter(_is_float, arrays), key=epsilon, default=None)
+    if finest is not None:
+        return finest.dtype if epsilon(finest) <= _FLOAT32_EPSILON else xp.float32
+    if xp is jnp:
+        return jax.dtypes.canonicalize_dtype(float)
+    return np.dtype(np.float64) if xp is NUMPY else xp.asarray(0.0, device=device_of(like)).dtype
+
+
+def _check_one_library(arrays: list[Array]) -> None:
+    if len(libraries := {namespace(a).__name__.replace("array_api_compat.", "") for a in arrays}) > 1:
+        raise TypeError(f"The arguments mix arrays of {' and '.join(sorted(libraries))}. Convert them to one library.")
 
 
 class Workspace:
@@ -65,50 +79,53 @@ class Workspace:
         main = list(filter(is_array, jax.tree_util.tree_leaves(data)))
         arrays = main + list(filter(is_array, jax.tree_util.tree_leaves(also)))
         foreign = [a for a in arrays if namespace(a) is not NUMPY]
-        if len(libraries := {namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}) > 1:
-            raise TypeError(
-                f"The arguments mix arrays of {' and '.join(sorted(libraries))}. Convert them to one library."
-            )
-        self._like: Array = next(iter(foreign), _NO_ARRAY)
-        self._caller = xp = namespace(self._like)
-        deciding = [a for a in main if namespace(a) is xp] or foreign[:1]
-        floats = {a.dtype for a in deciding if _is_float(a)} or {_default_float(xp, self._like)}
-        self._result = reduce(xp.result_type, [xp.float32 if xp.finfo(d).bits < 32 else d for d in floats])
+        if len(foreign) > 1:
+            _check_one_library(foreign)
+        self._like = like = foreign[0] if foreign else _NO_ARRAY
+        self._caller = xp = namespace(like)
+        self._result = _result_type([a for a in main if namespace(a) is xp] or foreign[:1], like)
         self.epsilon = float(xp.finfo(self._result).eps)
         """The rounding unit of the caller's data, which can be coarser than that of the work."""
 
-        self.differentiates = gradient = is_torch(self._like) and any(map(carries_derivative, foreign))
-        if gradient and jax_function:
-            raise TypeError(
-                "A JAX function (a penalty or a rotation criterion) cannot pass gradients to PyTorch tensors. "
-                "Use JAX arrays or a built-in criterion, or detach the tensors."
-            )
-        if host and (gradient or is_traced(arrays)):
-            raise TypeError(
-                "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
-                "or detach the tensors."
-            )
-        if is_cupy(self._like) and not hasattr(type(self._like), "mT"):
-            raise TypeError("CuPy arrays need CuPy 14 or later.")
-        moved = is_torch(self._like) and self._like.device.type in WITHOUT_FLOAT64
-        self._device = "cpu" if moved else device_of(self._like)
-        shared = moved or (placement(self._like).numpy_can_help and not is_traced(arrays))
-        host = host or (shared and (uncompiled if xp is jnp else not gradient))
+        self._device, self.differentiates = None, False
+        if xp is jnp:
+            if host and is_traced(arrays):
+                raise TypeError(_NEEDS_VALUES)
+            host = host or (uncompiled and placement(like).numpy_can_help and not is_traced(arrays))
+        elif xp is not NUMPY:
+            self.differentiates = is_torch(like) and any(map(carries_derivative, foreign))
+            self._check_library(jax_function=jax_function, host=host)
+            moved = is_torch(like) and like.device.type in WITHOUT_FLOAT64
+            self._device = "cpu" if moved else like.device
+            host = host or ((moved or placement(like).numpy_can_help) and not self.differentiates)
         self.xp = jnp if jax_function else NUMPY if host else xp
         self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
         self._zero: Array = _zero() if self.xp is jnp else None
         self._staged = isinstance(self._zero, jax.core.Tracer)
-        self._stack = ExitStack()
+        self._stack = ExitStack() if self.xp is jnp else None
+
+    def _check_library(self, *, jax_function: bool, host: bool) -> None:
+        """Raise for what PyTorch or CuPy cannot do."""
+        if self.differentiates and jax_function:
+            raise TypeError(
+                "A JAX function (a penalty or a rotation criterion) cannot pass gradients to PyTorch tensors. "
+                "Use JAX arrays or a built-in criterion, or detach the tensors."
+            )
+        if self.differentiates and host:
+            raise TypeError(_NEEDS_VALUES)
+        if is_cupy(self._like) and not hasattr(type(self._like), "mT"):
+            raise TypeError("CuPy arrays need CuPy 14 or later.")
 
     def __enter__(self) -> Self:
-        if self.xp is jnp:
+        if self._stack is not None:
             self._stack.enter_context(full_precision())
-        if self.xp is jnp and self._caller is not jnp:
-            self._stack.enter_context(jax.enable_x64(True))
+            if self._caller is not jnp:
+                self._stack.enter_context(jax.enable_x64(True))
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stack.close()
+        if self._stack is not None:
+            self._stack.close()
 
     def rows(self, x: Array) -> Array:
         """``x`` in the working library, with its dtype, and without a copy where that can be."""
@@ -133,17 +150,20 @@ class Workspace:
         """A tree of the caller's, with its arrays ready for a kernel."""
         return jax.tree.map(lambda a: a if not is_array(a) else self.array(a) if _is_float(a) else self.rows(a), tree)
 
-    def _give(self, x: Any) -> Any:
-        if type(x) is np.ndarray and self._caller is NUMPY:
-            x = x.astype(self._result, copy=False) if x.dtype.kind == "f" else x
-            return x if x.ndim else x[()]
-        if self._caller is NUMPY and isinstance(x, np.generic):
-            return x.astype(self._result) if x.dtype.kind == "f" and x.dtype != self._result else x
+    def _as_numpy(self, x: Any) -> Any:
+        """A single number becomes a scalar."""
+        if not isinstance(x, _NUMPY_TYPES):
+            if not is_array(x) or isinstance(x, jax.core.Tracer):
+                return x
+            x = np.array(x)
+        if x.dtype is not self._result and x.dtype.kind == "f":
+            x = x.astype(self._result, copy=False)
+        return x[()] if type(x) is np.ndarray and not x.ndim else x
+
+    def _as_foreign(self, x: Any) -> Any:
         if not is_array(x) or (self._caller is not jnp and isinstance(x, jax.core.Tracer)):
             return x
         xp, dtype = self._caller, self._result if _is_float(x) else None
-        if xp is NUMPY:
-            return self._give(np.array(x))
         if namespace(x) is not xp:
             return xp.asarray(np.array(x), dtype=dtype, device=self._callers_device())
         x = x if dtype is None or x.dtype == dtype else xp.astype(x, dtype)
@@ -157,7 +177,9 @@ class Workspace:
 
     def give(self, tree: T) -> T:
         """A kernel's result in the caller's library, device and dtype."""
-        return tree if self.xp is self._caller is jnp else jax.tree.map(self._give, tree)
+        if self.xp is self._caller is jnp:
+            return tree
+        return jax.tree.map(self._as_numpy if self._caller is NUMPY else self._as_foreign, tree)
 
 
 def compute(function: Callable[..., T], *args: Any, **options: Any) -> T:

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+from array_api_compat import is_dask_array
 
 from .._arrays.arrays import Array, is_traced, nan_unless, to_numpy
 from .._arrays.records import assemble, updated, with_internals
@@ -13,7 +14,6 @@ from .._input.design import Design, read_clusters, set_apart
 from .._input.sparse import check_no_derivative
 from .._input.tables import read_labels, read_table
 from .._model.estimator import spread
-from .._moments.chunks import is_dask
 from .._moments.large_rows import read_observations
 from .._moments.moments import Moments, data_problems, variables_at
 from .._moments.observations import MISSING, Observations, variances
@@ -154,7 +154,7 @@ def cca(
         Suo, Minden, Nelson, Tibshirani and Saunders (2017). Sparse canonical correlation analysis. arXiv:1705.10865.
     """
     options, missing = Options.read(shrinkage, l1, standardize, constant), checks.choice("missing", missing, MISSING)
-    if any(map(is_dask, (x, y, confounds))):
+    if any(map(is_dask_array, (x, y, confounds))):
         if clusters is not None:
             raise ValueError("`clusters` needs the rows in memory. Call `compute()` on the Dask arrays.")
         blocks = [x, y] if confounds is None else [x, y, confounds]

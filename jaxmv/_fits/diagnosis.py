@@ -22,7 +22,7 @@ from .._report.labels import coding_notes
 from .._report.summary import Part, Report, figure, whole
 from .._rotation.rotate import rotation_problems
 from .._structured.layout import layout_of
-from .._structured.wls import is_wls
+from .._structured.wls import AnyWLS
 from .._structured.wls_structure import cells_of
 from .fitted import Fitted, of_first_group
 from .goodness import GoodnessOfFit, likelihood_ratio_line
@@ -186,10 +186,10 @@ def problems(fit: Fitted) -> list[str]:
         found += _not_converged(fit)
         if fit.internals.rotation_converged is not None:
             found += rotation_problems(fit.internals.rotation_converged, fit.internals.collapsed)
-    if (heywood := to_numpy(fit.heywood)).any():
+    if np.count_nonzero(heywood := to_numpy(fit.heywood)):
         what = "is on its floor" if METHODS[estimator.method].bounded else "is not positive"
         found.append(f"Heywood case in {columns(fit.names, heywood)}: the uniqueness {what}.")
-    if is_wls(estimator) and fit.internals.moments is not None and fit.internals.coding is not None:
+    if isinstance(estimator, AnyWLS) and fit.internals.moments is not None and fit.internals.coding is not None:
         found += perfect_pairs(standardized(to_numpy(fit.internals.moments.covariance))[0], fit.names)
     if estimator.pattern is not None:
         found += _problems_of_pattern(fit, estimator.pattern)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, at_least, is_traced
+from .._arrays.arrays import Array, at_least
 from .._arrays.derivatives import carries_derivative
 from .._arrays.kernels import kernel
 from .._arrays.workspace import Workspace
@@ -42,7 +42,7 @@ def read_limits(min_uniqueness: Any, tol: Any, max_iter: Any) -> Limits:
     return Limits(
         0.0 if min_uniqueness is None else checks.number("min_uniqueness", min_uniqueness, 0, 1),
         0.0 if tol is None else checks.number("tol", tol, 0, np.inf),
-        max_iter if is_traced(max_iter) else checks.count("max_iter", max_iter),
+        max_iter if isinstance(max_iter, jax.core.Tracer) else checks.count("max_iter", max_iter),
     )
 
 

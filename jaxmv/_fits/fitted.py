@@ -105,7 +105,8 @@ class Fitted(FactorModel):
 
     @property
     def model(self) -> FactorModel:
-        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
+        own = vars(self)
+        return assemble(FactorModel, **{name: own[name] for name in FactorModel.__dataclass_fields__})
 
     @property
     def discrepancy(self) -> Array:

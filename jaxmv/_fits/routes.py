@@ -22,7 +22,7 @@ from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
 from .._moments.reading import check_moments, read_rows, summarized
 from .._report.summary import without_names
-from .._structured.wls import AnyWLS, is_wls
+from .._structured.wls import AnyWLS
 from .fitted import Fitted, fit_statistics, with_statistics
 from .group_route import fit_groups
 from .identification import MAX_LOADINGS
@@ -55,10 +55,6 @@ class Sampling(NamedTuple):
     groups: Any = None
     clusters: Any = None
     named: Columns = Columns()
-
-    @property
-    def has_design(self) -> bool:
-        return self.groups is not None or self.clusters is not None
 
 
 def _as_precise_as_needed(estimator: Estimator, work: Workspace, warm: Warm | None) -> Estimator:
@@ -116,7 +112,7 @@ def _fit_one_group(
     checks.square_limit(p, "`efa` on complete rows does not.")
     likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
     saturate, every_pair = not likelihood or (n > p and first), first and not likelihood
-    if likelihood and first and rows.visible and p * estimator.m > MAX_LOADINGS and may_have_gaps(rows):
+    if likelihood and first and p * estimator.m > MAX_LOADINGS and rows.visible and may_have_gaps(rows):
         _check_every_pair(*rows.resolve(missing))
     if (varies := estimator.limits.varies) is None:
         moments, rows, how = rows.estimate(missing, saturate=saturate, every_pair=every_pair)
@@ -193,18 +189,18 @@ class _Job(NamedTuple):
         return {
             "also": (estimator.arrays(p), self.init),
             "jax_function": estimator.needs_jax,
-            "host": is_wls(estimator),
+            "host": isinstance(estimator, AnyWLS),
         }
 
 
 def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
-    table = read_rows(data, "data", job.names, sparse=not is_wls(job.estimator))
+    table = read_rows(data, "data", job.names, sparse=not isinstance(job.estimator, AnyWLS))
     table = table if job.names and table.names else table.chosen(job.chosen)
     (n, p), names = table.shape[-2:], table.names or job.names
     # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
     options = job.workspace_options(p) | {"uncompiled": is_wide(n, p, checks.MAX_VARIABLES)}
     rows = read_observations({"data": table}, sampling.weights, sampling.counts, **options)
-    if sampling.has_design:
+    if sampling.groups is not None or sampling.clusters is not None:
         rows = dataclasses.replace(rows, design=read_design(table, sampling.groups, sampling.clusters))
     estimator = job.estimator.for_variables(names)
     if isinstance(estimator, AnyWLS):
@@ -218,9 +214,9 @@ def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
 
 
 def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
-    if sampling.has_design:
+    if sampling.groups is not None or sampling.clusters is not None:
         raise TypeError(NEEDS_ROWS)
-    if is_wls(job.estimator):
+    if isinstance(job.estimator, AnyWLS):
         raise TypeError(NO_MOMENTS.format(job.estimator.method))
     if job.names and given.names:
         given = variables_named(given, job.names, "`data`")

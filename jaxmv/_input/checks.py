@@ -99,7 +99,7 @@ def flag(argument: str, value: Any) -> bool:
 
 def count(argument: str, value: Any, least: int = 1) -> int:
     """A whole number that fixes a shape."""
-    if is_traced(value):
+    if isinstance(value, jax.core.Tracer):
         raise TypeError(f"`{argument}` sets the shape of the result, so it must be static under jit.")
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"`{argument}` must be a whole number, not {value!r}.")

@@ -191,24 +191,28 @@ def _of_array(x: Any, argument: str, vector: str | None) -> Table:
     return Table(values, names, index=labels[-2])
 
 
+def _of_table(table: Table, argument: str, vector: str | None, sparse: bool) -> Table:
+    """One that a user made may hold a masked array, or SciPy's sparse matrix."""
+    if isinstance(table.values, np.ma.MaskedArray):
+        return dataclasses.replace(table, values=as_array(table.values, argument))
+    if is_sparse(table.values):
+        table = dataclasses.replace(table, values=SparseRows.read(table.values, argument, vector))
+    if table.is_sparse and not sparse:
+        raise TypeError(SPARSE_REFUSED.format(argument=argument))
+    return table
+
+
 def read_quietly(
     x: Any, argument: str, wanted: Names = None, *, vector: str | None = None, sparse: bool = False
 ) -> Table:
     """``read_table`` for a caller that reads several tables, and gathers their ``table_problems`` in one warning."""
-    if is_sparse(x):
-        x = Table(x)
-    if isinstance(x, Table) and is_sparse(x.values):
-        x = dataclasses.replace(x, values=SparseRows.read(x.values, argument, vector))
-    if isinstance(x, Table) and x.is_sparse and not sparse:
-        raise TypeError(SPARSE_REFUSED.format(argument=argument))
-    frame = None if is_array(x) or isinstance(x, Table) or is_xarray(x) else as_frame(x, argument)
-    if frame is not None and vector == "row" and nw.dependencies.is_pandas_series(x):
-        frame = as_frame(x.to_frame().T, argument)
-    if frame is not None:
-        return _of_frame(frame, argument, wanted)
-    table = x if isinstance(x, Table) else _of_array(x, argument, vector)
-    if isinstance(table.values, np.ma.MaskedArray):
-        table = dataclasses.replace(table, values=as_array(table.values, argument))
+    if isinstance(x, Table) or is_sparse(x):
+        table = _of_table(x if isinstance(x, Table) else Table(x), argument, vector, sparse)
+    elif is_array(x) or is_xarray(x) or (frame := as_frame(x, argument)) is None:
+        table = _of_array(x, argument, vector)
+    else:
+        is_one_row = vector == "row" and nw.dependencies.is_pandas_series(x)
+        return _of_frame(as_frame(x.to_frame().T, argument) if is_one_row else frame, argument, wanted)
     if wanted is None or table.names is None:
         return table
     return table.pick(find_columns(table.names, wanted, f"`{argument}`"))
@@ -289,23 +293,22 @@ def check_finite(table: Table, argument: str) -> None:
 
 
 def _looks_like_a_matrix(table: Table) -> bool:
-    (n, p), values = table.shape[-2:], table.values
-    if p < 2 or is_traced(values):
+    (n, p), values, size = table.shape[-2:], table.values, CORNER + MARGIN
+    is_nearly_square = abs(n - p) <= MARGIN
+    has_labelled_rows = table.index is not None and not table.is_sparse and p < n <= CORNER
+    if p < 2 or not (is_nearly_square or has_labelled_rows) or is_traced(values):
         return False
     if table.is_sparse:
-        if abs(n - p) > MARGIN:
-            return False
-        values = values.matrix[: CORNER + MARGIN, : CORNER + MARGIN].toarray()
+        values = values.matrix[:size, :size].toarray()
     if n == p and is_bare_matrix(to_numpy(values[..., : min(p, CORNER), : min(p, CORNER)]).astype(float)):
         return True
     if values.ndim != 2:
         return False
-    if table.names and table.index is not None and table.index.dtype.kind == "O" and p < n <= CORNER:
+    if has_labelled_rows and table.names and table.index.dtype.kind == "O":
         rows = {str(name): i for i, name in enumerate(table.index)}  # Some columns of a matrix with labelled rows.
         if rows.keys() >= set(table.names) and is_bare_matrix(to_numpy(values)[[rows[name] for name in table.names]]):
             return True
-    size = CORNER + MARGIN
-    return abs(n - p) <= MARGIN and holds_a_matrix(to_numpy(values[: min(n, size), : min(p, size)]).astype(float))
+    return is_nearly_square and holds_a_matrix(to_numpy(values[: min(n, size), : min(p, size)]).astype(float))
 
 
 def check_not_a_matrix(table: Table, argument: str) -> None:

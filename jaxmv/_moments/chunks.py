@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any
 
-import array_api_compat
 import numpy as np
+from array_api_compat import is_dask_array
 
 from .._arrays.arrays import is_array, is_traced, to_numpy
 from .._arrays.derivatives import carries_derivative
@@ -22,14 +22,10 @@ _FAN_IN = 8
 TOO_WIDE = "`efa` and `cca` take wide rows in memory directly, and form no such matrix."
 
 
-def is_dask(x: Any) -> bool:
-    return array_api_compat.is_dask_array(x)
-
-
 def is_chunked(x: Any) -> bool:
     """Whether ``x`` is a Dask array or yields tables; a list of lists of numbers is one table."""
     if is_array(x):
-        return is_dask(x)
+        return is_dask_array(x)
     if isinstance(x, list | tuple):
         return bool(x) and (len(getattr(x[0], "shape", ())) == 2 or isinstance(x[0], Table))
     if isinstance(x, Iterator):
@@ -138,7 +134,7 @@ def _of_dask(x: Any, weights: Any, counts: Any, missing: str) -> tuple[Moments |
 
 
 def chunked_moments(x: Any, weights: Any, counts: Any, missing: str) -> Moments:
-    result, example = (_of_dask if is_dask(x) else _of_iterable)(x, weights, counts, missing)
+    result, example = (_of_dask if is_dask_array(x) else _of_iterable)(x, weights, counts, missing)
     if result is None or (not is_traced(result) and not to_numpy(result.internals.weight).any()):
         raise ValueError("`x` has no complete rows with weight. An iterator can be read only once.")
-    return Workspace(example, also=() if is_dask(x) else (weights, counts)).give(result)
+    return Workspace(example, also=() if is_dask_array(x) else (weights, counts)).give(result)

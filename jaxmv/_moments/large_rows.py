@@ -14,7 +14,8 @@ from .._input.tables import Table, check_finite, columns_with
 from .dependence import find_basis
 from .incomplete import Completed, Incomplete
 from .mapped import Standardized, arrange_in_pieces, mean_and_scatter_of_used, packed_gaps, pairs_in_pieces
-from .observations import NO_VALUES, TOLD_TO_RAISE, Observations
+from .moments import Moments
+from .observations import NO_VALUES, TOLD_TO_RAISE, Observations, moments_from
 from .operators import is_wide
 from .pairwise import Pairs
 from .sparse import sparse_mean_and_scatter
@@ -33,7 +34,7 @@ class SparseObservations(Observations):
     def blocks(self) -> list[Array]:
         return [table.values for table in self.tables.values()]
 
-    def _mean_and_scatter(self) -> tuple[Array, Array]:
+    def _moments(self) -> Moments:
         from scipy.sparse import hstack
 
         first, *others = self.blocks
@@ -41,7 +42,7 @@ class SparseObservations(Observations):
         weights = self.totals.relative
         with np.errstate(all="ignore"):
             mean, scatter = sparse_mean_and_scatter(x, np.ones(x.shape[0]) if weights is None else to_numpy(weights))
-        return self.work.array(mean), self.work.array(scatter)
+        return moments_from(self.work.array(mean), self.work.array(scatter), self.totals.n_obs, self.totals.weight)
 
     def resolve(self, missing: str, *, part: bool = False) -> tuple[Observations, str]:
         for argument, table in self.tables.items():
@@ -80,10 +81,11 @@ class MappedObservations(Observations):
     def standardized(self) -> Standardized:
         return Standardized.of(self.blocks[0], self._relative)
 
-    def _mean_and_scatter(self) -> tuple[Array, Array]:
+    def _moments(self) -> Moments:
         if self.gaps is None:
-            return super()._mean_and_scatter()
-        return mean_and_scatter_of_used(self.blocks[0], self._relative)
+            return super()._moments()
+        mean, scatter = mean_and_scatter_of_used(self.blocks[0], self._relative)
+        return moments_from(mean, scatter, self.totals.n_obs, self.totals.weight)
 
     def resolve(self, missing: str, *, part: bool = False) -> tuple[Observations, str]:
         ((argument, table),), p = self.tables.items(), self.blocks[0].shape[1]

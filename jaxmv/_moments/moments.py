@@ -259,7 +259,8 @@ def perfect_pairs(correlation: np.ndarray, names: Names) -> list[str]:
 
 def plain_moments(mean: Array, covariance: Array, n_obs: Array, weight: Array) -> Moments:
     xp, batch = namespace(covariance), covariance.shape[:-2]
-    n_obs, weight = (xp.broadcast_to(a, batch) if batch else a for a in (n_obs, weight))
+    if batch:
+        n_obs, weight = xp.broadcast_to(n_obs, batch), xp.broadcast_to(weight, batch)
     return Moments(mean, covariance, n_obs, xp.zeros_like(n_obs), xp.zeros_like(n_obs), MomentsInternals(weight))
 
 

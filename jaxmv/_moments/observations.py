@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import (
@@ -22,10 +23,10 @@ from .._arrays.arrays import (
     namespace,
     to_numpy,
 )
-from .._arrays.control import on_any_sharding
+from .._arrays.control import from_numpy, on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.placement import placement
+from .._arrays.placement import numpy_can_take, placement
 from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
@@ -47,14 +48,22 @@ MAX_PAIRWISE_VARIABLES = 7_000  # Their sums and their repair take seventeen.
 
 TOLD_TO_RAISE = '{argument} has empty cells in {columns}, and `missing="raise"`.'
 
+_HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _FETCHED = 2**14  # Numbers whose transfer takes less than the start of a kernel.
 _NEEDS_NO_PAIR = "Drop one of them. Only `efa` and `cfa` of the rows, by full-information ML, need no such pair."
 
 
 @kernel
-def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
-    n_obs, weight = (a + full((), 0.0, scatter) for a in (n_obs, weight))
-    return plain_moments(mean, unbiased(scatter, n_obs), n_obs, weight)
+def moments_from(mean: Array, scatter: Array, n_obs: Any, weight: Any) -> Moments:
+    """``scatter`` has the divisor n."""
+    zero = full((), 0.0, scatter)
+    n_obs = n_obs + zero
+    return plain_moments(mean, unbiased(scatter, n_obs), n_obs, weight + zero)
+
+
+@kernel
+def _of_rows(blocks: list[Array], weights: Array | None, n_obs: Any, weight: Any, *, dtype: Any) -> Moments:
+    return moments_from(*mean_and_scatter(blocks, weights, dtype), n_obs, weight)
 
 
 @kernel
@@ -80,17 +89,28 @@ class Observations:
     design: Design = Design()  # noqa: RUF009  (A tuple.)
 
     @classmethod
-    def read(cls, tables: dict[str, Table], weights: Any, counts: Any, **options: Any) -> "Observations":
-        """``options`` are those of the workspace, which the caller enters."""
-        check_paired(**tables)
+    def read(
+        cls,
+        tables: dict[str, Table],
+        weights: Any,
+        counts: Any,
+        *,
+        also: Any = (),
+        uncompiled: bool = False,
+        **options: Any,
+    ) -> "Observations":
+        """The options are those of the workspace, which the caller enters."""
+        (argument, first), *others = tables.items()
+        if others:
+            check_paired(**tables)
         weights, counts = read_weights(weights, "weights", tables), read_weights(counts, "counts", tables)
-        if not (first := next(iter(tables.items())))[1].shape[-2]:
-            raise ValueError(f"`{first[0]}` has no rows.")
-        also = (weights, counts, options.pop("also", ()))
+        if not first.shape[-2]:
+            raise ValueError(f"`{argument}` has no rows.")
         data = [t.values.example if t.is_sparse else t.values for t in tables.values()]
         # The pattern of empty cells sets a kernel's shapes, so JAX would compile again for every data set.
-        options["uncompiled"] = options.get("uncompiled") or any(map(_shows_nan, data))
-        rows = cls(Workspace(data, also=also, **options), tables, weights, counts)
+        uncompiled = uncompiled or any(map(_shows_nan, data))
+        work = Workspace(data, also=(weights, counts, also), uncompiled=uncompiled, **options)
+        rows = cls(work, tables, weights, counts)
         rows.batch  # noqa: B018  (It checks that the batch axes agree.)
         return rows
 
@@ -113,10 +133,13 @@ class Observations:
     @cached_property
     def batch(self) -> tuple[int, ...]:
         shapes = {name: table.shape[:-2] for name, table in self.tables.items()}
-        shapes |= {
-            name: tuple(a.shape[:-1]) for name in ("weights", "counts") if (a := getattr(self, name)) is not None
-        }
+        for name, given in (("weights", self.weights), ("counts", self.counts)):
+            shapes[name] = () if given is None else tuple(given.shape[:-1])
         return checks.batch_shape(**shapes) if any(shapes.values()) else ()
+
+    @property
+    def width(self) -> int:
+        return sum(table.values.shape[-1] for table in self.tables.values())
 
     @property
     def are_sparse(self) -> bool:
@@ -137,7 +160,7 @@ class Observations:
         """Raise for the first table with a column in ``mask``; ``message`` has {columns} and {argument}."""
         for argument, table in self.tables.items():
             mine, mask = mask[: table.shape[-1]], mask[table.shape[-1] :]
-            if mine.any():
+            if np.count_nonzero(mine):
                 raise checks.refusal(message, argument, table.names, mine)
 
     def _label(self, column: int) -> str:
@@ -147,13 +170,15 @@ class Observations:
             column -= table.shape[-1]
         raise IndexError(column)
 
-    def _mean_and_scatter(self) -> tuple[Array, Array]:
-        return mean_and_scatter(self.blocks, self.totals.relative, self.work.dtype)
+    def _moments(self) -> Moments:
+        blocks, dtype, (relative, _, weight, n_obs) = self.blocks, self.work.dtype, self.totals
+        if self.work.xp is jnp and relative is None and _is_quicker_on_host(blocks):
+            found = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
+            return moments_from(*from_numpy(found, blocks[0], dtype), n_obs, weight)
+        return _of_rows(blocks, relative, n_obs, weight, dtype=dtype)
 
     def complete_moments(self) -> Moments:
-        _, _, weight, n_obs = self.totals
-        mean, scatter = self._mean_and_scatter()
-        moments = _finish(scatter, mean, n_obs, weight)
+        moments = self._moments()
         return updated(moments, n_missing=moments.n_missing + self.n_missing) if is_array(self.n_missing) else moments
 
     def _counting(self, used: Array) -> Array:
@@ -209,7 +234,7 @@ class Observations:
 
     def check_width(self, how: str) -> None:
         """Raise if there are too many columns for moments that are estimated in this way."""
-        p = sum(table.shape[-1] for table in self.tables.values())
+        p = self.width
         if how == "pairwise":
             instead = "Pairwise moments need it; `efa` by full-information ML does not."
             checks.square_limit(p, instead, MAX_PAIRWISE_VARIABLES)
@@ -361,12 +386,12 @@ class Observations:
         With ``every_pair``, one that shares too few rows is refused; in a batch its covariance is NaN.
         """
         if is_traced(self.blocks):
-            may_be_complete = missing in ("auto", "raise")
-        else:  # Where a limit may apply, it must do so before a matrix is made.
-            may_be_complete = sum(b.shape[-1] for b in self.blocks) <= MAX_EM_VARIABLES or not _has_nan(self.blocks)
-        if may_be_complete:
+            if missing in ("auto", "raise"):
+                return self.complete_moments(), self, "complete"
+        # Where a limit may apply, it must do so before a matrix is made.
+        elif self.width <= MAX_EM_VARIABLES or not _has_nan(self.blocks):
             moments = self.complete_moments()
-            if is_traced(self.blocks) or (not _has_nan(self.blocks) if is_traced(moments) else _is_finite(moments)):
+            if not _has_nan(self.blocks) if is_traced(moments.covariance) else _is_finite(moments):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
         rows.check_width(how)
@@ -385,10 +410,10 @@ class Observations:
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
         elif saturate:
             found = self._unrestricted()
-            moments = updated(_finish(found.scatter, found.mean, n_obs, weight), kind="em")
+            moments = updated(moments_from(found.mean, found.scatter, n_obs, weight), kind="em")
             moments = with_internals(moments, converged=found.converged, log_likelihood=found.log_likelihood)
         else:
-            moments = updated(_finish(*first_step(self.incomplete)[::-1], n_obs, weight), kind="em")
+            moments = updated(moments_from(*first_step(self.incomplete), n_obs, weight), kind="em")
         if every_pair:
             moments = _without_thin_pairs(moments, self.shared_with(harmless))
         return updated(moments, n_missing=moments.n_missing + self.n_missing)
@@ -420,11 +445,14 @@ def _is_finite(moments: Moments) -> bool:
     return not columns_with("isnan", 0 * diagonal(moments.covariance)).any()
 
 
+def _is_quicker_on_host(blocks: list[Array]) -> bool:
+    work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
+    return work > _HOST_WORK and all(map(numpy_can_take, blocks))
+
+
 def _shows_nan(x: Array) -> bool:
     """For a concrete JAX array on one CPU, where looking costs no transfer."""
-    if not is_jax(x) or is_traced(x) or not placement(x).numpy_can_help or len(x.devices()) > 1:
-        return False
-    return bool(np.isnan(np.min(np.asarray(x))))
+    return is_jax(x) and numpy_can_take(x) and math.isnan(np.asarray(x).min())
 
 
 def _has_nan(blocks: list[Array]) -> bool:

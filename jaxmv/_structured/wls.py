@@ -112,10 +112,6 @@ class ExploratoryWLS(Exploratory):
 AnyWLS = ConfirmatoryWLS | ExploratoryWLS
 
 
-def is_wls(estimator: Estimator) -> bool:
-    return estimator.method in WLS
-
-
 def as_wls(estimator: Estimator) -> AnyWLS:
     assert isinstance(estimator, AnyWLS)
     return estimator
