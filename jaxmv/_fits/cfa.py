@@ -16,7 +16,6 @@ from .._structured.specification import needs_markers, table_of
 from .._structured.wls import WLS, ConfirmatoryWLS, binary_codes
 from .efa import read_limits
 from .fit import run_fit
-from .fitted import statistics_of, with_statistics
 from .group_fit import GroupFit
 from .ignored import may_have_gaps
 from .patterns import as_polychoric, columns_of, read_method, read_model, read_ordinal, with_groups
@@ -139,6 +138,4 @@ def cfa(
         check_identified(estimator.pattern, model.factors, model.names, by_group=clusters is None)
     sampling = Sampling(weights, counts, groups, clusters, named)
     fit = run_fit(data, estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors)
-    if method == "ml" and isinstance(fit.loadings, np.ndarray):  # Each test and summary would take them anew.
-        fit = with_statistics(fit, statistics_of(fit))
     return GroupFit(fit) if n_groups > 1 else fit

@@ -221,3 +221,11 @@ def test_duplicate_columns_converge_on_a_floor_however_low():
     x = rows("holzinger")[:, [0, 0, 1, 2, 3, 4]]
     with pytest.warns(mv.FitWarning, match="Heywood"):
         assert mv.cfa(x, np.ones((6, 1), bool), min_uniqueness=1e-12).converged
+
+
+@pytest.mark.parametrize("fit", [lambda x: mv.efa(x, 3), lambda x: mv.cfa(x, THREE)], ids=["efa", "cfa"])
+def test_a_fit_takes_no_statistics_until_they_are_read(fit, monkeypatch):
+    monkeypatch.setattr("jaxmv._fits.fitted.log_det_or_nan", lambda *_: 1 / 0)
+    made = fit(np.asarray(mv.datasets.holzinger()))
+    with pytest.raises(ZeroDivisionError):
+        made.goodness_of_fit()
