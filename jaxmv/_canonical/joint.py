@@ -21,10 +21,10 @@ from .scaling import Margins, Sample, ScaledMoments, Shape, block_diagonal, scal
 
 
 class FirstAxes(NamedTuple):
-    """Each block's principal axes, over the roots of their variances. A block-diagonal matrix holds them all."""
+    """Each block's principal axes, scaled to unit variance. A block-diagonal matrix holds them all."""
 
     matrix: Array
-    variances: Array
+    lengths: Array  # Of its columns.
 
 
 class Whitened(NamedTuple):
@@ -41,7 +41,9 @@ class Whitened(NamedTuple):
 
     def with_columns(self, covariances: Array) -> Array:
         """The covariances of some variates with all the scaled columns, from those with the coordinates."""
-        return covariances if self.axes is None else self.axes.matrix @ (self.axes.variances[..., None] * covariances)
+        if self.axes is None:
+            return covariances
+        return self.axes.matrix @ divided(covariances, self.axes.lengths[..., None] ** 2)
 
 
 class Joint(NamedTuple):
@@ -83,15 +85,15 @@ def of_moments(
 
 def _axes_of(metrics: list[Array], eps: float) -> FirstAxes:
     xp, (values, vectors) = namespace(metrics[0]), zip(*(floored_eigenpairs(m, eps) for m in metrics), strict=True)
-    variances = xp.concat(values, axis=-1)
-    return FirstAxes(divided(block_diagonal(vectors), xp.sqrt(variances)[..., None, :]), variances)
+    lengths = 1 / xp.sqrt(xp.concat(values, axis=-1))
+    return FirstAxes(block_diagonal(vectors) * lengths[..., None, :], lengths)
 
 
 def _whitened_again(shape: Shape, covariance: Array, axes: FirstAxes, shrinkage: Array) -> Whitened:
-    whiteners, ranks, squared_lengths = [], [], 1 / axes.variances
+    whiteners, ranks = [], []
     for block, own in enumerate(shape.places):
         c, within = shrinkage[..., block, None, None], covariance[..., own, own]
-        penalty = c * eye(within.shape[-1], within) * squared_lengths[..., None, own]
+        penalty = c * eye(within.shape[-1], within) * axes.lengths[..., None, own] ** 2
         whitener, rank = whiten_by_eigenvalues((1 - c) * within + penalty, second_cutoff(within, shape.eps))
         whiteners.append(whitener)
         ranks.append(rank)

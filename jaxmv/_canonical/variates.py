@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, arange, as_float, is_array, namespace, nan_unless
+from .._arrays.arrays import Array, arange, as_float, divided, is_array, namespace, nan_unless
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._rotation.arrangement import signs
 from .._solvers.matrix_functions import as_eigenvectors
@@ -75,7 +75,7 @@ def reported(
         return covariances if sizes is None else covariances / sizes[..., None]
 
     def weights(side: int) -> Array:
-        own = (x, y)[side].weights / margins[side].units[..., None]
+        own = divided((x, y)[side].weights, margins[side].units[..., None])
         return xp.where(margins[side].varies[..., None], own, 0.0) if shape.ignores_constants else own
 
     flips = signs(loadings(x.covariances, 0))[..., None, :]
