@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_dask_array
 
-from .._arrays.arrays import Array, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import assemble, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
@@ -33,11 +33,11 @@ from .fitted import PER_PAIR, CanonicalPairs, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
 from .kept import may_be_tested, of_pieces, scaled_tests
 from .null_moments import check_cluster_memory
-from .passes import n_different
+from .passes import n_different, unless_filling
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
 from .scaled_tests import Piece
-from .scaling import is_degenerate, places
+from .scaling import places
 from .significance import CanonicalTests
 from .variates import Solved
 
@@ -60,15 +60,14 @@ def _check_rows(fit: CanonicalPairs, degenerate: Array, n_rows: Array) -> None:
         )
 
 
-def _unless_filling(solved: Solved, n_rows: Array) -> Solved:
-    """Without an answer where the blocks fill so many different rows."""
-    pairs, shrinkage = solved.pairs, (solved.pairs.shrinkage[..., 0], solved.pairs.shrinkage[..., 1])
-    degenerate = is_degenerate((pairs.x_rank, pairs.y_rank), shrinkage, n_rows - 1 - pairs.internals.confound_rank)
-    if not degenerate.ndim and not is_traced(degenerate):
-        _check_rows(pairs, degenerate, n_rows)
-        return solved
-    estimates = {name: nan_unless(~degenerate, getattr(pairs, name)) for name in PER_PAIR}
-    return solved._replace(pairs=updated(pairs, converged=pairs.converged & ~degenerate, **estimates))
+def _with_counts(solved: Solved, rows: Observations) -> Solved:
+    """The kernel has taken the copies of a row for different ones."""
+    pairs, n_rows = solved.pairs, n_different(rows)
+    ranks = rows.work.xp.stack([pairs.x_rank, pairs.y_rank], axis=-1)
+    pairs, degenerate = unless_filling(pairs, ranks, n_rows - pairs.internals.confound_rank, estimates=PER_PAIR)
+    if degenerate.ndim == 2 and not is_traced(degenerate):
+        _check_rows(pairs, to_numpy(degenerate).any(), n_rows)
+    return solved._replace(pairs=pairs)
 
 
 def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
@@ -195,7 +194,7 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
     if joint is None and rows.visible and not (rows.are_sparse or is_traced(solved) or to_numpy(solved.varies).all()):
         check_finite_variances(rows)
     if rows.counts is not None and options.l1 is None:
-        solved = _unless_filling(solved, n_different(rows))
+        solved = _with_counts(solved, rows)
     if joint is not None and joint.kind != "sample":
         if joint.kind == "em":
             solved = _with_likelihood_ratio(solved, joint, rows, p, q)

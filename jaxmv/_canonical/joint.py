@@ -104,8 +104,8 @@ def _of_rows(
     shape: Shape, scaled: ScaledMoments, metrics: list[Array], blocks: list[Array], weights: Array | None
 ) -> Whitened:
     xp, sample, axes = namespace(scaled.matrix), scaled.sample, _axes_of(metrics, shape.eps)
-    mean, to_axes = stop_gradient(sample.mean)[..., None, :], scaled.factors[..., None] * axes.matrix
-    scores = (side_by_side(blocks) - mean) @ to_axes
+    centred = side_by_side(blocks) - stop_gradient(sample.mean)[..., None, :]
+    scores = (centred * scaled.factors[..., None, :]) @ axes.matrix
     if weights is None:
         n = scores.shape[-2]
         offset = xp.sum(scores, axis=-2, keepdims=True) / n  # What rounding left of the mean.

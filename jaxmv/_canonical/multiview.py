@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, nan_unless, to_numpy
+from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
@@ -16,9 +16,9 @@ from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .arguments import CONSTANT, list_views, read_shrinkage, read_views, view_label
 from .constants import check_finite_variances, only_varying
-from .multiview_kernels import SEVERAL_VIEWS, Solved, degenerate_pairs
+from .multiview_kernels import SEVERAL_VIEWS, Solved
 from .multiview_result import MultiviewFit
-from .passes import from_statistics, n_different, statistics_of
+from .passes import from_statistics, n_different, statistics_of, unless_filling
 from .scaling import Shape, places
 
 _PER_COMPONENT = ("correlations", "weights", "loadings", "pair_correlations", "variances")
@@ -49,10 +49,8 @@ def _solve(rows: Observations, shrinkage: Sequence[Any], shape: Shape, missing: 
     solved = from_statistics(SEVERAL_VIEWS, found, rows.work.take(shrinkage), shape)
     fit = with_internals(solved.fit, moments=joint)
     if rows.counts is not None:
-        solved = solved._replace(degenerate=degenerate_pairs(fit.ranks, fit.shrinkage, n_different(rows)))
-        is_valid = ~rows.work.xp.any(solved.degenerate, axis=(-2, -1))
-        estimates = {name: nan_unless(is_valid, getattr(fit, name)) for name in _PER_COMPONENT}
-        fit = updated(fit, converged=fit.converged & is_valid, **estimates)
+        fit, degenerate = unless_filling(fit, fit.ranks, n_different(rows), estimates=_PER_COMPONENT)
+        solved = solved._replace(degenerate=degenerate)
     if found.levels is not None:
         fit = updated(fit, means=[mean + found.levels[..., shape.places[i]] for i, mean in enumerate(fit.means)])
     if joint is not None and joint.internals.converged is not None:

@@ -18,7 +18,7 @@ from .joint import Joint
 from .multiview_components import of_bases, of_covariance
 from .multiview_result import MultiviewFit, MultiviewInternals
 from .passes import Method
-from .scaling import Margins, Sample, Shape, is_degenerate, rounding_of, scaled_rows
+from .scaling import Margins, Sample, Shape, degenerate_pairs, rounding_of, scaled_rows
 
 
 class Solved(NamedTuple):
@@ -37,13 +37,6 @@ class _View(NamedTuple):
     weights: Array  # w, of the standardised columns.
     covariances: Array  # Of those columns with the variates.
     rounding: Array  # The variance up to which a variate has none.
-
-
-def degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
-    """For each two views."""
-    spare = stop_gradient(n_obs)[..., None, None] - 1
-    both_ranks, both_shrinkages = ((a[..., :, None], a[..., None, :]) for a in (ranks, shrinkage))
-    return is_degenerate(both_ranks, both_shrinkages, spare) & (eye(ranks.shape[-1], ranks) == 0)
 
 
 def _reported(shape: Shape, views: Sequence[_View], covariances: Array, sample: Sample) -> Solved:

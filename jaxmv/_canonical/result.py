@@ -10,7 +10,7 @@ from .._arrays.workspace import Workspace, compute
 from .._input import checks
 from .._input.sparse import check_no_derivative
 from .._input.tables import Table
-from .._moments.moments import NO_THEORY, data_notes, data_problems, has_classical_theory
+from .._moments.moments import NO_THEORY, data_notes, data_problems, has_classical_theory, is_unrepaired, was_repaired
 from .._report.labels import coding_notes
 from .._report.summary import Grid, Report, Summarized, row_labels, whole, without_names
 from .constants import columns_used, notes_on_ignored, only_varying
@@ -197,7 +197,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
         if correction is not None and not (isinstance(correction, str) and correction == "auto"):
             raise ValueError(f'`correction` must be "auto", or None for the classical p-values, not {correction!r}.')
         moments, why = self.internals.moments, NO_THEORY.get(self.internals.kind, "")
-        if not why and moments is not None and not is_traced(moments.repair) and to_numpy(moments.repair).any():
+        if not why and was_repaired(moments):
             why = "the matrix was repaired, which chose its least eigenvalues, and so the greatest correlations"
         if not is_traced(self.shrinkage) and to_numpy(self.shrinkage).any():
             why = "they do not hold under shrinkage; use `permutation_test`"
@@ -205,7 +205,7 @@ class CanonicalFit(CanonicalPairs, Summarized):
             why = f"{SELECTED}; use `permutation_test`"
         if not why and not is_traced(self.converged) and not to_numpy(self.converged).any():
             why = "the pairs were not found"
-        classical = self.converged if moments is None else has_classical_theory(moments) & ~(moments.repair > 0)
+        classical = self.converged if moments is None else has_classical_theory(moments) & is_unrepaired(moments)
         scaled = self.internals.scaled if correction else None
         bare = with_internals(self._without_density(), moments=None, scaled=scaled)
         return updated(compute(canonical_tests, bare, classical), _why=why)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, column_products, diagonal, epsilon, full, namespace, outer
+from .._arrays.arrays import Array, as_float, at_least, column_products, diagonal, epsilon, eye, full, namespace, outer
 from .._arrays.control import any_true
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._solvers.matrix_functions import reciprocal_root, root
@@ -205,6 +205,13 @@ def is_degenerate(ranks: tuple[Array, Array], shrinkage: tuple[Array, Array], sp
     x_plain, y_plain = (stop_gradient(c) == 0 for c in shrinkage)
     used = ranks[0] * as_float(x_plain, spare) + ranks[1] * as_float(y_plain, spare)
     return (used > spare + 1e-6) | (used > spare - 1e-6) & (x_plain != y_plain)
+
+
+def degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
+    """``is_degenerate`` for each two of the blocks along the last axis."""
+    spare = stop_gradient(n_obs)[..., None, None] - 1
+    both_ranks, both_shrinkages = ((a[..., :, None], a[..., None, :]) for a in (ranks, shrinkage))
+    return is_degenerate(both_ranks, both_shrinkages, spare) & (eye(ranks.shape[-1], ranks) == 0)
 
 
 def scaled_rows(

@@ -27,7 +27,7 @@ def _check_width_for_em(data: Any, names: checks.Names, subset: tuple[int, ...] 
     table = read_rows(data, "data", names, sparse=True)
     rows = read_observations({"data": table if names and table.names else table.chosen(subset)}, None, None)
     if rows.visible and may_have_gaps(rows):
-        rows.check_width(rows.resolve(missing)[1])
+        rows.check_width_for_em(rows.resolve(missing)[1])
 
 
 def cfa(

@@ -16,7 +16,7 @@ from .._input.design import shown
 from .._model.estimator import FLOOR
 from .._model.model import factor_labels_of
 from .._model.parameter_table import ParameterTable
-from .._moments.moments import NO_THEORY, data_notes, data_problems, perfect_pairs, thin_pairs
+from .._moments.moments import NO_THEORY, data_notes, data_problems, perfect_pairs, thin_pairs, was_repaired
 from .._moments.sample import standardized
 from .._report.labels import coding_notes
 from .._report.summary import Part, Report, figure, whole
@@ -86,7 +86,7 @@ def _no_test_of_sample(fit: Fitted) -> str:
     with jax.ensure_compile_time_eval():  # A concrete fit may be closed over by a traced function.
         discrepancy = to_numpy(fit.discrepancy)
     moments = internals.moments
-    if moments is not None and to_numpy(moments.repair) > 0:
+    if was_repaired(moments):
         return REPAIRED
     if not np.isnan(discrepancy):
         return ""

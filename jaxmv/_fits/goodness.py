@@ -21,7 +21,7 @@ from .._arrays.arrays import (
 from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
 from .._model.algebra import low_rank, n_variables
-from .._moments.moments import Moments
+from .._moments.moments import Moments, is_unrepaired
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, whole
 from .._solvers.distributions import chi_square_tail, noncentrality
 from .._solvers.matrix_functions import root
@@ -186,16 +186,22 @@ def from_ratios(
     )
 
 
+def squared_residuals(sample: Array, fitted: Array, known: Array | None = None) -> Array:
+    """Their sum over the distinct covariances that are ``known``, or else all, in units of the sample's deviations."""
+    xp, inverse_sd = namespace(fitted), diagonal(sample) ** -0.5
+    squares = ((sample - fitted) * outer(inverse_sd, inverse_sd)) ** 2
+    if known is not None:
+        squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))
+    return (total(squares) + xp.sum(diagonal(squares), axis=-1)) / 2
+
+
 def srmr_of(
     moments: Moments, mean: Array, covariance: Array, known: Array | None, n_moments: Array, has_means: Array
 ) -> Array:
     """Of a fitted ``mean`` and ``covariance``, over the ``n_moments`` that are ``known``, or else all."""
-    xp, inverse_sd = namespace(covariance), diagonal(moments.covariance) ** -0.5
-    squares = ((moments.covariance - covariance) * outer(inverse_sd, inverse_sd)) ** 2
-    if known is not None:
-        squares = nan_unless(xp.any(known, axis=(-2, -1)), xp.where(known, squares, 0.0))
-    of_means = xp.sum(((moments.mean - mean) * inverse_sd) ** 2, axis=-1) / to_divisor_n(moments.n_obs)
-    return _root(((total(squares) + xp.sum(diagonal(squares), axis=-1)) / 2 + has_means * of_means) / n_moments)
+    xp, variances = namespace(covariance), diagonal(moments.covariance)
+    of_means = xp.sum((moments.mean - mean) ** 2 / variances, axis=-1) / to_divisor_n(moments.n_obs)
+    return _root((squared_residuals(moments.covariance, covariance, known) + has_means * of_means) / n_moments)
 
 
 def _srmr(fit: Fitted, n_pairs: Array, has_means: Array) -> Array:
@@ -231,9 +237,7 @@ def goodness(
     baseline_df = over_groups(fit, n_pairs)
     df = baseline_df + (n_groups * p - n_parameters)
     multipliers, of_baseline = (bartlett_multiplier(sizes, p, k) if bartlett else sizes for k in (m, 0))
-    testable = (sizes > p) & (multipliers > 0) & internals.extracted & valid
-    if internals.moments is not None:  # A repair chooses the least eigenvalues, and so the determinant.
-        testable = testable & ~(internals.moments.repair > 0)
+    testable = (sizes > p) & (multipliers > 0) & internals.extracted & valid & is_unrepaired(internals.moments)
     chi_square, baseline = (
         nan_unless(df > 0, over_groups(fit, xp.where(testable, a, xp.nan)))
         for a in (multipliers * statistics.discrepancy, of_baseline * statistics.baseline)

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import epsilon, is_traced, namespace, outer, to_numpy
+from .._arrays.arrays import epsilon, is_array, is_traced, namespace, outer, to_numpy
 from .._arrays.workspace import Workspace
 from .._input.checks import batch_shape, listing
 from .._input.design import Design, read_design, set_apart, shown
@@ -55,13 +56,22 @@ def read_own_table(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> tu
     return table, design
 
 
+def by_member(function: Callable[..., T], batch: tuple[int, ...], *trees: Any) -> T:
+    """``function`` of each index of the ``batch`` and of those members of the ``trees``, stacked along its axes."""
+
+    def stacked(*parts: Any) -> Any:
+        xp = namespace(parts[0]) if is_array(parts[0]) else np
+        return xp.reshape(xp.stack(parts), (*batch, *np.shape(parts[0])))
+
+    found = [function(index, *jax.tree.map(itemgetter((*index, ...)), trees)) for index in np.ndindex(batch)]
+    return jax.tree.map(stacked, *found)
+
+
 def for_each_member(function: Callable[..., T], *fits: Fitted) -> T:
-    """``function`` of a batch index and of those members of the ``fits`` on the host, for the caller."""
+    """``by_member`` on the host, for the caller."""
     batch = tuple(of_first_group(fits[0], fits[0].n_obs).shape)
     with Workspace(fits[0].n_obs, also=fits, host=True) as work, np.errstate(all="ignore"):
-        own = work.take(tuple(map(without_names, fits)))
-        found = [function(i, *jax.tree.map(lambda a, i=i: a[(*i, ...)], own)) for i in np.ndindex(batch)]
-        return work.give(jax.tree.map(lambda *a: np.reshape(a, (*batch, *np.shape(a[0]))), *found))
+        return work.give(by_member(function, batch, *work.take(tuple(map(without_names, fits)))))
 
 
 def member_of(rows: Observations, index: tuple[int, ...]) -> Observations:

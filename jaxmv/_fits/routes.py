@@ -83,7 +83,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
             return fit
         rows, how = rows.resolve(missing)
         if how != "complete":
-            rows.check_width(how)
+            rows.check_width_for_em(how)
             return None
         margins, n_obs = _margins(rows)
     if rows.visible:
@@ -94,7 +94,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
 
 def _check_every_pair(rows: Observations, how: str) -> None:
     if how == "fiml":
-        rows.check_width(how)
+        rows.check_width_for_em(how)
         cure = f"A model of over {MAX_LOADINGS:,} loadings needs every pair."
         rows.check_pairs(thin=False, harmless=rows.harmless_pairs(how), cure=cure)
 

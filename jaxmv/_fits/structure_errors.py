@@ -18,7 +18,7 @@ from .._structured.user_information import Identification, Influence, influence_
 from .._structured.user_losses import Complete
 from .._structured.user_model import Tree
 from .diagnosis import NOT_CONVERGED, SIZE_UNKNOWN
-from .structure_fitted import AtFit, StructureFitted, as_used, for_each_member, paths_of
+from .structure_fitted import AtFit, StructureFitted, as_used, of_each_fit, paths_of
 from .structure_sample import jax_workspace, rows_in
 
 _CLUSTERED = "the rows are clustered; pass them with their `clusters`, or use `bootstrap`"
@@ -118,4 +118,4 @@ def errors_of(fit: StructureFitted, rows: Observations | None = None, *, observe
     def of_one(fit: StructureFitted, rows: Observations | None) -> Errors:
         return errors_of_one(fit, rows and as_used(fit, rows), observed=observed)
 
-    return for_each_member(of_one, fit, rows)._replace(why=_why_no_errors(fit, rows is not None))
+    return of_each_fit(of_one, fit, rows)._replace(why=_why_no_errors(fit, rows is not None))

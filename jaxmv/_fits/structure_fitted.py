@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, epsilon, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, epsilon, is_traced, to_numpy
 from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
@@ -21,7 +21,7 @@ from .._structured.estimates import to_divisor_n
 from .._structured.user_information import Identification, identify
 from .._structured.user_model import OWN_METHOD, Covariance, Form, Structure, Tree, variances_of
 from .fitted import FitStatistics
-from .own_rows import agree, check_batch, has_moments, member_of, not_own_rows, rounding_of
+from .own_rows import agree, by_member, check_batch, has_moments, member_of, not_own_rows, rounding_of
 from .repetition import treatment_of_empty_cells
 from .routes import Sampling
 from .structure_sample import jax_workspace, with_batch
@@ -146,15 +146,11 @@ def not_identified(fit: StructureFitted) -> tuple[str, ...]:
     return paths_of(fit.internals.form.tree, identification_of(fit, "not_identified").undetermined)
 
 
-def for_each_member(function: Callable[[F, Any], T], fit: F, rows: Observations | None) -> T:
-    """Stacked along the fit's batch axes, which the ``rows`` may lack."""
+def of_each_fit(function: Callable[[F, Any], T], fit: F, rows: Observations | None) -> T:
+    """``function`` of each member of a batch and of its ``rows``, which may lack the batch axes."""
     if not (batch := tuple(fit.n_obs.shape)):
         return function(fit, rows)
-    parts = []
-    for index in np.ndindex(batch):
-        own = None if rows is None else member_of(rows, index)
-        parts.append(function(jax.tree.map(lambda a, i=index: a[(*i, ...)], fit), own))
-    return jax.tree.map(lambda *a: namespace(a[0]).reshape(namespace(a[0]).stack(a), (*batch, *np.shape(a[0]))), *parts)
+    return by_member(lambda index, one: function(one, rows and member_of(rows, index)), batch, fit)
 
 
 def read_own_rows(fit: StructureFitted, rows: tuple[Any, ...], sampling: Sampling) -> Observations:

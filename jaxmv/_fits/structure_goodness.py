@@ -13,7 +13,7 @@ from .._arrays.records import updated, with_internals
 from .._arrays.workspace import Workspace, compute
 from .._influence.corrections import Correction, Normal, Restricted
 from .._influence.rows import SampledRows
-from .._moments.moments import NO_THEORY
+from .._moments.moments import NO_THEORY, is_unrepaired, was_repaired
 from .._moments.observations import Observations
 from .._structured.user_information import slopes_of
 from .._structured.user_model import Implied
@@ -30,10 +30,10 @@ from .structure_fitted import (
     F,
     StructureFitted,
     as_used,
-    for_each_member,
     identification_of,
     missing_of,
     n_estimated,
+    of_each_fit,
     read_own_rows,
     structure_of,
 )
@@ -80,7 +80,7 @@ def _scaled_from(fit: StructureFitted, rows: Observations) -> Scaled:
     own = fit.internals
     if own.moments is None or own.kind != "sample" or not can_scale(own.form, rows):
         return own.scaled
-    return Scaled(*(_in_library_of(fit, a) for a in for_each_member(_scaled_of_one, fit, rows)))
+    return Scaled(*(_in_library_of(fit, a) for a in of_each_fit(_scaled_of_one, fit, rows)))
 
 
 def with_row_statistics(fit: F, sample: Sample) -> F:
@@ -90,7 +90,7 @@ def with_row_statistics(fit: F, sample: Sample) -> F:
     fit = with_internals(fit, scaled=_scaled_from(fit, rows))
     if (own.fiml or own.clustered) and own.kind == "sample" and n_estimated(fit) <= _MOST_KEPT and not rows.are_sparse:
         robust = own.clustered or rows.weights is not None
-        errors = for_each_member(partial(errors_of_one, robust=robust), fit, rows)
+        errors = of_each_fit(partial(errors_of_one, robust=robust), fit, rows)
         fit = with_internals(fit, errors=errors.values)
     return fit
 
@@ -129,7 +129,7 @@ def correction_of(fit: StructureFitted, rows: Observations, correction: str | No
         raise ValueError(f'For a structure, `correction="{correction}"` needs a concrete fit by ML, and no wide rows.')
     with np.errstate(all="ignore"):
         name = name_for_indices(correction, fit.internals.fiml)
-        found = for_each_member(partial(_correction_of_one, name=name), fit, rows)
+        found = of_each_fit(partial(_correction_of_one, name=name), fit, rows)
     return Correction(*(_in_library_of(fit, a) for a in found))
 
 
@@ -147,7 +147,7 @@ def _no_test(fit: StructureFitted, result: GoodnessOfFit) -> str:
     reasons = {
         NOT_CONVERGED: not to_numpy(fit.converged),
         SIZE_UNKNOWN: np.isnan(n),
-        REPAIRED: fit.internals.moments is not None and to_numpy(fit.internals.moments.repair) > 0,
+        REPAIRED: was_repaired(fit.internals.moments),
         "there are no more rows than variables": n <= fit.internals.form.p,
         f"the rank of the Jacobian is limited to {MAX_RANK:,} parameters": np.isnan(df),
         "the model has no degrees of freedom": df <= 0,
@@ -156,15 +156,11 @@ def _no_test(fit: StructureFitted, result: GoodnessOfFit) -> str:
     return next((reason for reason, holds in reasons.items() if holds), "")
 
 
-def _is_unrepaired(fit: StructureFitted) -> Any:
-    return fit.internals.moments is None or ~(fit.internals.moments.repair > 0)
-
-
 def _classical(fit: StructureFitted) -> GoodnessOfFit:
     own, valid, nan = fit.internals, not no_theory(fit), fit.n_obs * math.nan
     rank = identification_of(fit, "goodness_of_fit").rank if n_estimated(fit) <= MAX_RANK else nan
     statistics = own.statistics if valid else own.statistics._replace(log_likelihood=nan)
-    testable = fit.converged & valid & _is_unrepaired(fit)
+    testable = fit.converged & valid & is_unrepaired(fit.internals.moments)
     tested = Tested(fit.n_obs, rank, testable, statistics, Implied(fit.mean, own.covariance), own.moments)
     result = compute(goodness_of, tested, form=own.form, fiml=own.fiml, clustered=own.clustered)
     return explained(result, _no_test(fit, result))
@@ -188,8 +184,9 @@ def structure_misfit(fit: StructureFitted, df: Array) -> Misfit | None:
 
 def is_testable(fit: StructureFitted) -> Array:
     """With empty cells, whether or not an unrestricted model has a maximum."""
-    has_ratio = namespace(fit.n_obs).isfinite(fit.internals.statistics.discrepancy) & _is_unrepaired(fit)
-    return fit.converged & (fit.n_obs > fit.internals.form.p) & (has_ratio | fit.internals.fiml)
+    own = fit.internals
+    has_ratio = namespace(fit.n_obs).isfinite(own.statistics.discrepancy) & is_unrepaired(own.moments)
+    return fit.converged & (fit.n_obs > own.form.p) & (has_ratio | own.fiml)
 
 
 def goodness_of_fit(fit: StructureFitted, rows: tuple[Any, ...], correction: Any, sampling: Sampling) -> GoodnessOfFit:

@@ -61,7 +61,7 @@ def sample_of(rows: Observations, form: Form, missing: str, *, is_resample: bool
             used.check_variances(to_numpy(wide_margins(weights, used.values, n_obs)[1]), n_obs)
         if how == "complete" or is_likelihood:
             return Sample(n_obs, None, used, how)
-        used.check_width(how)
+        used.check_width_for_em(how)
     checks.square_limit(p, "A FactorModel that is fitted to dense rows by ML or ULS does not.")
     saturate = not is_likelihood or (n > p and not is_resample)
     moments, used, how = rows.estimate(missing, saturate=saturate, every_pair=not (is_likelihood or is_resample))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import diagonal, outer, plus_diagonal, to_numpy
+from .._arrays.arrays import diagonal, plus_diagonal, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.linalg import cholesky, transposed_product
 from .._arrays.records import updated, with_internals
@@ -31,6 +31,7 @@ from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedo
 from .._structured.wls_search import Found, WeightedSample, derived_cells, first_values, is_derived, least_squares
 from .._structured.wls_structure import Cells, Implied, Sparse, cells_of, weighted_products
 from .fitted import FitStatistics, Fitted, Kept, with_statistics
+from .goodness import squared_residuals
 from .kept import on_host
 from .pipeline import as_reported, is_replicate
 from .wls_rows import (
@@ -105,13 +106,6 @@ def _estimates(
     return found._replace(x=with_usual_signs(layout, units, found.x, guess if is_replicate(warm) else None)), pinned
 
 
-def _srmr(target: WeightedSample, residuals: np.ndarray, cells: Cells) -> np.ndarray:
-    """Of each group."""
-    deviations = np.sqrt(target.statistics[:, cells.place.diagonal()])
-    relative = np.triu(residuals[:, cells.place] / outer(deviations, deviations))
-    return np.sqrt(np.sum(relative**2, axis=(1, 2)) / (len(cells.first) - len(cells.signs)))
-
-
 def _corrected(
     traces: Traces, estimator: AnyWLS, measured: list[Group], sizes: np.ndarray
 ) -> tuple[tuple[float, float], float]:
@@ -167,6 +161,7 @@ def _with_inference(
     misfits = squares.sum(axis=-1) * (sizes - 1)
     model, baseline = map(Statistic, misfits.sum(axis=-1), lavaans.first, lavaans.own + lavaans.crossed)
     corrected, inflation = _corrected(traces, estimator, measured, sizes)
+    relative = squared_residuals(target.statistics[:, cells.place], implied.fitted[:, cells.place])
     in_data_units = jacobian.multiply(1 / units.size).tocsr()
     wls = WLSInternals(
         values=member.wls.values,
@@ -176,7 +171,7 @@ def _with_inference(
         model=model,
         corrected=Statistic(model.value, *corrected),
         baseline=baseline,
-        srmr=sizes @ _srmr(target, residuals, cells) / sizes.sum(),
+        srmr=sizes @ np.sqrt(relative / (len(cells.first) - len(cells.signs))) / sizes.sum(),
         inflation=np.float64(inflation),
     )
     statistics = FitStatistics(misfits[0] / sizes, misfits[1] / sizes, sizes * np.nan)

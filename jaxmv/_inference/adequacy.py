@@ -13,7 +13,7 @@ from .._fits.diagnosis import REPAIRED
 from .._fits.fitted import log_det_or_nan
 from .._fits.goodness import bartlett_multiplier
 from .._input.checks import Names, columns
-from .._moments.moments import NO_THEORY, Moments, data_problems, has_classical_theory
+from .._moments.moments import NO_THEORY, Moments, data_problems, has_classical_theory, is_unrepaired, was_repaired
 from .._moments.reading import usable_moments
 from .._moments.sample import standardized
 from .._report.summary import Grid, Report, Summarized, chi_square_line, figure, row_labels, without_names
@@ -54,8 +54,7 @@ def _adequacy(moments: Moments) -> tuple[Adequacy, Array]:
     xp, p, correlation = namespace(covariance), covariance.shape[-1], standardized(covariance)[0]
     log_det, off = log_det_or_nan(correlation, n_obs), 1 - eye(p, covariance)
     whole, partial = (xp.sum(a * a * off, axis=-1) for a in (correlation, standardized(inverse(correlation))[0]))
-    # A repair chooses the least eigenvalues, and so the determinant.
-    testable = has_classical_theory(moments) & ~(moments.repair > 0)
+    testable = has_classical_theory(moments) & is_unrepaired(moments)
     chi_square = nan_unless(testable, -bartlett_multiplier(n_obs, p, 0) * log_det)
     df, regular = full(n_obs.shape, p * (p - 1) / 2, n_obs), xp.isfinite(log_det)
     if moments.internals.converged is not None:  # EM stops short of a singular matrix.
@@ -100,5 +99,5 @@ def adequacy(data: Any, *, weights: Any = None, counts: Any = None, missing: str
         raise ValueError(
             f"In `data`, {columns(moments.names, null > 1e-3 * null.max())} determine each other. Drop one."
         )
-    was_repaired = not is_traced(moments) and (to_numpy(moments.repair) > 0).any()
-    return updated(result, names=moments.names, _why=NO_THEORY.get(moments.kind, REPAIRED if was_repaired else ""))
+    why = NO_THEORY.get(moments.kind, REPAIRED if was_repaired(moments) else "")
+    return updated(result, names=moments.names, _why=why)

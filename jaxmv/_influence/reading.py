@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_array, is_jax, namespace, take, to_numpy
+from .._arrays.arrays import Array, constant, is_array, is_jax, take, to_numpy
 from .._arrays.control import slices
 from .._input.sparse import SparseRows
 from .._moments.large_rows import MappedObservations
@@ -39,10 +39,7 @@ class RowReader(NamedTuple):
 
     @classmethod
     def of(cls, rows: Observations, *, incomplete: bool) -> "RowReader":
-        (shares, squares, _, _), gaps = rows.totals, None
-        if shares is not None:
-            whole = namespace(shares).sum(shares, axis=-1, keepdims=True)
-            shares, squares = shares / whole, squares / whole / whole
+        (shares, squares), gaps = rows.totals.shares(), None
         if isinstance(rows, MappedObservations):
             gaps = rows.gaps
         elif rows.empty is not None:

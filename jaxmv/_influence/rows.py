@@ -27,11 +27,12 @@ class SampledRows:
             count = 1 + max(int(own.max()) for own in clusters)  # type: ignore[union-attr]
 
         def one(rows: Observations, numbers: np.ndarray | None) -> "SampledRows":
-            xp, values, (weights, squares, _, _) = rows.work.xp, rows.values, rows.totals
-            if weights is None:
-                weights = squares = xp.ones_like(values[:, 0])
-            whole, numbers = xp.sum(weights), None if numbers is None else constant(numbers, values)
-            return cls(values, weights / whole, xp.sqrt(squares) / whole, numbers, rows.empty, count)
+            xp, values, (shares, squares) = rows.work.xp, rows.values, rows.totals.shares()
+            if shares is None:
+                shares = xp.ones_like(values[:, 0]) / values.shape[0]
+                squares = shares * shares
+            numbers = None if numbers is None else constant(numbers, values)
+            return cls(values, shares, xp.sqrt(squares), numbers, rows.empty, count)
 
         return tuple(map(one, parts, clusters))
 

@@ -106,7 +106,7 @@ class MappedObservations(Observations):
         if np.count_nonzero(rows._relative) < 2:
             rows.check_variances(np.zeros(0), 0)
         rows.refuse(~(rows.standardized.scale > 0), checks.CONSTANT)
-        return rows, "pairwise" if missing == "pairwise" else "fiml"
+        return rows, self._treatment(missing)
 
     @cached_property
     def pairs(self) -> Pairs:

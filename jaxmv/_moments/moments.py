@@ -207,6 +207,16 @@ def has_classical_theory(moments: Moments) -> Array:
     return (moments.n_missing == 0) & (moments.kind != "polychoric") | (moments.kind == "sample")
 
 
+def is_unrepaired(moments: Moments | None) -> Any:
+    """A repair chooses the least eigenvalues, and so the determinant, which leaves the matrix no test."""
+    return moments is None or ~(moments.repair > 0)
+
+
+def was_repaired(moments: Moments | None) -> bool:
+    """Whether any member of a batch can be seen to have been."""
+    return moments is not None and not is_traced(moments.repair) and bool((to_numpy(moments.repair) > 0).any())
+
+
 def data_notes(moments: Moments, method: str = "EM", *, robust: bool = False) -> list[str]:
     """What a summary says of how single, concrete moments were estimated. A ``robust`` test allows for weights."""
     notes = ["Polychoric correlations."] if moments.kind == "polychoric" else []

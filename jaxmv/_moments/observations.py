@@ -224,21 +224,23 @@ class Observations:
             stand_in = xp.take_along_axis(x, xp.broadcast_to(first, (*x.shape[:-2], 1, x.shape[-1])), axis=-2)
             filled = xp.where(used[..., None], x, stand_in)  # With no weight; any finite row would do.
             return self._with_values(filled, counts=self._counting(used), n_missing=n_missing), "complete"
-        if missing == "pairwise":
-            self.check_width(missing)
-        seen = None if traced else to_numpy(empty)
+        how, seen = self._treatment(missing), None if traced else to_numpy(empty)
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
             rows.check_columns_vary(missing)
-        return rows, "pairwise" if missing == "pairwise" else "fiml"
+        return rows, how
 
-    def check_width(self, how: str) -> None:
-        """Raise if there are too many columns for moments that are estimated in this way."""
-        p = self.width
-        if how == "pairwise":
-            instead = "Pairwise moments need it; `efa` by full-information ML does not."
-            checks.square_limit(p, instead, MAX_PAIRWISE_VARIABLES)
-        if how == "fiml" and p > MAX_EM_VARIABLES:
+    def _treatment(self, missing: str) -> str:
+        """Of rows that have empty cells. Pairwise moments always need their matrices, so their limit is held here."""
+        if missing != "pairwise":
+            return "fiml"
+        instead = "Pairwise moments need it; `efa` by full-information ML does not."
+        checks.square_limit(self.width, instead, MAX_PAIRWISE_VARIABLES)
+        return "pairwise"
+
+    def check_width_for_em(self, how: str) -> None:
+        """Raise if the empty cells are for "fiml", and there are too many columns for the matrices of EM."""
+        if how == "fiml" and (p := self.width) > MAX_EM_VARIABLES:
             raise ValueError(
                 f"With empty cells the limit for EM is {MAX_EM_VARIABLES:,} variables, and there are {p:,}. "
                 'Use `missing="pairwise"` or "listwise". '
@@ -394,7 +396,7 @@ class Observations:
             if not _has_nan(self.blocks) if is_traced(moments.covariance) else _is_finite(moments):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
-        rows.check_width(how)
+        rows.check_width_for_em(how)
         if how == "complete":
             return rows.complete_moments(), rows, how
         return rows.estimated(how, saturate=saturate, every_pair=every_pair), rows, how

@@ -17,6 +17,13 @@ class Totals(NamedTuple):
     weight: Any  # Of all rows, on the caller's scale.
     n_obs: Any  # The effective size.
 
+    def shares(self) -> tuple[Array | None, Array | None]:
+        """Of each row in a mean, and what it adds to that mean's variance. None if all rows have the same."""
+        if self.relative is None:
+            return None, None
+        whole = namespace(self.relative).sum(self.relative, axis=-1, keepdims=True)
+        return self.relative / whole, self.squares / whole / whole
+
 
 def _is_one_dense_table(table: Table) -> bool:
     return table.values.ndim == 2 and not table.is_sparse and not is_traced(table.values)
