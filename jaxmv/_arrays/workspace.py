@@ -46,11 +46,6 @@ def _result_type(arrays: list[Array], like: Array) -> Any:
     return np.dtype(np.float64) if xp is NUMPY else xp.asarray(0.0, device=device_of(like)).dtype
 
 
-def _check_one_library(arrays: list[Array]) -> None:
-    if len(libraries := {namespace(a).__name__.replace("array_api_compat.", "") for a in arrays}) > 1:
-        raise TypeError(f"The arguments mix arrays of {' and '.join(sorted(libraries))}. Convert them to one library.")
-
-
 class Workspace:
     """The library and dtype of one call, as a context.
 
@@ -79,8 +74,10 @@ class Workspace:
         main = list(filter(is_array, jax.tree_util.tree_leaves(data)))
         arrays = main + list(filter(is_array, jax.tree_util.tree_leaves(also)))
         foreign = [a for a in arrays if namespace(a) is not NUMPY]
-        if len(foreign) > 1:
-            _check_one_library(foreign)
+        if len(libraries := {namespace(a).__name__.replace("array_api_compat.", "") for a in foreign}) > 1:
+            raise TypeError(
+                f"The arguments mix arrays of {' and '.join(sorted(libraries))}. Convert them to one library."
+            )
         self._like = like = foreign[0] if foreign else _NO_ARRAY
         self._caller = xp = namespace(like)
         self._result = _result_type([a for a in main if namespace(a) is xp] or foreign[:1], like)

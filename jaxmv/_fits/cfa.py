@@ -19,7 +19,7 @@ from .fit import run_fit
 from .group_fit import GroupFit
 from .ignored import may_have_gaps
 from .patterns import as_polychoric, columns_of, read_method, read_model, read_ordinal, with_groups
-from .routes import NEEDS_ROWS, Sampling
+from .routes import NEEDS_ROWS, Job, Sampling
 
 
 def _check_width_for_em(data: Any, names: checks.Names, subset: tuple[int, ...] | None, missing: str) -> None:
@@ -137,5 +137,5 @@ def cfa(
             _check_width_for_em(data, model.names, subset, missing)
         check_identified(estimator.pattern, model.factors, model.names, by_group=clusters is None)
     sampling = Sampling(weights, counts, groups, clusters, named)
-    fit = run_fit(data, estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors)
+    fit = run_fit(data, Job(estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors))
     return GroupFit(fit) if n_groups > 1 else fit

@@ -11,7 +11,6 @@ from .._arrays.arrays import Array, constant, is_traced, take, to_numpy
 from .._arrays.records import updated, with_internals
 from .._exploratory.exploratory import M, model_in_places
 from .._influence.spread import Spread
-from .._input.checks import Names
 from .._input.pieces import is_mapped
 from .._input.tables import Table
 from .._model.estimator import Estimator
@@ -25,7 +24,7 @@ from .._report.summary import without_names
 from .fitted import F, Fitted, Targets
 from .ignored import constants_among, may_have_gaps, with_levels, with_unit_variances
 from .large_routes import by_products
-from .routes import Sampling, check_init, fit_data
+from .routes import Job, check_init, fit_data
 
 
 def columns_used(model: FactorModel) -> np.ndarray | None:
@@ -118,10 +117,9 @@ def _check_enough_columns(estimator: Estimator, kept: np.ndarray, missing: str) 
         )
 
 
-def fit_ignoring(
-    data: Any, estimator: Estimator, missing: str, sampling: Sampling, init: FactorModel | None, names: Names
-) -> Fitted:
+def fit_ignoring(data: Any, job: Job) -> Fitted:
     """As ``fit_data``. One concrete data set is fitted without its constant columns, and so gets every check."""
+    estimator, missing, sampling, init, names = job.estimator, job.missing, job.sampling, job.init, job.names
     given = summarized(data, sampling.weights, sampling.counts, missing)
     constants, stays_whole = None, False
     if given is None:
@@ -134,12 +132,12 @@ def fit_ignoring(
         if data.mean.ndim == 1 and not is_traced(data):
             constants = constants_in(jax.tree.map(to_numpy, without_names(data)))
     if constants is None or is_traced(constants):
-        return fit_data(data, estimator, missing, sampling, init, names, None)
+        return fit_data(data, Job(estimator, missing, sampling, init, names))
 
     kept, names = ~to_numpy(constants.mask), data.names or names
     _check_enough_columns(estimator, kept, missing)
     if stays_whole:
-        return fit_data(data, estimator, missing, sampling, init, names, None)
+        return fit_data(data, Job(estimator, missing, sampling, init, names))
     estimator = estimator.for_variables(names)
     if init is not None:
         check_init(init, names, (*init.loadings.shape[:-2], len(kept), estimator.m))
@@ -150,6 +148,6 @@ def fit_ignoring(
     else:
         varying = variables_at(updated(data, names=numbered(names, len(kept))), np.flatnonzero(kept).tolist())
     plain = updated(estimator.for_columns(kept), ignores_constants=False)
-    fit = fit_data(varying, plain, missing, sampling, init, None, None)
+    fit = fit_data(varying, Job(plain, missing, sampling, init))
     whole = _with_all_columns(updated(fit, names=names), kept, to_numpy(constants.levels))
     return with_internals(whole, recipe=dataclasses.replace(fit.internals.recipe, estimator=estimator))

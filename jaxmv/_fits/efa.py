@@ -33,7 +33,7 @@ from .fit import FactorFit, run_fit
 from .fitted import deviance_of, log_det_or_nan
 from .ignored import padded_covariance
 from .patterns import as_polychoric, columns_of, read_method, read_ordinal
-from .routes import Sampling
+from .routes import Job, Sampling
 
 
 def read_limits(min_uniqueness: Any, tol: Any, max_iter: Any) -> Limits:
@@ -162,7 +162,7 @@ def efa(
         estimator = ExploratoryWLS(**vars(estimator), codes=codes)
     elif len(is_ordinal):
         data, sampling = as_polychoric(data, is_ordinal, method, missing, sampling), Sampling()
-    return run_fit(data, estimator, missing, sampling, init=init)
+    return run_fit(data, Job(estimator, missing, sampling, init))
 
 
 @kernel

@@ -11,12 +11,9 @@ from .._arrays.kernels import kernel
 from .._arrays.records import assemble, record, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
-from .._input.checks import Names
 from .._input.design import set_apart
 from .._input.tables import Table
 from .._model.algebra import implied_deviations, low_rank
-from .._model.estimator import Estimator
-from .._model.model import FactorModel
 from .._model.scores import Ingredients
 from .._moments.coding import Coding
 from .._moments.moments import Moments
@@ -33,8 +30,8 @@ from .modification import modification_indices
 from .orientation import align_model, rotate_model, with_factors
 from .parameters import model_text, parameter_grids, parameters_frame
 from .pipeline import with_rotation
-from .repetition import aligned_alike, missing_of_refit, source_of, summarized_alike
-from .routes import Sampling, fit_data
+from .repetition import aligned_alike, check_n_columns, job_of_refit, source_of, summarized_alike
+from .routes import Job, Sampling, fit_data
 from .schmid_leiman import SchmidLeiman, schmid_leiman_of
 from .scoring import fit_ingredients
 from .table import loadings_table
@@ -92,15 +89,12 @@ class FactorFit(Fitted):
         If this is a fit of ``Moments``, rows are summarised as those were: pairwise, listwise, by EM or by
         ``polychoric``.
         """
-        recipe, missing = self.internals.recipe, missing_of_refit(self)
-        data, _, clusters = set_apart(data, *recipe.named.unless_given(None, clusters))
+        named = self.internals.recipe.named
+        data, _, clusters = set_apart(data, *named.unless_given(None, clusters))
         if (given := summarized_alike(self, data, weights, counts)) is not None:
             data, weights, counts = given, None, None
-        sampling = Sampling(weights, counts, None, clusters, recipe.named)
-        options = {"names": self.names, "chosen": recipe.columns, "factor_names": self.factor_names}
-        fit = run_fit(data, self.internals.estimator, missing, sampling, **options)
-        if fit.loadings.shape[-2] != (p := self.loadings.shape[-2]):
-            raise ValueError(f"`data` has {fit.loadings.shape[-2]} columns, but the fit has {p} variables.")
+        fit = run_fit(data, job_of_refit(self, Sampling(weights, counts, None, clusters, named)))
+        check_n_columns(fit.loadings.shape[-2], self.loadings.shape[-2])
         return aligned_alike(self, fit)
 
     def rotate(
@@ -295,37 +289,22 @@ def _residuals(fit: FactorFit) -> Array:
     return nan_unless(known_covariances(fit), residuals) if fit.internals.full_information else residuals
 
 
-def quiet_fit(
-    data: Any,
-    estimator: Estimator,
-    missing: str,
-    sampling: Sampling | None = None,
-    *,
-    init: FactorModel | None = None,
-    names: Names = None,
-    chosen: tuple[int, ...] | None = None,
-    factor_names: Names = None,
-) -> FactorFit:
-    """Fit the columns of ``data`` that have these ``names``, or failing names the ``chosen`` ones, or all."""
+def quiet_fit(data: Any, job: Job) -> FactorFit:
     if isinstance(data, Moments) and data.internals.listwise:
-        missing = "listwise"
-    sampling = sampling or Sampling()
-    if estimator.ignores_constants:
-        found = fit_ignoring(data, estimator, missing, sampling, init, names)
-    else:
-        found = fit_data(data, estimator, missing, sampling, init, names, chosen)
-    fit = assemble(FactorFit, **vars(found) | {"factor_names": factor_names})
+        job = job._replace(missing="listwise")
+    found = fit_ignoring(data, job) if job.estimator.ignores_constants else fit_data(data, job)
+    fit = assemble(FactorFit, **vars(found) | {"factor_names": job.factor_names})
     if isinstance(data, Moments) and data.mean.shape[-1] > fit.loadings.shape[-2]:
         return with_internals(fit, recipe=dataclasses.replace(fit.internals.recipe, source=source_of(data)))
     return fit
 
 
-def run_fit(data: Any, estimator: Estimator, *args: Any, **options: Any) -> FactorFit:
+def run_fit(data: Any, job: Job) -> FactorFit:
     """``quiet_fit``, with one warning for what went wrong in a single concrete fit."""
     try:
-        fit = quiet_fit(data, estimator, *args, **options)
+        fit = quiet_fit(data, job)
     except checks.NoVarianceError as error:
-        if estimator.rotates and not estimator.ignores_constants:
+        if job.estimator.rotates and not job.estimator.ignores_constants:
             raise ValueError(f'{error} Or have `efa` leave such columns out: `constant="ignore"`.') from None
         raise
     is_single = fit.converged.ndim == (fit.internals.n_groups > 1)

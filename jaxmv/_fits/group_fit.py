@@ -6,8 +6,7 @@ import jax
 
 from .._arrays.arrays import Array, namespace
 from .._arrays.records import assemble, record, updated
-from .._input.checks import listing
-from .._input.design import group_number, read_design, set_apart, shown
+from .._input.design import group_number, set_apart
 from .._model.coded import CodedModel
 from .._model.model import FactorModel
 from .._report.summary import Report, Summarized, without_names
@@ -16,8 +15,9 @@ from . import diagnosis
 from .fit import FactorFit, run_fit
 from .fitted import of_first_group, over_groups
 from .goodness import GoodnessOfFit
+from .own_rows import read_same_groups
 from .parameters import parameter_grids
-from .repetition import missing_of_refit, own_columns
+from .repetition import job_of_refit, own_columns
 from .routes import Sampling
 
 
@@ -96,12 +96,8 @@ class GroupFit(Summarized):
         if groups is None:
             raise TypeError("`refit` needs the `groups` of the new rows.")
         table = own_columns(fit, data)
-        if (design := read_design(table, groups, None)).labels != self.groups:
-            found, own = (listing(map(shown, labels)) for labels in (design.labels, self.groups))
-            raise ValueError(f"`groups` has the labels {found}, but the fit's are {own}.")
-        sampling = Sampling(weights, counts, design, clusters, recipe.named)
-        options = {"names": fit.names, "chosen": recipe.columns, "factor_names": fit.factor_names}
-        return GroupFit(run_fit(table, recipe.estimator, missing_of_refit(fit), sampling, **options))
+        sampling = Sampling(weights, counts, read_same_groups(table, groups, None, self.groups), clusters, recipe.named)
+        return GroupFit(run_fit(table, job_of_refit(fit, sampling)))
 
     def _without_names(self) -> "GroupFit":
         return updated(self, members=without_names(self.members))

@@ -11,7 +11,7 @@ import numpy as np
 from .._arrays.arrays import epsilon, is_array, is_traced, namespace, outer, to_numpy
 from .._arrays.workspace import Workspace
 from .._input.checks import batch_shape, listing
-from .._input.design import Design, read_design, set_apart, shown
+from .._input.design import Columns, Design, read_design, set_apart, shown
 from .._input.tables import Table
 from .._moments.coding import Coding
 from .._moments.groups import as_incomplete, split
@@ -22,7 +22,7 @@ from .._moments.reading import polychoric_moments
 from .._moments.sample import standardized
 from .._report.summary import whole, without_names
 from .fitted import Fitted, of_first_group
-from .repetition import own_columns
+from .repetition import check_n_columns, own_columns
 from .routes import Sampling
 
 T = TypeVar("T")
@@ -34,26 +34,33 @@ _OTHER_COLUMNS = 3.0  # For EM's estimates that also drew on columns which the f
 _FLAT = 1e-5  # A standard deviation in a pair's own rows, as a share of the column's, that is only rounding.
 
 
-def read_own_table(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> tuple[Table, Design]:
-    """Groups and clusters that the fit was given by the names of columns are looked for in those."""
+def read_same_groups(table: Table, groups: Any, clusters: Any, labels: tuple[Any, ...]) -> Design:
+    if (design := read_design(table, groups, clusters)).labels != labels:
+        found, own = (listing(map(shown, each)) for each in (design.labels, labels))
+        raise ValueError(f"`groups` has the labels {found}, but the fit's are {own}.")
+    return design
+
+
+def set_design_apart(
+    rows: tuple[Any, ...], sampling: Sampling, named: Columns, *, grouped: bool, clustered: bool
+) -> tuple[Any, Any, Any]:
+    """The data, groups and clusters. Those that the fit was given by the names of columns are looked for in those."""
     if len(rows) != 1 or isinstance(rows[0], Moments):
         raise TypeError("Give the rows of this fit as one table.")
-    recipe = fit.internals.recipe
-    data, groups, clusters = set_apart(rows[0], *recipe.named.unless_given(sampling.groups, sampling.clusters))
-    if (groups is None) == bool(recipe.labels):
-        raise TypeError(
-            "Pass the fit's `groups` again with its rows." if recipe.labels else "This fit has no `groups`."
-        )
-    if clusters is None and fit.internals.clustered:
+    groups, clusters = named.unless_given(sampling.groups, sampling.clusters)
+    if (groups is None) == grouped:
+        raise TypeError("Pass the fit's `groups` again with its rows." if grouped else "This fit has no `groups`.")
+    if clusters is None and clustered:
         raise TypeError("Pass the fit's `clusters` again with its rows.")
+    return set_apart(rows[0], groups, clusters)
+
+
+def read_own_table(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> tuple[Table, Design]:
+    named, labels, clustered = fit.internals.recipe.named, fit.internals.recipe.labels, fit.internals.clustered
+    data, groups, clusters = set_design_apart(rows, sampling, named, grouped=bool(labels), clustered=clustered)
     table = own_columns(fit, data)
-    if table.shape[-1] != (p := fit.loadings.shape[-2]):
-        raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {p} variables.")
-    design = read_design(table, groups, clusters)
-    if design.labels != recipe.labels:
-        found, own = (listing(map(shown, labels)) for labels in (design.labels, recipe.labels))
-        raise ValueError(f"`groups` has the labels {found}, but the fit's are {own}.")
-    return table, design
+    check_n_columns(table.shape[-1], fit.loadings.shape[-2])
+    return table, read_same_groups(table, groups, clusters, labels)
 
 
 def by_member(function: Callable[..., T], batch: tuple[int, ...], *trees: Any) -> T:

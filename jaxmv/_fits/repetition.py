@@ -15,6 +15,7 @@ from .._moments.reading import moments, polychoric, read_rows
 from .._report.summary import without_names
 from .fitted import F, Fitted, Targets
 from .orientation import realign_model, with_factors
+from .routes import Job, Sampling
 
 
 def source_of(given: Moments) -> Source:
@@ -37,6 +38,16 @@ def missing_of_refit(fit: Fitted) -> str:
     met = treatment_of_empty_cells(fit.internals.moments, asked)
     is_as_asked = fit.internals.kind == "polychoric" or fit.internals.wls is not None
     return asked if is_as_asked or (asked, met) == ("auto", "fiml") else met
+
+
+def job_of_refit(fit: Fitted, sampling: Sampling) -> Job:
+    chosen = fit.internals.recipe.columns
+    return Job(fit.internals.estimator, missing_of_refit(fit), sampling, None, fit.names, chosen, fit.factor_names)
+
+
+def check_n_columns(width: int, p: int) -> None:
+    if width != p:
+        raise ValueError(f"`data` has {width} columns, but the fit has {p} variables.")
 
 
 def own_columns(fit: Fitted, data: Any) -> Table:
@@ -65,8 +76,7 @@ def summarized_alike(fit: Fitted, data: Any, weights: Any, counts: Any) -> Momen
         table, ordinal = own_columns(fit, data), source_of(own).ordinal
     else:
         return None
-    if table.shape[-1] != len(ordinal):
-        raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {len(ordinal)} variables.")
+    check_n_columns(table.shape[-1], len(ordinal))
     if (coding := own.internals.coding) is not None:
         return polychoric(table, ordinal, weights=weights, counts=counts, empty_cell=coding.empty_cell)
     return moments(table, weights=weights, counts=counts, missing="fiml" if own.kind == "em" else missing)

@@ -57,6 +57,18 @@ class Sampling(NamedTuple):
     named: Columns = Columns()
 
 
+class Job(NamedTuple):
+    """What a fit is asked for, whatever the form of its data."""
+
+    estimator: Estimator
+    missing: str
+    sampling: Sampling = Sampling()
+    init: FactorModel | None = None
+    names: Names = None  # Of the columns to take,
+    chosen: tuple[int, ...] | None = None  # or else their numbers, or else all.
+    factor_names: Names = None
+
+
 def _as_precise_as_needed(estimator: Estimator, work: Workspace, warm: Warm | None) -> Estimator:
     """Work in float64 need not reach its own precision for a resample, or for a result in float32."""
     if work.dtype == work.xp.float64 and (is_replicate(warm) or work.epsilon > 1e-10):
@@ -175,33 +187,21 @@ def _given_back(fit: Fitted, work: Workspace) -> Fitted:
     return work.give(fit)
 
 
-class _Job(NamedTuple):
-    """What a fit is asked for, whatever the form of its data."""
-
-    estimator: Estimator
-    missing: str
-    init: FactorModel | None
-    names: Names  # Of the columns to take,
-    chosen: tuple[int, ...] | None  # or else their numbers.
-
-    def workspace_options(self, p: int) -> dict[str, Any]:
-        estimator = self.estimator
-        return {
-            "also": (estimator.arrays(p), self.init),
-            "jax_function": estimator.needs_jax,
-            "host": isinstance(estimator, AnyWLS),
-        }
+def _workspace_options(job: Job, estimator: Estimator, p: int) -> dict[str, Any]:
+    host = isinstance(estimator, AnyWLS)
+    return {"also": (estimator.arrays(p), job.init), "jax_function": estimator.needs_jax, "host": host}
 
 
-def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
+def _fit_table(data: Any, job: Job) -> Fitted:
+    weights, counts, groups, clusters, named = job.sampling
     table = read_rows(data, "data", job.names, sparse=not isinstance(job.estimator, AnyWLS))
     table = table if job.names and table.names else table.chosen(job.chosen)
     (n, p), names = table.shape[-2:], table.names or job.names
     # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
-    options = job.workspace_options(p) | {"uncompiled": is_wide(n, p, checks.MAX_VARIABLES)}
-    rows = read_observations({"data": table}, sampling.weights, sampling.counts, **options)
-    if sampling.groups is not None or sampling.clusters is not None:
-        rows = dataclasses.replace(rows, design=read_design(table, sampling.groups, sampling.clusters))
+    uncompiled, options = is_wide(n, p, checks.MAX_VARIABLES), _workspace_options(job, job.estimator, p)
+    rows = read_observations({"data": table}, weights, counts, uncompiled=uncompiled, **options)
+    if groups is not None or clusters is not None:
+        rows = dataclasses.replace(rows, design=read_design(table, groups, clusters))
     estimator = job.estimator.for_variables(names)
     if isinstance(estimator, AnyWLS):
         estimator = for_rows(estimator, rows, job.missing)
@@ -209,12 +209,12 @@ def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
         ready = estimator.prepared(p, work)
         warm = _warm(job.init, names, (*ready.batch_with(rows.batch), p, estimator.m), work)
         fit = _given_back(fit_rows(rows, ready, job.missing, warm), work)
-    recipe = Recipe(estimator, job.missing, job.chosen, table.library, labels=rows.design.labels, named=sampling.named)
+    recipe = Recipe(estimator, job.missing, job.chosen, table.library, labels=rows.design.labels, named=named)
     return with_internals(updated(fit, names=names), recipe=recipe)
 
 
-def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
-    if sampling.groups is not None or sampling.clusters is not None:
+def _fit_moments(given: Moments, job: Job) -> Fitted:
+    if job.sampling.groups is not None or job.sampling.clusters is not None:
         raise TypeError(NEEDS_ROWS)
     if isinstance(job.estimator, AnyWLS):
         raise TypeError(NO_MOMENTS.format(job.estimator.method))
@@ -225,24 +225,15 @@ def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
     check_moments(given, "data", constant=job.estimator.ignores_constants)
     p, names = given.mean.shape[-1], given.names or job.names
     estimator = job.estimator.for_variables(names)
-    with Workspace(given.covariance, **job._replace(estimator=estimator).workspace_options(p)) as work:
+    with Workspace(given.covariance, **_workspace_options(job, estimator, p)) as work:
         moments, ready = work.take(without_names(given)), estimator.prepared(p, work)
         warm = _warm(job.init, names, (*ready.batch_with(moments.n_obs.shape), p, estimator.m), work)
         fit = _given_back(_fit_summary(moments, _as_precise_as_needed(ready, work, warm), warm), work)
-    recipe = Recipe(estimator, job.missing, job.chosen, given.internals.library, named=sampling.named)
+    recipe = Recipe(estimator, job.missing, job.chosen, given.internals.library, named=job.sampling.named)
     return with_internals(updated(fit, names=names), recipe=recipe)
 
 
-def fit_data(
-    data: Any,
-    estimator: Estimator,
-    missing: str,
-    sampling: Sampling,
-    init: FactorModel | None,
-    names: Names,
-    chosen: tuple[int, ...] | None,
-) -> Fitted:
+def fit_data(data: Any, job: Job) -> Fitted:
     """A fit in the caller's library, from rows, chunks or a ``Moments``."""
-    job = _Job(estimator, missing, init, names, chosen)
-    given = summarized(data, sampling.weights, sampling.counts, missing)
-    return _fit_table(data, job, sampling) if given is None else _fit_moments(given, job, sampling)
+    given = summarized(data, job.sampling.weights, job.sampling.counts, job.missing)
+    return _fit_table(data, job) if given is None else _fit_moments(given, job)

@@ -11,7 +11,7 @@ from .._arrays.arrays import Array, epsilon, is_traced, to_numpy
 from .._arrays.records import record, static, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
-from .._input.design import Columns, read_design, set_apart
+from .._input.design import Columns, read_design
 from .._model.estimator import Stopping
 from .._moments.moments import Moments
 from .._moments.observations import Observations
@@ -21,8 +21,8 @@ from .._structured.estimates import to_divisor_n
 from .._structured.user_information import Identification, identify
 from .._structured.user_model import OWN_METHOD, Covariance, Form, Structure, Tree, variances_of
 from .fitted import FitStatistics
-from .own_rows import agree, by_member, check_batch, has_moments, member_of, not_own_rows, rounding_of
-from .repetition import treatment_of_empty_cells
+from .own_rows import agree, by_member, check_batch, has_moments, member_of, not_own_rows, rounding_of, set_design_apart
+from .repetition import check_n_columns, treatment_of_empty_cells
 from .routes import Sampling
 from .structure_sample import jax_workspace, with_batch
 from .structure_statistics import Scaled
@@ -154,18 +154,12 @@ def of_each_fit(function: Callable[[F, Any], T], fit: F, rows: Observations | No
 
 
 def read_own_rows(fit: StructureFitted, rows: tuple[Any, ...], sampling: Sampling) -> Observations:
-    if len(rows) != 1 or isinstance(rows[0], Moments):
-        raise TypeError("Give the rows of this fit as one table.")
-    if sampling.groups is not None:
-        raise TypeError("This fit has no `groups`.")
-    data, _, clusters = set_apart(rows[0], *fit.internals.named.unless_given(None, sampling.clusters))
-    if clusters is None and fit.internals.clustered:
-        raise TypeError("Pass the fit's `clusters` again with its rows.")
-    table, batch = read_rows(data, "data", fit.names), tuple(fit.n_obs.shape)
-    if table.shape[-1] != (p := fit.internals.form.p):
-        raise ValueError(f"`data` has {table.shape[-1]} columns, but the fit has {p} variables.")
+    own = fit.internals
+    data, _, clusters = set_design_apart(rows, sampling, own.named, grouped=False, clustered=own.clustered)
+    table = read_rows(data, "data", fit.names)
+    check_n_columns(table.shape[-1], own.form.p)
     read = Observations.read({"data": table}, sampling.weights, sampling.counts, uncompiled=True)
-    check_batch(read, batch)
+    check_batch(read, tuple(fit.n_obs.shape))
     return dataclasses.replace(read, design=read_design(table, None, clusters))
 
 

@@ -11,7 +11,7 @@ from .._arrays.workspace import Workspace
 from .._exploratory.exploratory import Exploratory, most_factors
 from .._fits.fit import FactorFit, quiet_fit
 from .._fits.fitted import statistics_of
-from .._fits.routes import Sampling
+from .._fits.routes import Job, Sampling
 from .._input import checks
 from .._input.frames import make_frame
 from .._input.tables import Table
@@ -110,7 +110,7 @@ def _unrotated(m: int) -> Exploratory:
 
 def _fit_of_rows(rows: Observations, estimator: Exploratory, missing: str, counts: Any) -> FactorFit:
     weights, counts = (a if a is None else rows.work.array(a) for a in (rows.weights, counts))
-    return quiet_fit(Table(rows.values), estimator, missing, Sampling(weights, counts))
+    return quiet_fit(Table(rows.values), Job(estimator, missing, Sampling(weights, counts)))
 
 
 def _held_out(rows: Observations, estimator: Exploratory | None, missing: str, held: np.ndarray) -> float:
@@ -140,7 +140,7 @@ def _likelihood_rules(moments: Moments, rows: Observations | None, most: int, mi
 
     def fitted(m: int) -> FactorFit:
         if rows is None or moments.kind == "pairwise":
-            return quiet_fit(moments, _unrotated(m), missing)
+            return quiet_fit(moments, Job(_unrotated(m), missing))
         return _fit_of_rows(rows, _unrotated(m), missing, rows.counts)
 
     for m in progress(range(1, min(most, most_factors(p)) + 1), "Fits"):

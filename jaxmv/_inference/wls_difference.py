@@ -10,6 +10,7 @@ from .._fits.fit import quiet_fit
 from .._fits.fitted import Fitted
 from .._fits.nested import refuse_better_fit
 from .._fits.own_rows import for_each_member
+from .._fits.routes import Job
 from .._fits.wls_route import root_of_inverse
 from .._fits.wls_tests import Linearized, scaled
 from .._input.tables import find_columns
@@ -108,7 +109,7 @@ def simulated_differences(restricted: Fitted, full: Fitted, df: int, correction:
             for j, cuts in enumerate(thresholds):
                 x[:, j] = np.searchsorted(cuts, x[:, j]) if len(cuts) else x[:, j]
             try:
-                fits = quiet_fit(x, narrow, "auto"), quiet_fit(x[:, order], wide, "auto")
+                fits = quiet_fit(x, Job(narrow, "auto")), quiet_fit(x[:, order], Job(wide, "auto"))
             except ValueError:  # A rare category's column can be constant in a sample.
                 continue
             if all(each.converged for each in fits):

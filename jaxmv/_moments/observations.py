@@ -89,17 +89,8 @@ class Observations:
     design: Design = Design()  # noqa: RUF009  (A tuple.)
 
     @classmethod
-    def read(
-        cls,
-        tables: dict[str, Table],
-        weights: Any,
-        counts: Any,
-        *,
-        also: Any = (),
-        uncompiled: bool = False,
-        **options: Any,
-    ) -> "Observations":
-        """The options are those of the workspace, which the caller enters."""
+    def read(cls, tables: dict[str, Table], weights: Any, counts: Any, **options: Any) -> "Observations":
+        """``options`` are those of the workspace, which the caller enters."""
         (argument, first), *others = tables.items()
         if others:
             check_paired(**tables)
@@ -108,9 +99,9 @@ class Observations:
             raise ValueError(f"`{argument}` has no rows.")
         data = [t.values.example if t.is_sparse else t.values for t in tables.values()]
         # The pattern of empty cells sets a kernel's shapes, so JAX would compile again for every data set.
-        uncompiled = uncompiled or any(map(_shows_nan, data))
-        work = Workspace(data, also=(weights, counts, also), uncompiled=uncompiled, **options)
-        rows = cls(work, tables, weights, counts)
+        options["uncompiled"] = options.get("uncompiled") or any(map(_shows_nan, data))
+        options["also"] = weights, counts, options.get("also")
+        rows = cls(Workspace(data, **options), tables, weights, counts)
         rows.batch  # noqa: B018  (It checks that the batch axes agree.)
         return rows
 
@@ -172,7 +163,8 @@ class Observations:
 
     def _moments(self) -> Moments:
         blocks, dtype, (relative, _, weight, n_obs) = self.blocks, self.work.dtype, self.totals
-        if self.work.xp is jnp and relative is None and _is_quicker_on_host(blocks):
+        is_large = self.work.xp is jnp and blocks[0].shape[-2] * self.width**2 > _HOST_WORK
+        if is_large and relative is None and all(map(numpy_can_take, blocks)):
             found = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
             return moments_from(*from_numpy(found, blocks[0], dtype), n_obs, weight)
         return _of_rows(blocks, relative, n_obs, weight, dtype=dtype)
@@ -445,11 +437,6 @@ def _is_finite(moments: Moments) -> bool:
     if moments.mean.ndim == 1 or placement(moments.mean).numpy_can_help:
         return bool(np.isfinite(variances(moments)).all())
     return not columns_with("isnan", 0 * diagonal(moments.covariance)).any()
-
-
-def _is_quicker_on_host(blocks: list[Array]) -> bool:
-    work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
-    return work > _HOST_WORK and all(map(numpy_can_take, blocks))
 
 
 def _shows_nan(x: Array) -> bool:

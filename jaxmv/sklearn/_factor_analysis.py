@@ -10,6 +10,7 @@ from .._exploratory.exploratory import Exploratory, most_factors
 from .._fits.efa import efa, read_limits
 from .._fits.fit import FactorFit, run_fit
 from .._fits.fitted import statistics_of
+from .._fits.routes import Job
 from .._input import checks
 from .._input.tables import Table
 from .._model.model import FactorModel, bare_model
@@ -167,7 +168,7 @@ class FactorAnalysis(Transformer):
                 m=m,
                 standardize=False,
             )
-            fit = run_fit(rows, estimator, checks.choice("missing", self.missing, MISSING))
+            fit = run_fit(rows, Job(estimator, checks.choice("missing", self.missing, MISSING)))
         if self.rotation is None:
             return fit
         unnormalized = isinstance(self.rotation, str) and self.rotation.lower() in ("varimax", "quartimax")
