@@ -1,9 +1,15 @@
-"""Frozen dataclasses that are pytrees."""
+"""Frozen dataclasses that are pytrees, and two loops over trees."""
 
 import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from operator import add, itemgetter
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
+
+from .arrays import is_array, namespace
 
 T = TypeVar("T")
 
@@ -32,6 +38,22 @@ def updated(instance: T, **changes: Any) -> T:
 def with_internals(result: T, **changes: Any) -> T:
     """A copy of a result with some fields of its ``internals`` changed."""
     return updated(result, internals=updated(vars(result)["internals"], **changes))
+
+
+def sum_of_trees(trees: Iterable[T]) -> T:
+    """Leaf by leaf, with no more than two of them in memory."""
+    return reduce(partial(jax.tree.map, add), trees)
+
+
+def by_member(function: Callable[..., T], batch: tuple[int, ...], *trees: Any) -> T:
+    """``function`` of each index of the ``batch`` and of those members of the ``trees``, stacked along its axes."""
+
+    def stacked(*parts: Any) -> Any:
+        xp = namespace(parts[0]) if is_array(parts[0]) else np
+        return xp.reshape(xp.stack(parts), (*batch, *np.shape(parts[0])))
+
+    found = [function(index, *jax.tree.map(itemgetter((*index, ...)), trees)) for index in np.ndindex(batch)]
+    return jax.tree.map(stacked, *found)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field,))

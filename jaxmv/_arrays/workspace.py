@@ -18,10 +18,6 @@ T = TypeVar("T")
 _NO_ARRAY: Array = np.empty(0)
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _FLOAT32_EPSILON = 2.0**-23
-_NEEDS_VALUES = (
-    "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
-    "or detach the tensors."
-)
 
 
 @jax.jit
@@ -84,45 +80,39 @@ class Workspace:
         self.epsilon = float(xp.finfo(self._result).eps)
         """The rounding unit of the caller's data, which can be coarser than that of the work."""
 
-        self._device, self.differentiates = None, False
-        if xp is jnp:
-            if host and is_traced(arrays):
-                raise TypeError(_NEEDS_VALUES)
-            host = host or (uncompiled and placement(like).numpy_can_help and not is_traced(arrays))
-        elif xp is not NUMPY:
-            self.differentiates = is_torch(like) and any(map(carries_derivative, foreign))
-            self._check_library(jax_function=jax_function, host=host)
-            moved = is_torch(like) and like.device.type in WITHOUT_FLOAT64
-            self._device = "cpu" if moved else like.device
-            host = host or ((moved or placement(like).numpy_can_help) and not self.differentiates)
-        self.xp = jnp if jax_function else NUMPY if host else xp
-        self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
-        self._zero: Array = _zero() if self.xp is jnp else None
-        self._staged = isinstance(self._zero, jax.core.Tracer)
-        self._stack = ExitStack() if self.xp is jnp else None
-
-    def _check_library(self, *, jax_function: bool, host: bool) -> None:
-        """Raise for what PyTorch or CuPy cannot do."""
-        if self.differentiates and jax_function:
+        is_tensor = is_torch(like)
+        self.differentiates = gradient = is_tensor and any(map(carries_derivative, foreign))
+        if gradient and jax_function:
             raise TypeError(
                 "A JAX function (a penalty or a rotation criterion) cannot pass gradients to PyTorch tensors. "
                 "Use JAX arrays or a built-in criterion, or detach the tensors."
             )
-        if self.differentiates and host:
-            raise TypeError(_NEEDS_VALUES)
-        if is_cupy(self._like) and not hasattr(type(self._like), "mT"):
+        if host and (gradient or is_traced(arrays)):
+            raise TypeError(
+                "This function has no derivative, and needs concrete values: call it outside jit, vmap and grad, "
+                "or detach the tensors."
+            )
+        if is_cupy(like) and not hasattr(type(like), "mT"):
             raise TypeError("CuPy arrays need CuPy 14 or later.")
+        moved = is_tensor and like.device.type in WITHOUT_FLOAT64
+        self._device = "cpu" if moved else device_of(like)
+        if uncompiled if xp is jnp else is_tensor and not gradient:
+            host = host or moved or (placement(like).numpy_can_help and not is_traced(arrays))
+        self.xp = jnp if jax_function else NUMPY if host else xp
+        self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64
+        self._zero: Array = _zero() if self.xp is jnp else None
+        self._staged = isinstance(self._zero, jax.core.Tracer)
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        if self._stack is not None:
+        if self.xp is jnp:
             self._stack.enter_context(full_precision())
-            if self._caller is not jnp:
-                self._stack.enter_context(jax.enable_x64(True))
+        if self.xp is jnp and self._caller is not jnp:
+            self._stack.enter_context(jax.enable_x64(True))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._stack is not None:
-            self._stack.close()
+        self._stack.close()
 
     def rows(self, x: Array) -> Array:
         """``x`` in the working library, with its dtype, and without a copy where that can be."""

@@ -17,7 +17,6 @@ from .._structured.wls import WLS, ConfirmatoryWLS, binary_codes
 from .efa import read_limits
 from .fit import run_fit
 from .group_fit import GroupFit
-from .ignored import may_have_gaps
 from .patterns import as_polychoric, columns_of, read_method, read_model, read_ordinal, with_groups
 from .routes import NEEDS_ROWS, Job, Sampling
 
@@ -26,7 +25,7 @@ def _check_width_for_em(data: Any, names: checks.Names, subset: tuple[int, ...] 
     """Before the check of identification, which is slow for so many variables."""
     table = read_rows(data, "data", names, sparse=True)
     rows = read_observations({"data": table if names and table.names else table.chosen(subset)}, None, None)
-    if rows.visible and may_have_gaps(rows):
+    if rows.visible and rows.may_have_gaps():
         rows.check_width_for_em(rows.resolve(missing)[1])
 
 

@@ -22,7 +22,7 @@ from .._moments.observations import Observations
 from .._moments.reading import read_rows, summarized
 from .._report.summary import without_names
 from .fitted import F, Fitted, Targets
-from .ignored import constants_among, may_have_gaps, with_levels, with_unit_variances
+from .ignored import constants_among, with_levels, with_unit_variances
 from .large_routes import by_products
 from .routes import Job, check_init, fit_data
 
@@ -103,7 +103,7 @@ def _with_all_columns(fit: Fitted, kept: np.ndarray, levels: np.ndarray) -> Fitt
 def _stays_whole(rows: Observations, estimator: Estimator) -> bool:
     """Whether the rows are too large to copy without some columns, and can be used as they are."""
     is_large = by_products(rows, estimator) if rows.are_sparse else is_mapped(rows.blocks[0])
-    return is_large and not may_have_gaps(rows)
+    return is_large and not rows.may_have_gaps()
 
 
 def _check_enough_columns(estimator: Estimator, kept: np.ndarray, missing: str) -> None:

@@ -8,20 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, eye, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, eye, namespace, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.records import updated, with_internals
-from .._input.tables import columns_with
 from .._model.estimator import Estimator
 from .._moments.constants import Constants, constants_of, incomplete_moments, rows_with_weight, with_zeros
 from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .._moments.wide_gaps import fewest_rows
 from .fitted import F
-
-
-def may_have_gaps(rows: Observations) -> bool:
-    return is_traced(rows.blocks) or bool(columns_with("isnan", rows.blocks[0]).any())
 
 
 def _complete_rows(rows: Observations, ignored: Array) -> Array:
@@ -44,7 +39,7 @@ def _nearly_empty(rows: Observations, m: int) -> Array:
 def constants_among(rows: Observations, missing: str, m: int) -> Constants:
     """In the rows that a fit of m factors will use. The empty cells of an ignored column cost no row its place."""
     found = constants_of(rows)
-    if not may_have_gaps(rows):
+    if not rows.may_have_gaps():
         return found
     if missing != "raise" and not rows.are_sparse:
         found = found._replace(mask=found.mask | _nearly_empty(rows, m))
@@ -60,7 +55,7 @@ def ignoring(estimator: Estimator, constants: Constants) -> Estimator:
 
 def ready_to_ignore(rows: Observations, constants: Constants) -> Observations:
     """Without empty cells in the ignored columns. Rows that have none at all are not copied."""
-    if rows.are_sparse or not may_have_gaps(rows):
+    if rows.are_sparse or not rows.may_have_gaps():
         return rows
     return with_zeros(rows, constants.mask)
 
@@ -84,7 +79,7 @@ class Estimated(NamedTuple):
 
 def estimate_padded(rows: Observations, varies: Array, missing: str, *, saturate: bool, every_pair: bool) -> Estimated:
     """As ``Observations.estimate``, with unit variance outside the mask ``varies``."""
-    rows, how = rows.resolve(missing) if may_have_gaps(rows) else (rows, "complete")
+    rows, how = rows.resolve(missing) if rows.may_have_gaps() else (rows, "complete")
     if how == "complete":
         moments, padded = rows.complete_moments(), rows
     else:

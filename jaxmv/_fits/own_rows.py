@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from .._arrays.arrays import epsilon, is_array, is_traced, namespace, outer, to_numpy
+from .._arrays.arrays import epsilon, is_traced, namespace, outer, to_numpy
+from .._arrays.records import by_member
 from .._arrays.workspace import Workspace
 from .._input.checks import batch_shape, listing
 from .._input.design import Columns, Design, read_design, set_apart, shown
@@ -63,17 +63,6 @@ def read_own_table(fit: Fitted, rows: tuple[Any, ...], sampling: Sampling) -> tu
     return table, read_same_groups(table, groups, clusters, labels)
 
 
-def by_member(function: Callable[..., T], batch: tuple[int, ...], *trees: Any) -> T:
-    """``function`` of each index of the ``batch`` and of those members of the ``trees``, stacked along its axes."""
-
-    def stacked(*parts: Any) -> Any:
-        xp = namespace(parts[0]) if is_array(parts[0]) else np
-        return xp.reshape(xp.stack(parts), (*batch, *np.shape(parts[0])))
-
-    found = [function(index, *jax.tree.map(itemgetter((*index, ...)), trees)) for index in np.ndindex(batch)]
-    return jax.tree.map(stacked, *found)
-
-
 def for_each_member(function: Callable[..., T], *fits: Fitted) -> T:
     """``by_member`` on the host, for the caller."""
     batch = tuple(of_first_group(fits[0], fits[0].n_obs).shape)
@@ -83,9 +72,7 @@ def for_each_member(function: Callable[..., T], *fits: Fitted) -> T:
 
 def member_of(rows: Observations, index: tuple[int, ...]) -> Observations:
     """Those of one member of a batch of fits, whose first axes the rows may lack."""
-    if not rows.batch:
-        return rows
-    return dataclasses.replace(rows.member(index[len(index) - len(rows.batch) :]), design=rows.design)
+    return rows.member(index[len(index) - len(rows.batch) :]) if rows.batch else rows
 
 
 def check_batch(rows: Observations, batch: tuple[int, ...]) -> None:

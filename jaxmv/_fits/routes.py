@@ -11,7 +11,6 @@ from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import Names
 from .._input.design import Columns, read_design
-from .._input.tables import columns_with
 from .._model.algebra import padded_uniquenesses
 from .._model.estimator import Estimator, Recipe, Warm
 from .._model.model import FactorModel, bare_model
@@ -26,15 +25,7 @@ from .._structured.wls import AnyWLS
 from .fitted import Fitted, fit_statistics, with_statistics
 from .group_route import fit_groups
 from .identification import MAX_LOADINGS
-from .ignored import (
-    constants_among,
-    estimate_padded,
-    ignoring,
-    may_have_gaps,
-    ready_to_ignore,
-    with_levels,
-    with_unit_variances,
-)
+from .ignored import constants_among, estimate_padded, ignoring, ready_to_ignore, with_levels, with_unit_variances
 from .kept import with_kept
 from .large_routes import by_products, fit_with_gaps
 from .pipeline import fit_estimated, fit_incomplete, fit_wide, is_replicate
@@ -87,7 +78,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
     if is_traced(rows.blocks):
         may_have_gaps = missing not in ("auto", "raise")
     elif is_traced(margins):
-        may_have_gaps = bool(columns_with("isnan", rows.blocks[0]).any())
+        may_have_gaps = rows.may_have_gaps()
     else:
         may_have_gaps = not np.isfinite(to_numpy(margins[1])).all()
     if may_have_gaps:
@@ -124,7 +115,7 @@ def _fit_one_group(
     checks.square_limit(p, "`efa` on complete rows does not.")
     likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
     saturate, every_pair = not likelihood or (n > p and first), first and not likelihood
-    if likelihood and first and p * estimator.m > MAX_LOADINGS and rows.visible and may_have_gaps(rows):
+    if likelihood and first and p * estimator.m > MAX_LOADINGS and rows.visible and rows.may_have_gaps():
         _check_every_pair(*rows.resolve(missing))
     if (varies := estimator.limits.varies) is None:
         moments, rows, how = rows.estimate(missing, saturate=saturate, every_pair=every_pair)
@@ -133,17 +124,17 @@ def _fit_one_group(
         moments, rows, padded, how = estimate_padded(rows, varies, missing, saturate=saturate, every_pair=every_pair)
     if rows.visible:
         rows.check_variances(variances(moments), moments.n_obs)
-    if how == "fiml" and likelihood:
-        moments = (
-            with_internals(moments, shared=shared_beside(varies, rows.shared, moments.n_obs)) if first else moments
-        )
-        rare = rows.harmless_pairs(how) if first else None
-        known = None if rare is None else shared_beside(varies, rows.shared_with(rare), moments.n_obs)
-        fit, identified = fit_incomplete(moments, padded.incomplete, estimator, warm, known)
-        if first and rows.visible and not is_traced(identified) and not to_numpy(identified).all():
-            rows.check_pairs(thin=False, harmless=rare, cure=_NOT_IDENTIFIED)
-        return fit, [rows]
-    return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm), [rows]
+    if how != "fiml" or not likelihood:
+        return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm), [rows]
+    if not first:
+        return fit_incomplete(moments, padded.incomplete, estimator, warm, None)[0], [rows]
+    moments = with_internals(moments, shared=shared_beside(varies, rows.shared, moments.n_obs))
+    rare = rows.harmless_pairs(how)
+    known = None if rare is None else shared_beside(varies, rows.shared_with(rare), moments.n_obs)
+    fit, identified = fit_incomplete(moments, padded.incomplete, estimator, warm, known)
+    if rows.visible and not is_traced(identified) and not to_numpy(identified).all():
+        rows.check_pairs(thin=False, harmless=rare, cure=_NOT_IDENTIFIED)
+    return fit, [rows]
 
 
 def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fitted:

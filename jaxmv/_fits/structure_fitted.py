@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from .._arrays.arrays import Array, epsilon, is_traced, to_numpy
-from .._arrays.records import record, static, updated, with_internals
+from .._arrays.records import by_member, record, static, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
 from .._input.design import Columns, read_design
@@ -21,7 +21,7 @@ from .._structured.estimates import to_divisor_n
 from .._structured.user_information import Identification, identify
 from .._structured.user_model import OWN_METHOD, Covariance, Form, Structure, Tree, variances_of
 from .fitted import FitStatistics
-from .own_rows import agree, by_member, check_batch, has_moments, member_of, not_own_rows, rounding_of, set_design_apart
+from .own_rows import agree, check_batch, has_moments, member_of, not_own_rows, rounding_of, set_design_apart
 from .repetition import check_n_columns, treatment_of_empty_cells
 from .routes import Sampling
 from .structure_sample import jax_workspace, with_batch

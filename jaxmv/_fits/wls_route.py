@@ -227,7 +227,7 @@ def _of_batch(fit: Callable[[Observations], _Member], rows: Observations, *, are
     members: list[_Member | ValueError] = []
     for index in np.ndindex(rows.batch):
         try:
-            members.append(fit(dataclasses.replace(rows.member(index), design=rows.design)))
+            members.append(fit(rows.member(index)))
         except ValueError as error:
             members.append(error)
     fitted = [member for member in members if isinstance(member, _Member)]

@@ -9,6 +9,7 @@ from .._arrays.arrays import Array, is_jax, namespace
 from .._arrays.control import slices, when
 from .._arrays.derivatives import directional_derivatives
 from .._arrays.kernels import kernel
+from .._arrays.records import sum_of_trees
 from .._fits.fit import FactorFit
 from .._fits.tabled import counts_means, reported_table
 from .._influence.rows import SampledRows
@@ -64,8 +65,7 @@ def along(root: Array, refitter: FactorRefitter) -> dict[str, Array]:
     size = 8 * refitter.fit.internals.n_groups * (p + m) * (m + 2)
     least = min(max(m * m * refitter.estimator.rotates, _FEWEST), _MOST)
     pieces = [slice(None)] if is_jax(root) and count * size < 2**25 else slices(count, size, least, root)
-    parts = [_sums_of_squares(root[where, :], refitter) for where in progress(pieces, "Standard errors")]
-    return jax.tree.map(lambda *a: sum(a), *parts)
+    return sum_of_trees(_sums_of_squares(root[where, :], refitter) for where in progress(pieces, "Standard errors"))
 
 
 @kernel

@@ -12,6 +12,7 @@ from .._arrays.arrays import Array, namespace
 from .._arrays.control import slices
 from .._arrays.derivatives import directional_derivatives
 from .._arrays.kernels import kernel
+from .._arrays.records import sum_of_trees
 from .._influence.rows import SampledRows
 from .._moments.observations import Observations
 from .directions import Directions, empirical_directions, normal_directions
@@ -49,11 +50,7 @@ def _through_moments(refitter: Refitter, rows: Observations | None) -> dict[str,
     with np.errstate(all="ignore"):
         centre, (some, count) = _directions(refitter, rows)
     pieces = slices(count, 4 * centre.shape[-1] ** 2, least=_AT_ONCE, like=centre)
-    parts = (_sums_of_squares(centre, some(where), refitter) for where in pieces)
-    variances = next(parts)
-    for part in parts:
-        variances = jax.tree.map(lambda a, b: a + b, variances, part)
-    return variances
+    return sum_of_trees(_sums_of_squares(centre, some(where), refitter) for where in pieces)
 
 
 def _through_weights(refitter: Refitter, rows: Observations) -> dict[str, Array]:
@@ -63,9 +60,8 @@ def _through_weights(refitter: Refitter, rows: Observations) -> dict[str, Array]
     counts = rows.work.array(np.ones(rows.blocks[0].shape[-2]) if rows.counts is None else rows.counts)
 
     def estimates(counts: Array) -> dict[str, Array]:
-        return refitter.of_rows(
-            Observations(rows.work, rows.tables, rows.weights, counts, design=rows.design)
-        ).estimates
+        counted = Observations(rows.work, rows.tables, rows.weights, counts, design=rows.design)
+        return refitter.of_rows(counted).estimates
 
     slopes = jax.jacrev(estimates)(counts)
     return {name: jnp.sum(counts * a * a, axis=-1) for name, a in slopes.items()}

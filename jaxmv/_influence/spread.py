@@ -6,12 +6,9 @@ gives the mean of T, called t. An outlying row adds as much to t as to T, and so
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from functools import reduce
-from operator import add
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from .._arrays.arrays import (
@@ -29,6 +26,7 @@ from .._arrays.arrays import (
 )
 from .._arrays.control import slices
 from .._arrays.kernels import kernel
+from .._arrays.records import sum_of_trees
 from .._model.parameter_table import ParameterTable
 from .._moments.groups import stacked
 from .._structured.layout import layout_of
@@ -37,8 +35,6 @@ from .._structured.pooled import inverse_by_group
 from .reading import RowReader, Runs
 from .residuals import Sums, Totals, Whitening, leverage_adjustment, of_clusters, of_rows
 from .sandwich import Information, equilibrated, ridge_for
-
-T = TypeVar("T")
 
 _IN_CACHE = 48  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
 _ALL_PAIRS_UP_TO = 512  # Clusters. More are compared with each other in bands, which give pairs enough.
@@ -69,10 +65,6 @@ class Spread(NamedTuple):
         scores, root = self.scaled_scores(information), information.whitener(rounding)
         mean = self.mean - self.kept * total(root @ scores * root)
         return self._replace(mean=mean, scores=scores, unit=None, kept=None)
-
-
-def _summed(trees: Iterable[T]) -> T:
-    return reduce(lambda a, b: jax.tree.map(add, a, b), trees)
 
 
 def kept_share(sums: Sums, n_slopes: Array | float) -> Array:
@@ -116,7 +108,7 @@ def _of_rows(
     layout, found = layout_of(table), []
     for g, own in enumerate(rows):
         at = whitening.group(g)
-        found.append(_summed(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
+        found.append(sum_of_trees(of_rows(at, piece, table=table) for piece in own.pieces(_size(at, table), n_obs)))
     sums, scores = stacked(found, n_obs.ndim - 1)
     del found  # At the limit of size, each copy of the scores takes 0.8 GB.
     scores = scores * n_obs[..., None, None] ** 2
@@ -190,7 +182,7 @@ def _totals(at: Whitening, rows: RowReader, runs: Runs, band: np.ndarray, table:
         masks = (constant(a.astype(float), at.matrix) for a in (some.is_real.ravel(), band[:, None] == some.clusters))
         return of_clusters(at, rows.read(some.rows.ravel(), at.matrix), *masks, table=table)
 
-    return _summed(of(own.some(where)) for where in slices(len(own.clusters), size // 4, like=at.matrix))
+    return sum_of_trees(of(own.some(where)) for where in slices(len(own.clusters), size // 4, like=at.matrix))
 
 
 def _of_clusters(
@@ -207,7 +199,7 @@ def _of_clusters(
         totals = [_totals(*each, band, table) for each in zip(groups, rows, runs, strict=True)]
         return _band(totals, information, n_obs, table=table)
 
-    found = _summed(map(of, np.array_split(np.arange(count), -(-count // width))))
+    found = sum_of_trees(map(of, np.array_split(np.arange(count), -(-count // width))))
     sums = found.sums if rows[0].incomplete else found.sums._replace(residual=None)
     variance = 2 * found.products / at_least(found.n_pairs, 1.0) * found.n_clusters * (found.n_clusters - 1)
     return _over_groups(whitening.factors, sums, found.scores, n_obs)._replace(variance=variance)

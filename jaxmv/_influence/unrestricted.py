@@ -14,6 +14,7 @@ from .._arrays.control import on_any_sharding, slices
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.linalg import eigh, inverse
+from .._arrays.records import sum_of_trees
 from .._model.algebra import count_true, orthogonal_loadings, padded_uniquenesses, varying
 from .._model.model import FactorModel
 from .reading import RowReader
@@ -112,10 +113,8 @@ def _sums(maps: _Maps, rows: RowReader, where: slice) -> Array:
 
 def _spread(model: FactorModel, rows: RowReader, n_obs: Array, oblique: bool) -> Spread:
     maps, n, (p, m) = _maps(model, n_obs, oblique), rows.values.shape[-2], model.loadings.shape[-2:]
-    first, *others = [slice(0, n)] if is_jax(n_obs) else slices(n, _IN_CACHE * p, 32, n_obs)
-    found = _sums(maps, rows, first)
-    for where in others:
-        found += _sums(maps, rows, where)
+    pieces = [slice(0, n)] if is_jax(n_obs) else slices(n, _IN_CACHE * p, 32, n_obs)
+    found = sum_of_trees(_sums(maps, rows, where) for where in pieces)
     sums = Sums(found[..., 1], found[..., 2], found[..., 3])
     return Spread(n_obs * found[..., 0] / 2 * kept_share(sums, max(m, 1)), n_obs * sums.of_slopes)
 

@@ -57,9 +57,8 @@ class SparseObservations(Observations):
             self.refuse(mask, TOLD_TO_RAISE if missing == "raise" else _NO_SPARSE_GAPS)
         tables = {argument: _without_nan(table) for argument, table in self.tables.items()}
         n_missing = self.work.xp.sum(self._counting(holes), axis=-1)
-        return dataclasses.replace(
-            self, tables=tables, counts=self._counting(lacking == 0), n_missing=n_missing
-        ), "complete"
+        counts = self._counting(lacking == 0)
+        return dataclasses.replace(self, tables=tables, counts=counts, n_missing=n_missing), "complete"
 
 
 def _without_nan(table: Table) -> Table:

@@ -4,10 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,7 +25,7 @@ from .._arrays.control import from_numpy, on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.placement import numpy_can_take, placement
-from .._arrays.records import updated, with_internals
+from .._arrays.records import by_member, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import NO_VALUES, label
@@ -141,6 +139,10 @@ class Observations:
     def visible(self) -> bool:
         """Whether this is one concrete data set, so that bad values raise."""
         return not self.batch and not is_traced(self.blocks, self.totals)
+
+    def may_have_gaps(self) -> bool:
+        """It takes a pass over the cells."""
+        return is_traced(self.blocks) or any(columns_with("isnan", block).any() for block in self.blocks)
 
     def weights_and_size(self) -> tuple[Array, Array]:
         """The rows' relative weights, which are ones if none were given, and the effective size, for a kernel."""
@@ -314,11 +316,7 @@ class Observations:
         """``function`` of the members of a concrete batch that need it, one at a time, in place of ``otherwise``."""
         if is_traced(needed) or not (needed := to_numpy(needed)).any():
             return otherwise
-        xp, parts = self.work.xp, []
-        for index in np.ndindex(self.batch):
-            own = function(self.member(index)) if needed[index] else jax.tree.map(itemgetter((*index, ...)), otherwise)
-            parts.append(own)
-        return jax.tree.map(lambda *a: xp.reshape(xp.stack(a), (*self.batch, *a[0].shape)), *parts)
+        return by_member(lambda i, own: function(self.member(i)) if needed[i] else own, self.batch, otherwise)
 
     def member(self, index: tuple[int, ...]) -> "Observations":
         def own(a: Any, axes: int) -> Any:
@@ -383,9 +381,9 @@ class Observations:
             if missing in ("auto", "raise"):
                 return self.complete_moments(), self, "complete"
         # Where a limit may apply, it must do so before a matrix is made.
-        elif self.width <= MAX_EM_VARIABLES or not _has_nan(self.blocks):
+        elif self.width <= MAX_EM_VARIABLES or not self.may_have_gaps():
             moments = self.complete_moments()
-            if not _has_nan(self.blocks) if is_traced(moments.covariance) else _is_finite(moments):
+            if not self.may_have_gaps() if is_traced(moments.covariance) else _is_finite(moments):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
         rows.check_width_for_em(how)
@@ -442,7 +440,3 @@ def _is_finite(moments: Moments) -> bool:
 def _shows_nan(x: Array) -> bool:
     """For a concrete JAX array on one CPU, where looking costs no transfer."""
     return is_jax(x) and numpy_can_take(x) and math.isnan(np.asarray(x).min())
-
-
-def _has_nan(blocks: list[Array]) -> bool:
-    return any(columns_with("isnan", block).any() for block in blocks)
