@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, is_jax, is_traced, namespace, nan_unless, outer, to_numpy
+from .._arrays.arrays import Array, is_traced, namespace, nan_unless, outer, to_numpy
 from .._arrays.kernels import kernel
 from .._arrays.records import assemble, record, updated, with_internals
 from .._arrays.workspace import Workspace
@@ -307,7 +307,7 @@ def run_fit(data: Any, job: Job) -> FactorFit:
         if job.estimator.rotates and not job.estimator.ignores_constants:
             raise ValueError(f'{error} Or have `efa` leave such columns out: `constant="ignore"`.') from None
         raise
-    is_single = fit.converged.ndim == (fit.internals.n_groups > 1)
-    if is_single and not (is_jax(fit.converged) and is_traced(fit)):
+    estimates = fit.converged, fit.n_obs, fit.loadings, fit.uniquenesses, fit.mean, fit.scale
+    if fit.converged.ndim == (fit.internals.n_groups > 1) and not is_traced(estimates):
         checks.warn(diagnosis.all_problems(fit, of_data=not isinstance(data, Moments)))
     return fit

@@ -105,8 +105,7 @@ class Fitted(FactorModel):
 
     @property
     def model(self) -> FactorModel:
-        own = vars(self)
-        return assemble(FactorModel, **{name: own[name] for name in FactorModel.__dataclass_fields__})
+        return assemble(FactorModel, **{name: vars(self)[name] for name in FactorModel.__dataclass_fields__})
 
     @property
     def discrepancy(self) -> Array:

@@ -48,11 +48,8 @@ def loadings_table(
         )
         text = [value + (" [{}, {}]".format(*limits) if limits else "") for value, *limits in cells]
         table[factor] = np.where(shown[:, j], np.array(text, dtype=object), "")
-    table |= (
-        totals
-        if digits is None
-        else {k: np.array([figure(v, digits) for v in a], dtype=object) for k, a in totals.items()}
-    )
+    for name, values in totals.items():
+        table[name] = values if digits is None else np.array([figure(v, digits) for v in values], dtype=object)
     order = by_strongest_factor(fit.loadings / deviations) if checks.flag("sort", sort) else slice(None)
     table = {name: a[order].tolist() if a.dtype == object else a[order] for name, a in table.items()}
     return make_frame(table, library, "variable")

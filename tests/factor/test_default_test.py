@@ -138,6 +138,11 @@ def test_the_statistic_depends_on_neither_the_order_of_rows_nor_units_nor_the_ba
     assert_allclose(found[0], scaled(fit(x, **options)), rtol=1e-5)
 
 
+@pytest.mark.parametrize("rotation", ["varimax", "oblimin", "promax"])
+def test_the_statistic_does_not_depend_on_the_rotation(rotation):
+    assert_allclose(scaled(mv.efa(HS, 3, rotation=rotation)), scaled(mv.efa(HS, 3, rotation=None)), rtol=1e-10)
+
+
 @each_fit
 @with_and_without_holes
 def test_copies_of_a_row_in_its_own_cluster_add_no_evidence(fit, x):
