@@ -16,19 +16,17 @@ from .._structured.specification import needs_markers, table_of
 from .._structured.wls import WLS, ConfirmatoryWLS, binary_codes
 from .efa import read_limits
 from .fit import run_fit
-from .fitted import statistics_of, with_statistics
 from .group_fit import GroupFit
-from .ignored import may_have_gaps
 from .patterns import as_polychoric, columns_of, read_method, read_model, read_ordinal, with_groups
-from .routes import NEEDS_ROWS, Sampling
+from .routes import NEEDS_ROWS, Job, Sampling
 
 
 def _check_width_for_em(data: Any, names: checks.Names, subset: tuple[int, ...] | None, missing: str) -> None:
     """Before the check of identification, which is slow for so many variables."""
     table = read_rows(data, "data", names, sparse=True)
     rows = read_observations({"data": table if names and table.names else table.chosen(subset)}, None, None)
-    if rows.visible and may_have_gaps(rows):
-        rows.check_width(rows.resolve(missing)[1])
+    if rows.visible and rows.may_have_gaps():
+        rows.check_width_for_em(rows.resolve(missing)[1])
 
 
 def cfa(
@@ -138,7 +136,5 @@ def cfa(
             _check_width_for_em(data, model.names, subset, missing)
         check_identified(estimator.pattern, model.factors, model.names, by_group=clusters is None)
     sampling = Sampling(weights, counts, groups, clusters, named)
-    fit = run_fit(data, estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors)
-    if method == "ml" and isinstance(fit.loadings, np.ndarray):  # Each test and summary would take them anew.
-        fit = with_statistics(fit, statistics_of(fit))
+    fit = run_fit(data, Job(estimator, missing, sampling, names=model.names, chosen=subset, factor_names=model.factors))
     return GroupFit(fit) if n_groups > 1 else fit

@@ -11,7 +11,6 @@ from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import Names
 from .._input.design import Columns, read_design
-from .._input.tables import columns_with
 from .._model.algebra import padded_uniquenesses
 from .._model.estimator import Estimator, Recipe, Warm
 from .._model.model import FactorModel, bare_model
@@ -22,19 +21,11 @@ from .._moments.observations import Observations, variances
 from .._moments.operators import is_wide, wide_margins
 from .._moments.reading import check_moments, read_rows, summarized
 from .._report.summary import without_names
-from .._structured.wls import AnyWLS, is_wls
+from .._structured.wls import AnyWLS
 from .fitted import Fitted, fit_statistics, with_statistics
 from .group_route import fit_groups
 from .identification import MAX_LOADINGS
-from .ignored import (
-    constants_among,
-    estimate_padded,
-    ignoring,
-    may_have_gaps,
-    ready_to_ignore,
-    with_levels,
-    with_unit_variances,
-)
+from .ignored import constants_among, estimate_padded, ignoring, ready_to_ignore, with_levels, with_unit_variances
 from .kept import with_kept
 from .large_routes import by_products, fit_with_gaps
 from .pipeline import fit_estimated, fit_incomplete, fit_wide, is_replicate
@@ -56,9 +47,17 @@ class Sampling(NamedTuple):
     clusters: Any = None
     named: Columns = Columns()
 
-    @property
-    def has_design(self) -> bool:
-        return self.groups is not None or self.clusters is not None
+
+class Job(NamedTuple):
+    """What a fit is asked for, whatever the form of its data."""
+
+    estimator: Estimator
+    missing: str
+    sampling: Sampling = Sampling()
+    init: FactorModel | None = None
+    names: Names = None  # Of the columns to take,
+    chosen: tuple[int, ...] | None = None  # or else their numbers, or else all.
+    factor_names: Names = None
 
 
 def _as_precise_as_needed(estimator: Estimator, work: Workspace, warm: Warm | None) -> Estimator:
@@ -79,7 +78,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
     if is_traced(rows.blocks):
         may_have_gaps = missing not in ("auto", "raise")
     elif is_traced(margins):
-        may_have_gaps = bool(columns_with("isnan", rows.blocks[0]).any())
+        may_have_gaps = rows.may_have_gaps()
     else:
         may_have_gaps = not np.isfinite(to_numpy(margins[1])).all()
     if may_have_gaps:
@@ -87,7 +86,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
             return fit
         rows, how = rows.resolve(missing)
         if how != "complete":
-            rows.check_width(how)
+            rows.check_width_for_em(how)
             return None
         margins, n_obs = _margins(rows)
     if rows.visible:
@@ -98,7 +97,7 @@ def _fit_wide_rows(rows: Observations, estimator: Estimator, missing: str, warm:
 
 def _check_every_pair(rows: Observations, how: str) -> None:
     if how == "fiml":
-        rows.check_width(how)
+        rows.check_width_for_em(how)
         cure = f"A model of over {MAX_LOADINGS:,} loadings needs every pair."
         rows.check_pairs(thin=False, harmless=rows.harmless_pairs(how), cure=cure)
 
@@ -116,7 +115,7 @@ def _fit_one_group(
     checks.square_limit(p, "`efa` on complete rows does not.")
     likelihood, first = estimator.method == "ml" and missing != "pairwise", not is_replicate(warm)
     saturate, every_pair = not likelihood or (n > p and first), first and not likelihood
-    if likelihood and first and rows.visible and p * estimator.m > MAX_LOADINGS and may_have_gaps(rows):
+    if likelihood and first and p * estimator.m > MAX_LOADINGS and rows.visible and rows.may_have_gaps():
         _check_every_pair(*rows.resolve(missing))
     if (varies := estimator.limits.varies) is None:
         moments, rows, how = rows.estimate(missing, saturate=saturate, every_pair=every_pair)
@@ -125,17 +124,17 @@ def _fit_one_group(
         moments, rows, padded, how = estimate_padded(rows, varies, missing, saturate=saturate, every_pair=every_pair)
     if rows.visible:
         rows.check_variances(variances(moments), moments.n_obs)
-    if how == "fiml" and likelihood:
-        moments = (
-            with_internals(moments, shared=shared_beside(varies, rows.shared, moments.n_obs)) if first else moments
-        )
-        rare = rows.harmless_pairs(how) if first else None
-        known = None if rare is None else shared_beside(varies, rows.shared_with(rare), moments.n_obs)
-        fit, identified = fit_incomplete(moments, padded.incomplete, estimator, warm, known)
-        if first and rows.visible and not is_traced(identified) and not to_numpy(identified).all():
-            rows.check_pairs(thin=False, harmless=rare, cure=_NOT_IDENTIFIED)
-        return fit, [rows]
-    return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm), [rows]
+    if how != "fiml" or not likelihood:
+        return fit_estimated(moments, _as_precise_as_needed(estimator, rows.work, warm), warm), [rows]
+    if not first:
+        return fit_incomplete(moments, padded.incomplete, estimator, warm, None)[0], [rows]
+    moments = with_internals(moments, shared=shared_beside(varies, rows.shared, moments.n_obs))
+    rare = rows.harmless_pairs(how)
+    known = None if rare is None else shared_beside(varies, rows.shared_with(rare), moments.n_obs)
+    fit, identified = fit_incomplete(moments, padded.incomplete, estimator, warm, known)
+    if rows.visible and not is_traced(identified) and not to_numpy(identified).all():
+        rows.check_pairs(thin=False, harmless=rare, cure=_NOT_IDENTIFIED)
+    return fit, [rows]
 
 
 def fit_rows(rows: Observations, estimator: Estimator, missing: str, warm: Warm | None) -> Fitted:
@@ -179,33 +178,21 @@ def _given_back(fit: Fitted, work: Workspace) -> Fitted:
     return work.give(fit)
 
 
-class _Job(NamedTuple):
-    """What a fit is asked for, whatever the form of its data."""
-
-    estimator: Estimator
-    missing: str
-    init: FactorModel | None
-    names: Names  # Of the columns to take,
-    chosen: tuple[int, ...] | None  # or else their numbers.
-
-    def workspace_options(self, p: int) -> dict[str, Any]:
-        estimator = self.estimator
-        return {
-            "also": (estimator.arrays(p), self.init),
-            "jax_function": estimator.needs_jax,
-            "host": is_wls(estimator),
-        }
+def _workspace_options(job: Job, estimator: Estimator, p: int) -> dict[str, Any]:
+    host = isinstance(estimator, AnyWLS)
+    return {"also": (estimator.arrays(p), job.init), "jax_function": estimator.needs_jax, "host": host}
 
 
-def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
-    table = read_rows(data, "data", job.names, sparse=not is_wls(job.estimator))
+def _fit_table(data: Any, job: Job) -> Fitted:
+    weights, counts, groups, clusters, named = job.sampling
+    table = read_rows(data, "data", job.names, sparse=not isinstance(job.estimator, AnyWLS))
     table = table if job.names and table.names else table.chosen(job.chosen)
     (n, p), names = table.shape[-2:], table.names or job.names
     # XLA would copy wide rows, and its products on a CPU are slower than NumPy's on the same memory.
-    options = job.workspace_options(p) | {"uncompiled": is_wide(n, p, checks.MAX_VARIABLES)}
-    rows = read_observations({"data": table}, sampling.weights, sampling.counts, **options)
-    if sampling.has_design:
-        rows = dataclasses.replace(rows, design=read_design(table, sampling.groups, sampling.clusters))
+    uncompiled, options = is_wide(n, p, checks.MAX_VARIABLES), _workspace_options(job, job.estimator, p)
+    rows = read_observations({"data": table}, weights, counts, uncompiled=uncompiled, **options)
+    if groups is not None or clusters is not None:
+        rows = dataclasses.replace(rows, design=read_design(table, groups, clusters))
     estimator = job.estimator.for_variables(names)
     if isinstance(estimator, AnyWLS):
         estimator = for_rows(estimator, rows, job.missing)
@@ -213,14 +200,14 @@ def _fit_table(data: Any, job: _Job, sampling: Sampling) -> Fitted:
         ready = estimator.prepared(p, work)
         warm = _warm(job.init, names, (*ready.batch_with(rows.batch), p, estimator.m), work)
         fit = _given_back(fit_rows(rows, ready, job.missing, warm), work)
-    recipe = Recipe(estimator, job.missing, job.chosen, table.library, labels=rows.design.labels, named=sampling.named)
+    recipe = Recipe(estimator, job.missing, job.chosen, table.library, labels=rows.design.labels, named=named)
     return with_internals(updated(fit, names=names), recipe=recipe)
 
 
-def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
-    if sampling.has_design:
+def _fit_moments(given: Moments, job: Job) -> Fitted:
+    if job.sampling.groups is not None or job.sampling.clusters is not None:
         raise TypeError(NEEDS_ROWS)
-    if is_wls(job.estimator):
+    if isinstance(job.estimator, AnyWLS):
         raise TypeError(NO_MOMENTS.format(job.estimator.method))
     if job.names and given.names:
         given = variables_named(given, job.names, "`data`")
@@ -229,24 +216,15 @@ def _fit_moments(given: Moments, job: _Job, sampling: Sampling) -> Fitted:
     check_moments(given, "data", constant=job.estimator.ignores_constants)
     p, names = given.mean.shape[-1], given.names or job.names
     estimator = job.estimator.for_variables(names)
-    with Workspace(given.covariance, **job._replace(estimator=estimator).workspace_options(p)) as work:
+    with Workspace(given.covariance, **_workspace_options(job, estimator, p)) as work:
         moments, ready = work.take(without_names(given)), estimator.prepared(p, work)
         warm = _warm(job.init, names, (*ready.batch_with(moments.n_obs.shape), p, estimator.m), work)
         fit = _given_back(_fit_summary(moments, _as_precise_as_needed(ready, work, warm), warm), work)
-    recipe = Recipe(estimator, job.missing, job.chosen, given.internals.library, named=sampling.named)
+    recipe = Recipe(estimator, job.missing, job.chosen, given.internals.library, named=job.sampling.named)
     return with_internals(updated(fit, names=names), recipe=recipe)
 
 
-def fit_data(
-    data: Any,
-    estimator: Estimator,
-    missing: str,
-    sampling: Sampling,
-    init: FactorModel | None,
-    names: Names,
-    chosen: tuple[int, ...] | None,
-) -> Fitted:
+def fit_data(data: Any, job: Job) -> Fitted:
     """A fit in the caller's library, from rows, chunks or a ``Moments``."""
-    job = _Job(estimator, missing, init, names, chosen)
-    given = summarized(data, sampling.weights, sampling.counts, missing)
-    return _fit_table(data, job, sampling) if given is None else _fit_moments(given, job, sampling)
+    given = summarized(data, job.sampling.weights, job.sampling.counts, job.missing)
+    return _fit_table(data, job) if given is None else _fit_moments(given, job)

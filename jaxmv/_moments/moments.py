@@ -207,6 +207,16 @@ def has_classical_theory(moments: Moments) -> Array:
     return (moments.n_missing == 0) & (moments.kind != "polychoric") | (moments.kind == "sample")
 
 
+def is_unrepaired(moments: Moments | None) -> Any:
+    """A repair chooses the least eigenvalues, and so the determinant, which leaves the matrix no test."""
+    return moments is None or ~(moments.repair > 0)
+
+
+def was_repaired(moments: Moments | None) -> bool:
+    """Whether any member of a batch can be seen to have been."""
+    return moments is not None and not is_traced(moments.repair) and bool((to_numpy(moments.repair) > 0).any())
+
+
 def data_notes(moments: Moments, method: str = "EM", *, robust: bool = False) -> list[str]:
     """What a summary says of how single, concrete moments were estimated. A ``robust`` test allows for weights."""
     notes = ["Polychoric correlations."] if moments.kind == "polychoric" else []
@@ -259,7 +269,8 @@ def perfect_pairs(correlation: np.ndarray, names: Names) -> list[str]:
 
 def plain_moments(mean: Array, covariance: Array, n_obs: Array, weight: Array) -> Moments:
     xp, batch = namespace(covariance), covariance.shape[:-2]
-    n_obs, weight = (xp.broadcast_to(a, batch) if batch else a for a in (n_obs, weight))
+    if batch:
+        n_obs, weight = xp.broadcast_to(n_obs, batch), xp.broadcast_to(weight, batch)
     return Moments(mean, covariance, n_obs, xp.zeros_like(n_obs), xp.zeros_like(n_obs), MomentsInternals(weight))
 
 

@@ -4,10 +4,9 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._arrays.arrays import (
@@ -22,11 +21,11 @@ from .._arrays.arrays import (
     namespace,
     to_numpy,
 )
-from .._arrays.control import on_any_sharding
+from .._arrays.control import from_numpy, on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.placement import placement
-from .._arrays.records import updated, with_internals
+from .._arrays.placement import numpy_can_take, placement
+from .._arrays.records import by_member, updated, with_internals
 from .._arrays.workspace import Workspace
 from .._input import checks
 from .._input.checks import NO_VALUES, label
@@ -47,14 +46,22 @@ MAX_PAIRWISE_VARIABLES = 7_000  # Their sums and their repair take seventeen.
 
 TOLD_TO_RAISE = '{argument} has empty cells in {columns}, and `missing="raise"`.'
 
+_HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _FETCHED = 2**14  # Numbers whose transfer takes less than the start of a kernel.
 _NEEDS_NO_PAIR = "Drop one of them. Only `efa` and `cfa` of the rows, by full-information ML, need no such pair."
 
 
 @kernel
-def _finish(scatter: Array, mean: Array, n_obs: Any, weight: Any) -> Moments:
-    n_obs, weight = (a + full((), 0.0, scatter) for a in (n_obs, weight))
-    return plain_moments(mean, unbiased(scatter, n_obs), n_obs, weight)
+def moments_from(mean: Array, scatter: Array, n_obs: Any, weight: Any) -> Moments:
+    """``scatter`` has the divisor n."""
+    zero = full((), 0.0, scatter)
+    n_obs = n_obs + zero
+    return plain_moments(mean, unbiased(scatter, n_obs), n_obs, weight + zero)
+
+
+@kernel
+def _of_rows(blocks: list[Array], weights: Array | None, n_obs: Any, weight: Any, *, dtype: Any) -> Moments:
+    return moments_from(*mean_and_scatter(blocks, weights, dtype), n_obs, weight)
 
 
 @kernel
@@ -82,15 +89,17 @@ class Observations:
     @classmethod
     def read(cls, tables: dict[str, Table], weights: Any, counts: Any, **options: Any) -> "Observations":
         """``options`` are those of the workspace, which the caller enters."""
-        check_paired(**tables)
+        (argument, first), *others = tables.items()
+        if others:
+            check_paired(**tables)
         weights, counts = read_weights(weights, "weights", tables), read_weights(counts, "counts", tables)
-        if not (first := next(iter(tables.items())))[1].shape[-2]:
-            raise ValueError(f"`{first[0]}` has no rows.")
-        also = (weights, counts, options.pop("also", ()))
+        if not first.shape[-2]:
+            raise ValueError(f"`{argument}` has no rows.")
         data = [t.values.example if t.is_sparse else t.values for t in tables.values()]
         # The pattern of empty cells sets a kernel's shapes, so JAX would compile again for every data set.
         options["uncompiled"] = options.get("uncompiled") or any(map(_shows_nan, data))
-        rows = cls(Workspace(data, also=also, **options), tables, weights, counts)
+        options["also"] = weights, counts, options.get("also")
+        rows = cls(Workspace(data, **options), tables, weights, counts)
         rows.batch  # noqa: B018  (It checks that the batch axes agree.)
         return rows
 
@@ -113,10 +122,13 @@ class Observations:
     @cached_property
     def batch(self) -> tuple[int, ...]:
         shapes = {name: table.shape[:-2] for name, table in self.tables.items()}
-        shapes |= {
-            name: tuple(a.shape[:-1]) for name in ("weights", "counts") if (a := getattr(self, name)) is not None
-        }
+        for name, given in (("weights", self.weights), ("counts", self.counts)):
+            shapes[name] = () if given is None else tuple(given.shape[:-1])
         return checks.batch_shape(**shapes) if any(shapes.values()) else ()
+
+    @property
+    def width(self) -> int:
+        return sum(table.values.shape[-1] for table in self.tables.values())
 
     @property
     def are_sparse(self) -> bool:
@@ -128,6 +140,10 @@ class Observations:
         """Whether this is one concrete data set, so that bad values raise."""
         return not self.batch and not is_traced(self.blocks, self.totals)
 
+    def may_have_gaps(self) -> bool:
+        """It takes a pass over the cells."""
+        return is_traced(self.blocks) or any(columns_with("isnan", block).any() for block in self.blocks)
+
     def weights_and_size(self) -> tuple[Array, Array]:
         """The rows' relative weights, which are ones if none were given, and the effective size, for a kernel."""
         weights, n = self.totals.relative, self.blocks[0].shape[-2]
@@ -137,7 +153,7 @@ class Observations:
         """Raise for the first table with a column in ``mask``; ``message`` has {columns} and {argument}."""
         for argument, table in self.tables.items():
             mine, mask = mask[: table.shape[-1]], mask[table.shape[-1] :]
-            if mine.any():
+            if np.count_nonzero(mine):
                 raise checks.refusal(message, argument, table.names, mine)
 
     def _label(self, column: int) -> str:
@@ -147,13 +163,16 @@ class Observations:
             column -= table.shape[-1]
         raise IndexError(column)
 
-    def _mean_and_scatter(self) -> tuple[Array, Array]:
-        return mean_and_scatter(self.blocks, self.totals.relative, self.work.dtype)
+    def _moments(self) -> Moments:
+        blocks, dtype, (relative, _, weight, n_obs) = self.blocks, self.work.dtype, self.totals
+        is_large = self.work.xp is jnp and blocks[0].shape[-2] * self.width**2 > _HOST_WORK
+        if is_large and relative is None and all(map(numpy_can_take, blocks)):
+            found = mean_and_scatter([np.asarray(block) for block in blocks], None, dtype)
+            return moments_from(*from_numpy(found, blocks[0], dtype), n_obs, weight)
+        return _of_rows(blocks, relative, n_obs, weight, dtype=dtype)
 
     def complete_moments(self) -> Moments:
-        _, _, weight, n_obs = self.totals
-        mean, scatter = self._mean_and_scatter()
-        moments = _finish(scatter, mean, n_obs, weight)
+        moments = self._moments()
         return updated(moments, n_missing=moments.n_missing + self.n_missing) if is_array(self.n_missing) else moments
 
     def _counting(self, used: Array) -> Array:
@@ -199,21 +218,23 @@ class Observations:
             stand_in = xp.take_along_axis(x, xp.broadcast_to(first, (*x.shape[:-2], 1, x.shape[-1])), axis=-2)
             filled = xp.where(used[..., None], x, stand_in)  # With no weight; any finite row would do.
             return self._with_values(filled, counts=self._counting(used), n_missing=n_missing), "complete"
-        if missing == "pairwise":
-            self.check_width(missing)
-        seen = None if traced else to_numpy(empty)
+        how, seen = self._treatment(missing), None if traced else to_numpy(empty)
         rows = dataclasses.replace(self, counts=self._counting(~blank), n_missing=n_missing, empty=seen)
         if rows.visible:
             rows.check_columns_vary(missing)
-        return rows, "pairwise" if missing == "pairwise" else "fiml"
+        return rows, how
 
-    def check_width(self, how: str) -> None:
-        """Raise if there are too many columns for moments that are estimated in this way."""
-        p = sum(table.shape[-1] for table in self.tables.values())
-        if how == "pairwise":
-            instead = "Pairwise moments need it; `efa` by full-information ML does not."
-            checks.square_limit(p, instead, MAX_PAIRWISE_VARIABLES)
-        if how == "fiml" and p > MAX_EM_VARIABLES:
+    def _treatment(self, missing: str) -> str:
+        """Of rows that have empty cells. Pairwise moments always need their matrices, so their limit is held here."""
+        if missing != "pairwise":
+            return "fiml"
+        instead = "Pairwise moments need it; `efa` by full-information ML does not."
+        checks.square_limit(self.width, instead, MAX_PAIRWISE_VARIABLES)
+        return "pairwise"
+
+    def check_width_for_em(self, how: str) -> None:
+        """Raise if the empty cells are for "fiml", and there are too many columns for the matrices of EM."""
+        if how == "fiml" and (p := self.width) > MAX_EM_VARIABLES:
             raise ValueError(
                 f"With empty cells the limit for EM is {MAX_EM_VARIABLES:,} variables, and there are {p:,}. "
                 'Use `missing="pairwise"` or "listwise". '
@@ -295,11 +316,7 @@ class Observations:
         """``function`` of the members of a concrete batch that need it, one at a time, in place of ``otherwise``."""
         if is_traced(needed) or not (needed := to_numpy(needed)).any():
             return otherwise
-        xp, parts = self.work.xp, []
-        for index in np.ndindex(self.batch):
-            own = function(self.member(index)) if needed[index] else jax.tree.map(itemgetter((*index, ...)), otherwise)
-            parts.append(own)
-        return jax.tree.map(lambda *a: xp.reshape(xp.stack(a), (*self.batch, *a[0].shape)), *parts)
+        return by_member(lambda i, own: function(self.member(i)) if needed[i] else own, self.batch, otherwise)
 
     def member(self, index: tuple[int, ...]) -> "Observations":
         def own(a: Any, axes: int) -> Any:
@@ -361,15 +378,15 @@ class Observations:
         With ``every_pair``, one that shares too few rows is refused; in a batch its covariance is NaN.
         """
         if is_traced(self.blocks):
-            may_be_complete = missing in ("auto", "raise")
-        else:  # Where a limit may apply, it must do so before a matrix is made.
-            may_be_complete = sum(b.shape[-1] for b in self.blocks) <= MAX_EM_VARIABLES or not _has_nan(self.blocks)
-        if may_be_complete:
+            if missing in ("auto", "raise"):
+                return self.complete_moments(), self, "complete"
+        # Where a limit may apply, it must do so before a matrix is made.
+        elif self.width <= MAX_EM_VARIABLES or not self.may_have_gaps():
             moments = self.complete_moments()
-            if is_traced(self.blocks) or (not _has_nan(self.blocks) if is_traced(moments) else _is_finite(moments)):
+            if not self.may_have_gaps() if is_traced(moments.covariance) else _is_finite(moments):
                 return moments, self, "complete"
         rows, how = self.resolve(missing)
-        rows.check_width(how)
+        rows.check_width_for_em(how)
         if how == "complete":
             return rows.complete_moments(), rows, how
         return rows.estimated(how, saturate=saturate, every_pair=every_pair), rows, how
@@ -385,10 +402,10 @@ class Observations:
             moments = updated(plain_moments(mean, covariance, n_obs, weight), repair=change, kind="pairwise")
         elif saturate:
             found = self._unrestricted()
-            moments = updated(_finish(found.scatter, found.mean, n_obs, weight), kind="em")
+            moments = updated(moments_from(found.mean, found.scatter, n_obs, weight), kind="em")
             moments = with_internals(moments, converged=found.converged, log_likelihood=found.log_likelihood)
         else:
-            moments = updated(_finish(*first_step(self.incomplete)[::-1], n_obs, weight), kind="em")
+            moments = updated(moments_from(*first_step(self.incomplete), n_obs, weight), kind="em")
         if every_pair:
             moments = _without_thin_pairs(moments, self.shared_with(harmless))
         return updated(moments, n_missing=moments.n_missing + self.n_missing)
@@ -422,10 +439,4 @@ def _is_finite(moments: Moments) -> bool:
 
 def _shows_nan(x: Array) -> bool:
     """For a concrete JAX array on one CPU, where looking costs no transfer."""
-    if not is_jax(x) or is_traced(x) or not placement(x).numpy_can_help or len(x.devices()) > 1:
-        return False
-    return bool(np.isnan(np.min(np.asarray(x))))
-
-
-def _has_nan(blocks: list[Array]) -> bool:
-    return any(columns_with("isnan", block).any() for block in blocks)
+    return is_jax(x) and numpy_can_take(x) and math.isnan(np.asarray(x).min())
