@@ -9,13 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, is_traced, namespace, outer
-from .._arrays.control import cut, from_numpy, on_any_sharding, slices
+from .._arrays.arrays import NUMPY, Array, at_least, diagonal, epsilon, is_jax, namespace, outer
+from .._arrays.control import cut, on_any_sharding, slices
 from .._arrays.derivatives import gram, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.placement import placement
 
-_HOST_WORK = 2**22  # Multiplications above which NumPy's symmetric product repays the trip from a JAX CPU array.
 _SPLIT_ORDER = 512
 _NARROW = 8  # Below this many columns XLA's product adds rows one by one, which costs float32 three digits.
 
@@ -115,10 +113,6 @@ def mean_and_scatter(blocks: list[Array], weights: Array | None, dtype: Any) -> 
                 return xp.concat([part[0] for part in parts]), xp.concat([part[1] for part in parts])
         with np.errstate(all="ignore"):
             return _in_blocks(blocks, weights, dtype)
-    work = blocks[0].shape[-2] * sum(block.shape[-1] for block in blocks) ** 2
-    is_large = work > _HOST_WORK and weights is None and not is_traced(blocks)
-    if is_large and placement(blocks[0]).numpy_can_help and len(set().union(*(b.devices() for b in blocks))) == 1:
-        return from_numpy(mean_and_scatter([np.asarray(block) for block in blocks], None, dtype), blocks[0], dtype)
     return _compiled(blocks, weights, dtype=dtype)
 
 
