@@ -31,9 +31,9 @@ from .._arrays.control import when
 from .._arrays.linalg import eigh
 from .._model.estimator import Stopping
 from .._moments.operators import Dense, Operator
-from .._solvers.bounds import Bounds, Verdict, judge
+from .._solvers.bounds import Bounds, Verdict, is_on_bound, judge
 from .._solvers.directions import Secants, newton, quasi_newton
-from .._solvers.minimize import Minimum, Point, Problem, minimize
+from .._solvers.minimize import Point, Problem, minimize
 from .._solvers.subspace import GUARDS, generic_basis, refine
 from .objectives import Likelihood, Objective, Spectrum, hessian, matrix_of, product_of
 
@@ -250,13 +250,13 @@ def _loadings(leading: _Leading, m: int, operator: Operator) -> Array:
     return xp.flip(leading.vectors[..., -m:, :] * sizes, axis=-2)
 
 
-def _is_resolved(plan: Plan, found: Minimum, loadings: Array, operator: Operator, tol: Any) -> Array:
+def _is_resolved(plan: Plan, found: Found, leading: _Leading, operator: Operator, tol: Any) -> Array:
     """Whether a minimum is one in the data's terms too. The optimiser also stops where rounding stops it, which can
     be short of the answer when uniquenesses, or raw variances, differ enormously."""
-    xp, variances, (leading, bounds) = namespace(loadings), operator.diagonal, found.state
-    uniquenesses = plan.objective.uniquenesses(found.x)
+    loadings, uniquenesses, variances = found.loadings, found.uniquenesses, operator.diagonal
+    xp = namespace(loadings)
     excess = (xp.sum(loadings * loadings, axis=-2) + uniquenesses) / variances - 1
-    unmatched = greatest(xp.where(bounds.reached, -excess, xp.abs(excess)))
+    unmatched = greatest(xp.where(found.on_floor, -excess, xp.abs(excess)))
     matched = (unmatched <= epsilon(variances) ** 0.38 + 10 * tol) | (not plan.iterated)
     if plan.objective.slope:
         return matched
@@ -285,10 +285,15 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
         lambda x, step, state: state.bounds.move(x, step),
     )
     state = _State(leading, Bounds.at(objective.variables(inputs.floor + 0 * x)))
-    found = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
+    minimum = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
 
-    loadings = _loadings(found.state.leading, plan.m, inputs.operator)
-    converged = found.converged & _is_resolved(plan, found, loadings, inputs.operator, stopping.tol)
-    deviance = found.value + x.shape[-1] if objective is Likelihood else None
-    on_floor = found.state.bounds.reached
-    return Found(loadings, objective.uniquenesses(found.x), deviance, on_floor, converged, found.n_iter)
+    leading, bounds = minimum.state
+    found = Found(
+        _loadings(leading, plan.m, inputs.operator),
+        objective.uniquenesses(minimum.x),
+        deviance=minimum.value + x.shape[-1] if objective is Likelihood else None,
+        on_floor=is_on_bound(minimum.x, bounds.lower),
+        converged=minimum.converged,
+        n_iter=minimum.n_iter,
+    )
+    return found._replace(converged=found.converged & _is_resolved(plan, found, leading, inputs.operator, stopping.tol))

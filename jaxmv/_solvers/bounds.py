@@ -24,6 +24,10 @@ class Bounds(NamedTuple):
         return namespace(x).maximum(x + step, self.lower)
 
 
+def is_on_bound(x: Array, lower: Array) -> Array:
+    return x <= lower + max(_BOUND_WIDTH, 8 * epsilon(x)) * namespace(x).abs(lower)
+
+
 class Verdict(NamedTuple):
     stationary: Array
     free: Array  # Which variables no bound holds back.
@@ -43,7 +47,7 @@ def judge(
     At such a point, ``relax(held)`` may give lower bounds for the variables that are held, and the search goes on.
     """
     xp, lower = namespace(x), bounds.lower
-    reached = x <= lower + max(_BOUND_WIDTH, 8 * epsilon(x)) * xp.abs(lower)
+    reached = is_on_bound(x, lower)
     held = reached & (gradient > 0)
     excess = greatest(xp.where(held, 0.0, (xp.abs(gradient) - tolerance) / rounding)) / bounds.patience
     stationary = excess <= 1
