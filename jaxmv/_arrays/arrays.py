@@ -50,7 +50,7 @@ _NUMBERS = (float, int)
 
 _SHORT_AXIS = 32  # The longest that XLA reduces in one loop on a CPU.
 _FOLDED_UP_TO = 256  # A longer sum, taken term by term, would cost float32 a digit.
-_LIBRARY_SIZE = 4096  # Numbers, from which XLA leaves a reduction of floats to a library, and compiles nothing.
+_LIBRARY_SIZE = 4096  # Numbers, from which XLA leaves a reduction to a library, and compiles nothing.
 
 
 def namespace(x: Array) -> Any:
@@ -227,7 +227,7 @@ def _folded(x: Array, axis: int, filler: float) -> Array:
 
 def _reduced(function: Any, neutral: float, x: Array, axis: int | tuple[int, ...]) -> Array:
     """XLA takes three kernels to reduce a long axis, and at most one for several short axes."""
-    if is_jax(x) and x.size > 0 and (x.size < _LIBRARY_SIZE or x.dtype == bool):
+    if is_jax(x) and 0 < x.size < _LIBRARY_SIZE:
         axes = [a % x.ndim for a in (axis if isinstance(axis, tuple) else [axis])]
         for long in sorted((a for a in axes if _SHORT_AXIS < x.shape[a] <= _FOLDED_UP_TO), reverse=True):
             x, axes = _folded(x, long, neutral), [long, *(a + (a >= long) for a in axes)]
@@ -248,10 +248,11 @@ def smallest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     return np.minimum.reduce(x, axis) if type(x) is np.ndarray else _reduced(namespace(x).min, np.inf, x, axis)
 
 
-def every(mask: Array, axis: int | tuple[int, ...] = -1) -> Array:
+def every(mask: Array) -> Array:
+    """Whether all entries along the last axis are true."""
     if type(mask) is np.ndarray:
-        return np.logical_and.reduce(mask, axis)
-    return _reduced(namespace(mask).all, True, mask, axis)
+        return np.logical_and.reduce(mask, -1)
+    return _reduced(namespace(mask).all, True, mask, -1)
 
 
 def total(matrix: Array) -> Array:

@@ -105,7 +105,8 @@ def _first_position(plan: Plan, operator: Operator, floor: Array, start: Start |
         uniquenesses = xp.where(xp.isfinite(start.uniquenesses), start.uniquenesses, plain)
         return xp.maximum(uniquenesses, floor), xp.where(xp.isfinite(start.loadings), start.loadings, 0.0).mT
     if not plan.bounded and isinstance(operator, Dense):
-        return all_predictors(operator.matrix) if plan.dense else best_single_predictor(operator.matrix, floor), None
+        matrix = operator.matrix
+        return all_predictors(matrix) if plan.dense else best_single_predictor(plan.objective, matrix, floor), None
     return plain, None
 
 

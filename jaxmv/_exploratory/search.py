@@ -44,7 +44,7 @@ def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping
     """One run of the cheap iteration. It has converged if it meets the conditions for an optimum, and stands clear."""
     xp, objective, batch = namespace(matrix), plan.objective, tuple(matrix.shape[:-2])
     if inputs.loadings is None:
-        guess, n_opening = best_single_predictor(matrix, inputs.floor), _POWER_STEPS
+        guess, n_opening = best_single_predictor(objective, matrix, inputs.floor), _POWER_STEPS
         basis = spread(generic_basis(plan.m, matrix.shape[-1], matrix), (), batch)
     else:
         guess, basis, n_opening = inputs.uniquenesses, inputs.loadings, 0

@@ -37,10 +37,10 @@ _HANDICAP = 3e-5  # By which another start must beat the first, which so settles
 _NEAR_DUPLICATE = 0.3  # A guessed uniqueness under this share of the mean suggests one.
 
 
-def best_single_predictor(matrix: Array, floor: Array) -> Array:
+def best_single_predictor(objective: Objective, matrix: Array, floor: Array) -> Array:
     """The variance that each variable's best predictor leaves: a cheap first guess that notices near duplicates."""
-    variances = diagonal(matrix)
-    explained = plus_diagonal(divided(matrix * matrix, variances[..., None, :]), -variances)
+    variances = objective.unit(diagonal(matrix))
+    explained = plus_diagonal(matrix * matrix / variances[..., None, :], -variances)
     return smallest(namespace(matrix).maximum(variances[..., None] - explained, floor[..., None]))
 
 

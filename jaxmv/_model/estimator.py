@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, epsilon, every, eye, full, is_array, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, epsilon, every, eye, full, is_array, is_traced, namespace, summed, to_numpy
 from .._arrays.control import any_true
 from .._arrays.derivatives import stop_gradient
 from .._arrays.records import record, static, updated
@@ -98,8 +98,8 @@ class Sample(NamedTuple):
     @classmethod
     def of(cls, mean: Array, covariance: Operator, n_obs: Array = None) -> "Sample":
         xp, seen = namespace(mean), stop_gradient(covariance.diagonal)
-        cells = stop_gradient(covariance.matrix) if isinstance(covariance, Dense) else seen[..., None, :]
-        is_valid = every(xp.isfinite(cells) & (seen > 0)[..., None, :], (-2, -1))
+        sums = summed(stop_gradient(covariance.matrix)) if isinstance(covariance, Dense) else seen
+        is_valid = every(xp.isfinite(sums) & (seen > 0))
         variances = covariance.diagonal
         if isinstance(covariance, Dense) and any_true(~is_valid):
             variances = xp.where(is_valid[..., None], variances, 1.0)
