@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -13,11 +13,17 @@ from .._solvers.assignment import cheapest_assignment
 _ENUMERATED = 6  # Up to this many factors, trying every permutation is one small product.
 
 
+@lru_cache(maxsize=64)
+def _nearly_ones(p: int, rounding: float) -> np.ndarray:
+    """As a column, falling by a little more than rounding."""
+    return 1 + 4 * rounding**0.6 / np.sqrt(np.arange(1, p + 1))[:, None]
+
+
 def signs(loadings: Array) -> Array:
     """±1 for each column, to make its sum positive. Where that is zero but for rounding, earlier variables decide."""
-    loadings, p = stop_gradient(loadings), loadings.shape[-2]
-    weights = 1 + 4 * epsilon(loadings) ** 0.6 / namespace(loadings).sqrt(as_float(arange(p, loadings), loadings) + 1)
-    return 1 - 2 * as_float(column_products(loadings, weights[:, None])[..., 0, :] < 0, loadings)
+    loadings = stop_gradient(loadings)
+    weights = constant(_nearly_ones(loadings.shape[-2], epsilon(loadings)), loadings)
+    return 1 - 2 * as_float(column_products(loadings, weights)[..., 0, :] < 0, loadings)
 
 
 def _permutation(order: Array, like: Array) -> Array:

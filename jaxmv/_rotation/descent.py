@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 
 class Reached(NamedTuple):
     axes: Array
-    value: Array
+    value: Array  # In the unit of the criterion's scale.
     converged: Array
     collapsed: Array
 
@@ -93,4 +93,6 @@ def descend(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, tol: f
     problem = Problem(partial(_evaluate, oblique, criterion), _direction, partial(_move, oblique))
     state, zero = _State(full(batch, tol, axes), full(batch, False, axes)), full(batch, 0.0, axes)
     found = minimize(problem, rows, axes, state, _Memory(xp.zeros_like(axes), zero, zero, zero), max_iter, n_axes=2)
-    return Reached(found.x, found.value, found.converged & ~found.state.collapsed, found.state.collapsed)
+    return Reached(
+        found.x, divided(found.value, rows.scale), found.converged & ~found.state.collapsed, found.state.collapsed
+    )

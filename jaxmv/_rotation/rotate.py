@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, namespace, to_numpy, total
-from .._arrays.control import select
+from .._arrays.arrays import Array, is_traced, namespace, to_numpy
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
@@ -96,11 +95,11 @@ class Alignment(Summarized):
 
 
 def rotate_finite(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
-    """``find_rotation``, with members of a batch that are not finite kept out of the search."""
+    """``find_rotation``, with loadings that are not finite kept out of the search and of its derivative."""
     xp = namespace(loadings)
-    finite = xp.isfinite(total(stop_gradient(loadings)))
-    found = find_rotation(select(finite, loadings, xp.zeros_like(loadings)), criterion, settings, anchor)
-    return found._replace(converged=found.converged & finite)
+    finite = xp.isfinite(stop_gradient(loadings))
+    found = find_rotation(xp.where(finite, loadings, 0.0), criterion, settings, anchor)
+    return found._replace(converged=found.converged & xp.all(finite, axis=(-2, -1)))
 
 
 @kernel

@@ -1,6 +1,6 @@
 """The search for the best axes, as ``geometry`` defines them, with the starts as a batch."""
 
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +33,16 @@ class Found(NamedTuple):
 class _Given(NamedTuple):
     factors: Array  # The loadings, (..., m, p).
     starts: Array  # (..., count, m, m).
-    generic: Array  # Axes that are nothing special, at which the criterion's scale is measured.
 
 
-def _best(ends: Reached, scale: Array) -> tuple[Array, Array, Array]:
+@cache
+def generic_rotations(count: int, m: int) -> np.ndarray:
+    """Fixed draws from the uniform distribution on orthogonal matrices."""
+    q, r = np.linalg.qr(np.random.default_rng(m).standard_normal((count, m, m)))
+    return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
+
+
+def _best(ends: Reached) -> tuple[Array, Array, Array]:
     """Of starts along the last batch axis: the best one's axes, whether it converged, and how many are as good.
 
     The first of those that tie wins, so that rounding does not choose among equals. A start that failed is last, and
@@ -45,7 +51,7 @@ def _best(ends: Reached, scale: Array) -> tuple[Array, Array, Array]:
     xp = namespace(ends.value)
     failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
     values = xp.where(failed, xp.inf, ends.value)
-    excess = (values - xp.min(values, axis=-1, keepdims=True)) / scale[..., None]
+    excess = values - xp.min(values, axis=-1, keepdims=True)
     winner = xp.argmax(xp.astype(excess <= _TIE + 64 * epsilon(values), xp.int32), axis=-1)
     n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
     return pick(ends.axes, winner), pick(ends.converged, winner), n_best
@@ -70,7 +76,7 @@ def _survey(oblique: bool, criterion: Criterion, rows: Rows, starts: Array) -> R
 
 
 def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> Found:
-    factors, starts, generic = given
+    factors, starts = given
     xp, count, p = namespace(factors), starts.shape[-3], factors.shape[-1]
     sample = factors
     if p > 2 * _SURVEY_ROWS and count > 1 and not isinstance(criterion, Target | Custom):
@@ -78,13 +84,14 @@ def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> F
         sample = xp.take(factors, constant(chosen, factors), axis=-1)
 
     if isinstance(criterion, Orthomax):
-        ends, scale = turn_pairs(criterion, sample, starts, tol if sample is factors else _SURVEY_TOLERANCE, _MAX_ITER)
-        axes, converged, n_best = _best(ends, scale)
+        ends = turn_pairs(criterion, sample, starts, tol if sample is factors else _SURVEY_TOLERANCE, _MAX_ITER)
+        axes, converged, n_best = _best(ends)
         if sample is not factors:
-            axes, converged, _ = _best(*turn_pairs(criterion, factors, axes[..., None, :, :], tol, _MAX_ITER))
+            axes, converged, _ = _best(turn_pairs(criterion, factors, axes[..., None, :, :], tol, _MAX_ITER))
         return Found(axes, converged, ends.collapsed[..., 0], n_best)
 
     def with_scale(factors: Array) -> Rows:
+        generic = constant(generic_rotations(1, factors.shape[-2])[0], factors)
         moment = measure(criterion, False, generic, factors).moment
         size = inner(moment, moment)
         return Rows(factors, root(size, size > 0))
@@ -93,15 +100,15 @@ def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> F
     axes, n_best = starts[..., 0, :, :], xp.astype(xp.ones_like(rows.scale), xp.int32)
     if count > 1:
         surveyed = rows if sample is factors else with_scale(sample)
-        axes, _, n_best = _best(_survey(oblique, criterion, surveyed, starts), surveyed.scale)
+        axes, _, n_best = _best(_survey(oblique, criterion, surveyed, starts))
     best = descend(oblique, criterion, rows, axes, tol, _MAX_ITER)
     return Found(best.axes if oblique else orthonormalized(best.axes), best.converged, best.collapsed, n_best)
 
 
-def search(factors: Array, starts: Array, generic: Array, criterion: Criterion, oblique: bool, tol: float) -> Found:
+def search(factors: Array, starts: Array, criterion: Criterion, oblique: bool, tol: float) -> Found:
     """The best axes reached from ``starts``, differentiable in the factors and the criterion."""
     frozen, fixed = stop_gradient((factors, criterion))
     size = 8 * starts.shape[-3] * frozen.shape[-2] * frozen.shape[-1]
     solver = partial(_search, oblique, max(tol, (32 if isinstance(criterion, Orthomax) else 8) * epsilon(frozen)))
-    found = over_members(solver, frozen.shape[:-2], _Given(frozen, starts, generic), fixed, size)
+    found = over_members(solver, frozen.shape[:-2], _Given(frozen, starts), fixed, size)
     return found._replace(axes=implicit(found.axes, (factors, criterion), partial(newton_step, oblique)))

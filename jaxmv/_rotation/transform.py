@@ -1,6 +1,5 @@
 """From orthogonal loadings and a rotation's options to its transform: normalisation, starts, promax and order."""
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -9,15 +8,12 @@ from .._arrays.arrays import (
     Array,
     as_float,
     constant,
-    diagonal,
     divided,
     epsilon,
     eye,
     full,
-    greatest,
     largest,
     namespace,
-    once,
     total,
 )
 from .._arrays.control import any_true, select
@@ -29,7 +25,7 @@ from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
 from .descent import COLLAPSE
 from .geometry import unit_rows
 from .padded import skipping_zeros, value_skipping_zeros
-from .search import search
+from .search import generic_rotations, search
 
 
 class Settings(NamedTuple):
@@ -59,31 +55,22 @@ def unrotated(loadings: Array) -> Rotated:
     return Rotated(identity, identity, *(full(batch, value, like) for value in (float("nan"), True, False, 0)))
 
 
-@cache
-def generic_rotations(count: int, m: int) -> np.ndarray:
-    """Fixed draws from the uniform distribution on orthogonal matrices."""
-    q, r = np.linalg.qr(np.random.default_rng(m).standard_normal((count, m, m)))
-    return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
-
-
-def _starts(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None) -> tuple[Array, Array]:
-    """Starting axes, and generic ones. Both are relative to the principal axes, so no rotation of the input matters."""
-    xp, m = namespace(loadings), loadings.shape[-1]
-    gram = loadings.mT @ loadings
-    principal = eigh(gram)[1]
-    principal = (principal * signs(loadings @ principal)[..., None, :]).mT[..., None, :, :]
-    starts = constant(generic_rotations(settings.n_starts, m), loadings) @ principal
-    generic = starts[..., 0, :, :]
+def _starts(factors: Array, criterion: Criterion, settings: Settings, anchor: Array | None) -> Array:
+    """Starting axes, (..., count, m, m): the ones nearest to an ``anchor``, or else generic ones."""
+    xp, (*batch, m, _), count = namespace(factors), factors.shape, settings.n_starts
+    starts = xp.broadcast_to(constant(generic_rotations(count, m), factors), (*batch, count, m, m))
+    if anchor is not None and not settings.oblique:
+        return polar(anchor.mT @ factors.mT)[..., None, :, :]
     if anchor is not None:
-        products = anchor.mT @ loadings
-        ridge = (epsilon(gram) ** 0.5 * largest(gram, (-2, -1)))[..., None, None]
-        near = unit_rows(solve(anchor.mT @ anchor + ridge * eye(m, gram), products + ridge * eye(m, gram)))
-        near = select(xp.isfinite(total(near)), near, generic) if settings.oblique else polar(products)
-        return near[..., None, :, :], generic
+        # The ridge gives an empty factor, which is last in the anchor, the least of the principal axes.
+        ridge = epsilon(factors) ** 0.5 * largest(factors @ factors.mT, (-2, -1))[..., None, None] * eye(m, factors)
+        near = unit_rows(solve(anchor.mT @ anchor + ridge, anchor.mT @ factors.mT + xp.flip(ridge, axis=-1)))
+        return select(xp.isfinite(total(near)), near, starts[..., 0, :, :])[..., None, :, :]
     if isinstance(criterion, Target):
-        near = polar(xp.where(xp.isnan(criterion.target), 0.0, criterion.target).mT @ loadings)
-        starts = xp.concat([near[..., None, :, :], starts[..., 1:, :, :]], axis=-3)
-    return starts, generic
+        target = stop_gradient(criterion.target)
+        near = polar(xp.where(xp.isnan(target), 0.0, target).mT @ factors.mT)
+        return xp.concat([near[..., None, :, :], starts[..., 1:, :, :]], axis=-3)
+    return starts
 
 
 def _empty_share(like: Array) -> float:
@@ -91,22 +78,21 @@ def _empty_share(like: Array) -> float:
     return max(1e-7, 100 * epsilon(like)) / 2
 
 
-def _told_apart(loadings: Array) -> Array:
-    """Varimax is flat on rows that are all alike, as when all factors but one are empty. Rows of rank one are
-    therefore given different lengths, which makes it keep that factor whole."""
-    xp, frozen, p = namespace(loadings), stop_gradient(loadings), loadings.shape[-2]
-    gram = frozen.mT @ frozen
-    alike = total(gram * gram) > (1 - 2 * _empty_share(gram)) * xp.sum(diagonal(gram), axis=-1) ** 2
+def _told_apart(factors: Array, variances: Array) -> Array:
+    """Varimax is flat on variables that are all alike, as when all factors but one are empty. They are then given
+    different lengths, which makes it keep that factor whole. ``variances`` are those of the principal axes, rising."""
+    alike = variances[..., -2] < _empty_share(variances) * variances[..., -1]
     if not any_true(alike):
-        return loadings
-    return loadings * (1 + as_float(once(alike), gram)[..., None, None] * constant(np.arange(p)[:, None] % 2.0, gram))
+        return factors
+    every_other = constant(np.arange(factors.shape[-1]) % 2.0, variances)
+    return factors * (1 + as_float(alike, variances)[..., None, None] * every_other)
 
 
 def _row_lengths(loadings: Array) -> Array:
     """As a column. A row that is zero but for rounding counts as of length one."""
     squares = namespace(loadings).sum(loadings * loadings, axis=-1, keepdims=True)
-    seen = stop_gradient(squares)
-    return root(squares, seen > (8 * epsilon(seen)) ** 2 * greatest(seen, -2)[..., None])
+    size = largest(stop_gradient(loadings), (-2, -1))[..., None, None]
+    return root(squares, stop_gradient(squares) > (8 * epsilon(size) * size) ** 2)
 
 
 def _promax(loadings: Array, criterion: Promax) -> Array:
@@ -132,10 +118,11 @@ def _arrangement(loadings: Array, normalized: Array, criterion: Criterion) -> Ar
     """The conventional order and signs, as far as the criterion is indifferent to them."""
     xp, m = namespace(loadings), loadings.shape[-1]
     if isinstance(criterion, Target):
-        signed = xp.any(xp.abs(criterion.target) > 0, axis=-2)
-        return xp.where(signed, eye(m, loadings), by_size(loadings, m))
+        signed = xp.any(xp.abs(stop_gradient(criterion.target)) > 0, axis=-2)
+        return xp.where(signed, eye(m, stop_gradient(loadings)), by_size(loadings, m))
     if not isinstance(criterion, Custom):
         return by_size(loadings, int(isinstance(criterion, Bifactor)))
+    criterion, loadings, normalized = stop_gradient((criterion, loadings, normalized))
     value, gradient = criterion.value_and_gradient(normalized)
     noise = 64 * epsilon(value) * (xp.abs(value) + total(xp.abs(gradient * normalized)))
     return harmless_arrangement(loadings, lambda options: criterion(normalized @ options) <= value + noise)
@@ -152,19 +139,25 @@ def _of_one_factor(loadings: Array, criterion: Criterion, n_starts: int) -> Rota
 
 
 def _searched(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None) -> Rotated:
-    """The best of the starts, with its factors in any order, and without its value."""
-    xp, oblique = namespace(loadings), settings.oblique
-    starts, generic = _starts(stop_gradient(loadings), stop_gradient(criterion), settings, anchor)
+    """The best of the starts, with its factors in any order, and without its value.
+
+    The search turns the principal axes, with their conventional signs, so no rotation of the input matters.
+    """
+    xp, frozen, oblique = namespace(loadings), stop_gradient(loadings), settings.oblique
+    variances, principal = eigh(frozen.mT @ frozen)
+    factors = principal.mT @ loadings.mT
+    sign = signs(factors.mT)[..., None]
+    factors = sign * factors
+
+    starts = _starts(stop_gradient(factors), criterion, settings, anchor)
     if settings.normalize and isinstance(criterion, Varimax):
-        loadings = _told_apart(loadings)
+        factors = _told_apart(factors, variances)
     if settings.padded:
         criterion = skipping_zeros(criterion, oblique)
-    identity = eye(loadings.shape[-1], generic)
-    factors = identity @ loadings.mT  # The product lays each factor's loadings side by side in memory.
-    axes, converged, collapsed, n_best = search(factors, starts, generic, criterion, oblique, settings.tol)
-    if oblique:
-        return Rotated(inverse(axes), axes @ axes.mT, None, converged, collapsed, n_best)
-    return Rotated(axes.mT, identity + xp.zeros_like(generic), None, converged, collapsed, n_best)
+    axes, converged, collapsed, n_best = search(factors, starts, criterion, oblique, settings.tol)
+    transform = principal @ (sign * (inverse(axes) if oblique else axes.mT))
+    correlation = axes @ axes.mT if oblique else eye(axes.shape[-1], frozen) + xp.zeros_like(principal)
+    return Rotated(transform, correlation, None, converged, collapsed, n_best)
 
 
 def _with_promax(loadings: Array, varimax: Rotated, criterion: Promax) -> Rotated:
@@ -183,7 +176,7 @@ def _value(criterion: Criterion, settings: Settings, rotated: Array) -> Array:
 def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
     """Rotate orthogonal ``loadings``; with an ``anchor``, from the one start that is nearest to those loadings."""
     xp, m = namespace(loadings), loadings.shape[-1]
-    normalized, lengths = loadings, None
+    normalized = loadings
     if settings.normalize:
         lengths = _row_lengths(loadings)
         normalized = divided(loadings, lengths)
@@ -198,7 +191,7 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         found = _searched(normalized, criterion, settings, anchor)
 
     rotated = normalized @ found.transform
-    order = _arrangement(*stop_gradient((rotated if lengths is None else rotated * lengths, rotated, criterion)))
+    order = _arrangement(rotated * lengths if settings.normalize else rotated, rotated, criterion)
     correlation = found.factor_correlation
     if settings.oblique:
         identity = eye(m, order)
