@@ -23,6 +23,7 @@ class Rows(NamedTuple):
 
 class Reached(NamedTuple):
     axes: Array
+    dual: Array  # X⁻ᵀ.
     value: Array  # In the unit of the criterion's scale.
     converged: Array
     collapsed: Array
@@ -30,7 +31,7 @@ class Reached(NamedTuple):
 
 class _State(NamedTuple):
     tolerance: Array
-    collapsed: Array
+    dual: Array
 
 
 class _Memory(NamedTuple):
@@ -45,6 +46,10 @@ def inner(a: Array, b: Array) -> Array:
     return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
 
 
+def has_collapsed(transform: Array) -> Array:
+    return inner(transform, transform) > COLLAPSE
+
+
 def _uphill(oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
     """The gradient over a rough curvature, which lets weak factors turn as readily as strong ones.
 
@@ -54,7 +59,7 @@ def _uphill(oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
     if not oblique:
         return divided(at.gradient, scale)
     if at.curvature is not None:
-        return at.gradient / ((at.rotated * at.rotated) @ at.curvature.mT + 1e-6 * scale) @ axes
+        return at.gradient / ((at.rotated * at.rotated) @ at.curvature.mT + 1e-6 * at.value[..., None, None]) @ axes
     sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
     return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
 
@@ -63,10 +68,11 @@ def _evaluate(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, stat
     xp, at = namespace(axes), measure(criterion, oblique, axes, rows.factors, frozen=True)
     gradient = _uphill(oblique, axes, at, rows.scale[..., None, None])
     slope = xp.sqrt(inner(gradient, gradient))
-    collapsed = inner(at.transform, at.transform) > COLLAPSE if oblique else state.collapsed
     noise = memory.allowance + 16 * epsilon(axes) * (rows.scale + xp.abs(at.value))
-    stationary = ~(slope > state.tolerance) | collapsed
-    return Point(at.value, noise, stationary, _State(WIDENING * state.tolerance, collapsed), (gradient, slope))
+    stationary = ~(slope > state.tolerance)
+    if oblique:
+        stationary = stationary | has_collapsed(at.transform)
+    return Point(at.value, noise, stationary, _State(WIDENING * state.tolerance, at.transform), (gradient, slope))
 
 
 def _direction(rows: Rows, axes: Array, point: Point, memory: _Memory, length: Array) -> tuple[Array, _Memory]:
@@ -91,8 +97,7 @@ def _move(oblique: bool, axes: Array, step: Array, state: _State) -> Array:
 def descend(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, tol: float, max_iter: int) -> Reached:
     xp, batch = namespace(axes), tuple(axes.shape[:-2])
     problem = Problem(partial(_evaluate, oblique, criterion), _direction, partial(_move, oblique))
-    state, zero = _State(full(batch, tol, axes), full(batch, False, axes)), full(batch, 0.0, axes)
+    state, zero = _State(full(batch, tol, axes), axes), full(batch, 0.0, axes)
     found = minimize(problem, rows, axes, state, _Memory(xp.zeros_like(axes), zero, zero, zero), max_iter, n_axes=2)
-    return Reached(
-        found.x, divided(found.value, rows.scale), found.converged & ~found.state.collapsed, found.state.collapsed
-    )
+    collapsed = has_collapsed(found.state.dual)
+    return Reached(found.x, found.state.dual, divided(found.value, rows.scale), found.converged & ~collapsed, collapsed)

@@ -82,4 +82,4 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     last = iterate(step, finished, first, _at_unit_scale(factors)[..., None, :, :], cheap=True)
     value = summed(kappa_for(criterion, factors) * diagonal(last.products) ** 2 - diagonal(last.fourth_moments)) / 4
     arrived = largest(last.turn, (-2, -1)) <= tol * WIDENING**max_iter
-    return Reached(last.axes, value, arrived, full(value.shape, False, value))
+    return Reached(last.axes, last.axes, value, arrived, full(value.shape, False, value))

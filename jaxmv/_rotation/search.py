@@ -1,17 +1,16 @@
 """The search for the best axes, as ``geometry`` defines them, with the starts as a batch."""
 
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, constant, epsilon, namespace, pick
-from .._arrays.derivatives import implicit, stop_gradient
+from .._arrays.arrays import Array, arange, constant, epsilon, eye, full, namespace, once, pick, total
+from .._arrays.derivatives import Step, implicit, stop_gradient
 from .._arrays.members import over_members, take_members
-from .._solvers.matrix_functions import orthonormalized, root
+from .._solvers.matrix_functions import orthonormalized
 from .criteria import Criterion, Custom, Orthomax, Target
-from .descent import Reached, Rows, descend, inner
-from .geometry import measure, newton_step
+from .descent import Reached, Rows, descend
+from .geometry import newton_step
 from .orthomax import turn_pairs
 
 _MAX_ITER = 3000
@@ -20,19 +19,8 @@ _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
 _APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
 _SAME_VALUE = 1e-5
+_WORST = 1e30
 _TIE = 1e-9  # Values this close, relative to the scale, count as equal.
-
-
-class Found(NamedTuple):
-    axes: Array
-    converged: Array
-    collapsed: Array
-    n_best: Array
-
-
-class _Given(NamedTuple):
-    factors: Array  # The loadings, (..., m, p).
-    starts: Array  # (..., count, m, m).
 
 
 @cache
@@ -42,19 +30,28 @@ def generic_rotations(count: int, m: int) -> np.ndarray:
     return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
 
 
-def _best(ends: Reached) -> tuple[Array, Array, Array]:
-    """Of starts along the last batch axis: the best one's axes, whether it converged, and how many are as good.
+def _best(ends: Reached) -> tuple[Reached, Array]:
+    """Of starts along the last batch axis: the best one, and how many are as good.
 
-    The first of those that tie wins, so that rounding does not choose among equals. A start that failed is last, and
-    so is one that collapsed unless all did.
+    The first of those that tie wins, so that rounding does not choose among equals. Starts that collapsed tie, behind
+    all others but those that failed.
     """
     xp = namespace(ends.value)
-    failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
-    values = xp.where(failed, xp.inf, ends.value)
+    values = xp.where(ends.collapsed, _WORST, ends.value)
+    values = xp.where(xp.isnan(values), xp.inf, values)
     excess = values - xp.min(values, axis=-1, keepdims=True)
     winner = xp.argmax(xp.astype(excess <= _TIE + 64 * epsilon(values), xp.int32), axis=-1)
     n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
-    return pick(ends.axes, winner), pick(ends.converged, winner), n_best
+    return Reached(*(pick(a, winner) for a in ends)), n_best
+
+
+def _with_scale(criterion: Criterion, factors: Array) -> Rows:
+    """The scale is about what the criterion changes by for each radian, at axes that are nothing special."""
+    xp, m = namespace(factors), factors.shape[-2]
+    rotated = constant(generic_rotations(1, m)[0], factors) @ factors
+    gradient = criterion.with_curvature(rotated)[1]
+    least = float(xp.finfo(factors.dtype).smallest_normal) ** 0.5
+    return Rows(factors, once(total(xp.abs(rotated * gradient)) / m**0.5 + least))
 
 
 def _survey(oblique: bool, criterion: Criterion, rows: Rows, starts: Array) -> Reached:
@@ -75,7 +72,7 @@ def _survey(oblique: bool, criterion: Criterion, rows: Rows, starts: Array) -> R
     return Reached(*(xp.reshape(a, (*batch, count, *a.shape[1:])) for a in ends))
 
 
-def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> Found:
+def _search(oblique: bool, tol: float, given: tuple[Array, Array], criterion: Criterion) -> tuple[Reached, Array]:
     factors, starts = given
     xp, count, p = namespace(factors), starts.shape[-3], factors.shape[-1]
     sample = factors
@@ -84,31 +81,37 @@ def _search(oblique: bool, tol: float, given: _Given, criterion: Criterion) -> F
         sample = xp.take(factors, constant(chosen, factors), axis=-1)
 
     if isinstance(criterion, Orthomax):
-        ends = turn_pairs(criterion, sample, starts, tol if sample is factors else _SURVEY_TOLERANCE, _MAX_ITER)
-        axes, converged, n_best = _best(ends)
-        if sample is not factors:
-            axes, converged, _ = _best(turn_pairs(criterion, factors, axes[..., None, :, :], tol, _MAX_ITER))
-        return Found(axes, converged, ends.collapsed[..., 0], n_best)
+        if sample is factors:
+            return _best(turn_pairs(criterion, factors, starts, tol, _MAX_ITER))
+        leader, n_best = _best(turn_pairs(criterion, sample, starts, _SURVEY_TOLERANCE, _MAX_ITER))
+        return _best(turn_pairs(criterion, factors, leader.axes[..., None, :, :], tol, _MAX_ITER))[0], n_best
 
-    def with_scale(factors: Array) -> Rows:
-        generic = constant(generic_rotations(1, factors.shape[-2])[0], factors)
-        moment = measure(criterion, False, generic, factors).moment
-        size = inner(moment, moment)
-        return Rows(factors, root(size, size > 0))
-
-    rows = with_scale(factors)
-    axes, n_best = starts[..., 0, :, :], xp.astype(xp.ones_like(rows.scale), xp.int32)
+    rows = _with_scale(criterion, factors)
+    axes, n_best = starts[..., 0, :, :], full(rows.scale.shape, 1, factors)
     if count > 1:
-        surveyed = rows if sample is factors else with_scale(sample)
-        axes, _, n_best = _best(_survey(oblique, criterion, surveyed, starts))
+        surveyed = rows if sample is factors else _with_scale(criterion, sample)
+        leader, n_best = _best(_survey(oblique, criterion, surveyed, starts))
+        axes = leader.axes
     best = descend(oblique, criterion, rows, axes, tol, _MAX_ITER)
-    return Found(best.axes if oblique else orthonormalized(best.axes), best.converged, best.collapsed, n_best)
+    if oblique:  # The descent inverts Φ, which costs twice the digits that inverting X would.
+        return best._replace(dual=_dual_step(best.dual, best.axes)(best.dual, best.axes)), n_best
+    return best._replace(axes=orthonormalized(best.axes)), n_best
 
 
-def search(factors: Array, starts: Array, criterion: Criterion, oblique: bool, tol: float) -> Found:
-    """The best axes reached from ``starts``, differentiable in the factors and the criterion."""
+def _dual_step(start: Array, axes: Array) -> Step:
+    """Newton's step toward X⁻ᵀ."""
+    identity = eye(start.shape[-1], start)
+    return lambda dual, axes: dual + (identity - dual @ axes.mT) @ start
+
+
+def search(factors: Array, starts: Array, criterion: Criterion, oblique: bool, tol: float) -> tuple[Reached, Array]:
+    """The best end of the ``starts`` (..., count, m, m), and how many are as good.
+
+    Its axes and their dual are differentiable in the ``factors`` (..., m, p) and the criterion.
+    """
     frozen, fixed = stop_gradient((factors, criterion))
     size = 8 * starts.shape[-3] * frozen.shape[-2] * frozen.shape[-1]
     solver = partial(_search, oblique, max(tol, (32 if isinstance(criterion, Orthomax) else 8) * epsilon(frozen)))
-    found = over_members(solver, frozen.shape[:-2], _Given(frozen, starts), fixed, size)
-    return found._replace(axes=implicit(found.axes, (factors, criterion), partial(newton_step, oblique)))
+    best, n_best = over_members(solver, frozen.shape[:-2], (frozen, starts), fixed, size)
+    axes = implicit(best.axes, (factors, criterion), partial(newton_step, oblique))
+    return best._replace(axes=axes, dual=implicit(best.dual, axes, _dual_step) if oblique else axes), n_best

@@ -154,10 +154,10 @@ def _searched(loadings: Array, criterion: Criterion, settings: Settings, anchor:
         factors = _told_apart(factors, variances)
     if settings.padded:
         criterion = skipping_zeros(criterion, oblique)
-    axes, converged, collapsed, n_best = search(factors, starts, criterion, oblique, settings.tol)
-    transform = principal @ (sign * (inverse(axes) if oblique else axes.mT))
-    correlation = axes @ axes.mT if oblique else eye(axes.shape[-1], frozen) + xp.zeros_like(principal)
-    return Rotated(transform, correlation, None, converged, collapsed, n_best)
+    best, n_best = search(factors, starts, criterion, oblique, settings.tol)
+    transform = principal @ (sign * best.dual.mT)
+    correlation = best.axes @ best.axes.mT if oblique else eye(frozen.shape[-1], frozen) + xp.zeros_like(principal)
+    return Rotated(transform, correlation, None, best.converged, best.collapsed, n_best)
 
 
 def _with_promax(loadings: Array, varimax: Rotated, criterion: Promax) -> Rotated:
