@@ -23,8 +23,8 @@ class Rows(NamedTuple):
 
 class Reached(NamedTuple):
     axes: Array
-    dual: Array  # X⁻ᵀ.
-    value: Array  # In the unit of the criterion's scale.
+    dual: Array  # X⁻ᵀ, which rotates the factors.
+    value: Array
     converged: Array
     collapsed: Array
 
@@ -32,13 +32,13 @@ class Reached(NamedTuple):
 class _State(NamedTuple):
     tolerance: Array
     dual: Array
+    value: Array
 
 
 class _Memory(NamedTuple):
     gradient: Array
     rate: Array  # The last step, for each unit of gradient. Its sign says which of the two lengths is next.
-    value: Array
-    allowance: Array  # How far a running average of past values lies above the last. A step may rise that much.
+    average: Array  # Of past values.
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -46,7 +46,7 @@ def inner(a: Array, b: Array) -> Array:
     return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
 
 
-def has_collapsed(transform: Array) -> Array:
+def _has_collapsed(transform: Array) -> Array:
     return inner(transform, transform) > COLLAPSE
 
 
@@ -59,20 +59,24 @@ def _uphill(oblique: bool, axes: Array, at: Measured, scale: Array) -> Array:
     if not oblique:
         return divided(at.gradient, scale)
     if at.curvature is not None:
-        return at.gradient / ((at.rotated * at.rotated) @ at.curvature.mT + 1e-6 * at.value[..., None, None]) @ axes
+        ridge = 1e-6 * at.value[..., None, None]  # For an empty factor. Geomin's value is of the order of its scale.
+        return at.gradient / ((at.rotated * at.rotated) @ at.curvature.mT + ridge) @ axes
     sizes = xp.vecdot(at.rotated, at.rotated)[..., None]
     return at.gradient @ at.transform / (scale * (sizes / xp.max(sizes, axis=-2, keepdims=True) + 1e-4))
 
 
 def _evaluate(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, state: _State, memory: _Memory) -> Point:
+    """Good steps of this kind often rise, so what must fall is a running average of the values."""
     xp, at = namespace(axes), measure(criterion, oblique, axes, rows.factors, frozen=True)
+    average = xp.where(memory.rate == 0, at.value, 0.7 * memory.average + 0.3 * at.value)
+    noise = 8 * epsilon(axes) * (rows.scale + xp.abs(at.value))
     gradient = _uphill(oblique, axes, at, rows.scale[..., None, None])
     slope = xp.sqrt(inner(gradient, gradient))
-    noise = memory.allowance + 16 * epsilon(axes) * (rows.scale + xp.abs(at.value))
     stationary = ~(slope > state.tolerance)
     if oblique:
-        stationary = stationary | has_collapsed(at.transform)
-    return Point(at.value, noise, stationary, _State(WIDENING * state.tolerance, at.transform), (gradient, slope))
+        stationary = stationary | _has_collapsed(at.transform)
+    state = _State(WIDENING * state.tolerance, at.transform, at.value)
+    return Point(average, noise, stationary, state, (gradient, slope))
 
 
 def _direction(rows: Rows, axes: Array, point: Point, memory: _Memory, length: Array) -> tuple[Array, _Memory]:
@@ -82,9 +86,8 @@ def _direction(rows: Rows, axes: Array, point: Point, memory: _Memory, length: A
     ratio = xp.where(memory.rate > 0, bend / inner(turn, turn), inner(memory.gradient, memory.gradient) / bend)
     rate = xp.where(first, at_most(0.5 / slope, 2.0), xp.minimum(xp.abs(memory.rate) * length * ratio, 1 / slope))
     rate = once(rate)
-    allowance = xp.where(first, 0.0, 0.7 * (memory.allowance + memory.value - point.value))
     signed = xp.where(memory.rate > 0, -rate, rate)
-    return -rate[..., None, None] * gradient, _Memory(gradient, signed, point.value, allowance)
+    return -rate[..., None, None] * gradient, _Memory(gradient, signed, point.value)
 
 
 def _move(oblique: bool, axes: Array, step: Array, state: _State) -> Array:
@@ -97,7 +100,7 @@ def _move(oblique: bool, axes: Array, step: Array, state: _State) -> Array:
 def descend(oblique: bool, criterion: Criterion, rows: Rows, axes: Array, tol: float, max_iter: int) -> Reached:
     xp, batch = namespace(axes), tuple(axes.shape[:-2])
     problem = Problem(partial(_evaluate, oblique, criterion), _direction, partial(_move, oblique))
-    state, zero = _State(full(batch, tol, axes), axes), full(batch, 0.0, axes)
-    found = minimize(problem, rows, axes, state, _Memory(xp.zeros_like(axes), zero, zero, zero), max_iter, n_axes=2)
-    collapsed = has_collapsed(found.state.dual)
-    return Reached(found.x, found.state.dual, divided(found.value, rows.scale), found.converged & ~collapsed, collapsed)
+    zero = full(batch, 0.0, axes)
+    state = _State(full(batch, tol, axes), axes, zero)
+    found = minimize(problem, rows, axes, state, _Memory(xp.zeros_like(axes), zero, zero), max_iter, n_axes=2)
+    return Reached(found.x, found.state.dual, found.state.value, found.converged, _has_collapsed(found.state.dual))

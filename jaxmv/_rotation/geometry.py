@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, diagonal, divided, epsilon, eye, is_jax, namespace, skew
+from .._arrays.arrays import Array, diagonal, epsilon, eye, is_jax, namespace, skew
 from .._arrays.control import on_host, slices
 from .._arrays.derivatives import Linear, Step, is_constant, linear_map, linearize
 from .._arrays.linalg import inverse, solve, solve_small
@@ -23,7 +23,7 @@ _DIRECTION_SIZE = 128  # Times m²: about the numbers that one direction of the 
 
 def unit_rows(axes: Array) -> Array:
     xp = namespace(axes)
-    return divided(axes, xp.sqrt(xp.sum(axes * axes, axis=-1, keepdims=True)))
+    return axes / xp.sqrt(xp.sum(axes * axes, axis=-1, keepdims=True))
 
 
 class Measured(NamedTuple):

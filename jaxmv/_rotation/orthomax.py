@@ -29,7 +29,7 @@ from .criteria import Orthomax
 from .descent import WIDENING, Reached, inner
 from .padded import kappa_for
 
-_SLOW_RUN = 80  # Steps, after which the momentum is a quarter.
+_SLOW_RUN = 80  # After n steps, the momentum is (n / (n + this))².
 
 
 class _State(NamedTuple):
@@ -47,11 +47,10 @@ def _at_unit_scale(factors: Array) -> Array:
 
 
 def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, max_iter: int) -> Reached:
-    """Where ``starts`` (..., count, m, m) come to."""
+    """Where ``starts`` (..., count, m, m) come to, with values for factors of unit scale."""
     xp, batch, m = namespace(factors), tuple(factors.shape[:-2]), factors.shape[-2]
-    # Rounding must not turn a pair in which the criterion is flat, two empty factors, or a factor with itself.
-    nearly_three_halves = 1.5 * (1 - epsilon(factors) ** 0.3)
-    ridge = 2 * epsilon(factors) ** 1.5 + 8 * eye(m, factors)
+    nearly_three_halves = 1.5 * (1 - epsilon(factors) ** 0.3)  # Rounding must not turn a pair whose wave is flat.
+    ridge = 2 * epsilon(factors) ** 1.5 + 8 * eye(m, factors)  # Nor may two empty factors turn, or one with itself.
 
     def step(state: _State, factors: Array) -> _State:
         rotated, kappa = small_product(state.axes, factors), kappa_for(criterion, factors)
@@ -69,8 +68,8 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         # The best angle is a quarter of the phase. Large turns do interact, so many at once are shortened.
         angles = divided(phases, once(4.0 + 0.25 / m * inner(phases, phases))[..., None, None])
         # A run is long where small turns interact too, and crawl or swing to and fro. Momentum cures both.
-        inertia = expand(state.n_steps**2, angles) * state.turn
-        turn = angles + divided(inertia, expand((state.n_steps + _SLOW_RUN) ** 2, angles))
+        carried = expand(state.n_steps**2, angles) * state.turn
+        turn = angles + divided(carried, expand((state.n_steps + _SLOW_RUN) ** 2, angles))
         axes = orthonormalized(once(state.axes + small_product(turn, state.axes)))
         return _State(axes, turn, products, fourth, state.n_steps + 1)
 

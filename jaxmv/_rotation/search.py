@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, constant, epsilon, eye, full, namespace, once, pick, total
+from .._arrays.arrays import Array, arange, constant, epsilon, full, namespace, once, pick, total
 from .._arrays.derivatives import Step, implicit, stop_gradient
 from .._arrays.members import over_members, take_members
 from .._solvers.matrix_functions import orthonormalized
@@ -19,7 +19,6 @@ _SURVEY_ITER = 400
 _SURVEY_ROWS = 2000  # With over twice as many variables, the starts are ranked on a fixed sample of them.
 _APART_FROM = 2000  # Loadings. From here on, starts go a few at a time, to stay in the cache and wait for no other.
 _SAME_VALUE = 1e-5
-_WORST = 1e30
 _TIE = 1e-9  # Values this close, relative to the scale, count as equal.
 
 
@@ -30,27 +29,28 @@ def generic_rotations(count: int, m: int) -> np.ndarray:
     return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
 
 
-def _best(ends: Reached) -> tuple[Reached, Array]:
+def _best(ends: Reached, scale: Array | float = 1.0) -> tuple[Reached, Array]:
     """Of starts along the last batch axis: the best one, and how many are as good.
 
-    The first of those that tie wins, so that rounding does not choose among equals. Starts that collapsed tie, behind
-    all others but those that failed.
+    The first of those that tie wins, so that rounding does not choose among equals. A start that failed is last, and
+    so is one that collapsed unless all did.
     """
     xp = namespace(ends.value)
-    values = xp.where(ends.collapsed, _WORST, ends.value)
-    values = xp.where(xp.isnan(values), xp.inf, values)
+    failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
+    values = xp.where(failed, xp.inf, ends.value)
     excess = values - xp.min(values, axis=-1, keepdims=True)
-    winner = xp.argmax(xp.astype(excess <= _TIE + 64 * epsilon(values), xp.int32), axis=-1)
-    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE, xp.int32), axis=-1, dtype=xp.int32)
+    winner = xp.argmax(xp.astype(excess <= (_TIE + 64 * epsilon(values)) * scale, xp.int32), axis=-1)
+    n_best = xp.sum(xp.astype(excess <= _SAME_VALUE * scale, xp.int32), axis=-1, dtype=xp.int32)
     return Reached(*(pick(a, winner) for a in ends)), n_best
 
 
 def _with_scale(criterion: Criterion, factors: Array) -> Rows:
     """The scale is about what the criterion changes by for each radian, at axes that are nothing special."""
     xp, m = namespace(factors), factors.shape[-2]
+    factors = once(factors)  # XLA would lay them out again for each use.
     rotated = constant(generic_rotations(1, m)[0], factors) @ factors
     gradient = criterion.with_curvature(rotated)[1]
-    least = float(xp.finfo(factors.dtype).smallest_normal) ** 0.5
+    least = float(xp.finfo(factors.dtype).smallest_normal) ** 0.5  # For loadings that are all zero.
     return Rows(factors, once(total(xp.abs(rotated * gradient)) / m**0.5 + least))
 
 
@@ -90,7 +90,7 @@ def _search(oblique: bool, tol: float, given: tuple[Array, Array], criterion: Cr
     axes, n_best = starts[..., 0, :, :], full(rows.scale.shape, 1, factors)
     if count > 1:
         surveyed = rows if sample is factors else _with_scale(criterion, sample)
-        leader, n_best = _best(_survey(oblique, criterion, surveyed, starts))
+        leader, n_best = _best(_survey(oblique, criterion, surveyed, starts), surveyed.scale[..., None])
         axes = leader.axes
     best = descend(oblique, criterion, rows, axes, tol, _MAX_ITER)
     if oblique:  # The descent inverts Φ, which costs twice the digits that inverting X would.
@@ -100,8 +100,7 @@ def _search(oblique: bool, tol: float, given: tuple[Array, Array], criterion: Cr
 
 def _dual_step(start: Array, axes: Array) -> Step:
     """Newton's step toward X⁻ᵀ."""
-    identity = eye(start.shape[-1], start)
-    return lambda dual, axes: dual + (identity - dual @ axes.mT) @ start
+    return lambda dual, axes: dual + start - dual @ axes.mT @ start
 
 
 def search(factors: Array, starts: Array, criterion: Criterion, oblique: bool, tol: float) -> tuple[Reached, Array]:

@@ -118,11 +118,10 @@ def _arrangement(loadings: Array, normalized: Array, criterion: Criterion) -> Ar
     """The conventional order and signs, as far as the criterion is indifferent to them."""
     xp, m = namespace(loadings), loadings.shape[-1]
     if isinstance(criterion, Target):
-        signed = xp.any(xp.abs(stop_gradient(criterion.target)) > 0, axis=-2)
-        return xp.where(signed, eye(m, stop_gradient(loadings)), by_size(loadings, m))
+        signed = xp.any(xp.abs(criterion.target) > 0, axis=-2)
+        return xp.where(signed, eye(m, loadings), by_size(loadings, m))
     if not isinstance(criterion, Custom):
         return by_size(loadings, int(isinstance(criterion, Bifactor)))
-    criterion, loadings, normalized = stop_gradient((criterion, loadings, normalized))
     value, gradient = criterion.value_and_gradient(normalized)
     noise = 64 * epsilon(value) * (xp.abs(value) + total(xp.abs(gradient * normalized)))
     return harmless_arrangement(loadings, lambda options: criterion(normalized @ options) <= value + noise)
@@ -191,7 +190,8 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         found = _searched(normalized, criterion, settings, anchor)
 
     rotated = normalized @ found.transform
-    order = _arrangement(rotated * lengths if settings.normalize else rotated, rotated, criterion)
+    reported = rotated * lengths if settings.normalize else rotated
+    order = _arrangement(*stop_gradient((reported, rotated, criterion)))
     correlation = found.factor_correlation
     if settings.oblique:
         identity = eye(m, order)
