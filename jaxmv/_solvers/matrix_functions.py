@@ -4,8 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, epsilon, eye, largest, namespace, skew, small_product, symmetric
-from .._arrays.derivatives import Step, implicit, stop_gradient
+from .._arrays.arrays import (
+    Array,
+    as_float,
+    at_least,
+    column_products,
+    epsilon,
+    eye,
+    is_jax,
+    largest,
+    namespace,
+    skew,
+    small_product,
+    symmetric,
+)
+from .._arrays.control import on_host
+from .._arrays.derivatives import Linear, Step, implicit, stop_gradient
 from .._arrays.linalg import eigh, svd
 
 TIE_POWER = 0.6
@@ -32,6 +46,20 @@ def reciprocal_root(x: Array, valid: Array) -> Array:
 def orthonormalized(q: Array) -> Array:
     """One Newton step toward orthonormal columns."""
     return 1.5 * q - 0.5 * small_product(q, small_product(q.mT, q))
+
+
+def _row_times(row: Array, matrix: Array) -> Array:
+    """XLA fuses a sum of products with the work around it, where a matrix product would stand between two kernels."""
+    return column_products(row.mT, matrix) if is_jax(row) else row @ matrix
+
+
+def pseudo_solver(matrix: Array) -> Linear:
+    """From a row b to b M⁺, for a frozen symmetric M. Flat directions, where no solution is unique, get no step."""
+    xp, (values, vectors) = namespace(matrix), on_host(eigh, matrix)
+    sizes = xp.abs(values)
+    noise = 16 * epsilon(values) * xp.maximum(sizes[..., :1], sizes[..., -1:])
+    softness = reciprocal(values, sizes > noise)[..., None, :]
+    return lambda b: _row_times(_row_times(b, vectors) * softness, vectors.mT)
 
 
 def _eigenvector_step(start: Array, matrix: Array) -> Step:
