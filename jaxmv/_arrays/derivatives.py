@@ -97,8 +97,8 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     """Give ``solution``, found with gradients stopped, its derivative in ``inputs``.
 
     ``make_step(solution, inputs)`` freezes the curvature there and returns Newton's ``step(solution, inputs)``:
-    true solutions are its fixed points, and its derivative in the first argument is zero. It is called only
-    when a derivative is asked for, and may close over no array.
+    true solutions are its fixed points, and its derivative in the first argument is zero along every move that it
+    can make. It is called only when a derivative is asked for, and may close over no array.
     """
     if is_constant(inputs) or _are_constant(inputs):
         return solution
@@ -203,9 +203,13 @@ def gram(z: Array, product: Linear = lambda z: z.mT @ z) -> Array:
 
 
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
-    """The derivative of an analytic ``function`` of matrices of order one, as a linear map."""
+    """The derivative of an analytic ``function`` of matrices of order one, as a linear map.
+
+    It also takes several directions at once, along a new first axis.
+    """
     if is_jax(x):
-        return jax.linearize(function, x)[1]
+        linear = jax.linearize(function, x)[1]
+        return lambda direction: (linear if direction.ndim == x.ndim else jax.vmap(linear))(direction)
     xp = namespace(x)
 
     def difference(direction: Array) -> Array:

@@ -4,21 +4,25 @@ Loadings are held transposed, (m, p). The rows of the (m, m) ``axes`` X are the 
 orthogonal ones: they have unit length, Φ = X X', and the rotated loadings are X⁻ᵀ A.
 """
 
-from functools import partial
+import math
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, diagonal, epsilon, eye, is_jax, namespace, skew
+from .._arrays.arrays import Array, constant, diagonal, eye, is_jax, namespace, skew
 from .._arrays.control import on_host, slices
 from .._arrays.derivatives import Linear, Step, is_constant, linear_map, linearize
-from .._arrays.linalg import inverse, solve, solve_small
+from .._arrays.linalg import inverse, solve_small
 from .._solvers.conjugate_gradients import conjugate_gradients
-from .._solvers.matrix_functions import orthonormalized
+from .._solvers.matrix_functions import orthonormalized, pseudo_solver
 from .criteria import Criterion
 
 _LEAST_ITERATIONS = 20  # Of conjugate gradients, for a direction. They took 43 with 27 factors.
-_DIRECTION_SIZE = 128  # Times m²: about the numbers that one direction of the Hessian takes.
+_TURN_SIZE = 128  # Times m²: about the numbers that one row of the Hessian takes.
+# Up to these, to write out the Hessian takes no longer than conjugate gradients, and half as many kernels.
+_FEW_TURNS = 15
+_SMALL_HESSIAN = 10_000  # Loadings, over all its rows.
 
 
 def unit_rows(axes: Array) -> Array:
@@ -51,53 +55,67 @@ def _retract(oblique: bool, axes: Array) -> Array:
     return unit_rows(axes) if oblique else orthonormalized(axes)
 
 
-def _tangent(oblique: bool, start: Array, direction: Array) -> Array:
-    """The part of ``direction`` that keeps the rows of ``start`` at unit length, or orthonormal."""
-    if oblique:
-        return direction - start * namespace(start).sum(start * direction, axis=-1, keepdims=True)
-    return skew(direction @ start.mT) @ start
+def _allowed(oblique: bool, turn: Array) -> Array:
+    """The part of C that does more than change the axes' lengths or, if they are orthogonal, their angles."""
+    return turn * (1 - eye(turn.shape[-1], turn)) if oblique else skew(turn)
 
 
-def _gradient_near(oblique: bool, start: Array) -> Step:
-    dual = inverse(start.mT) if oblique else start
-    return lambda axes, inputs: _tangent(oblique, start, measure(inputs[1], oblique, axes, inputs[0]).gradient @ dual)
+def _move(oblique: bool, axes: Array, turn: Array) -> Array:
+    """C X, less what would change the lengths of the axes."""
+    move = turn @ axes
+    return move - axes * namespace(axes).sum(axes * move, axis=-1, keepdims=True) if oblique else move
 
 
-def _solve_dense(hessian: Linear, tangent: Linear, b: np.ndarray) -> np.ndarray:
-    """For many directions ``b`` at one solution, by writing out the Hessian's m² columns."""
-    m = b.shape[-1]
-    identity = eye(m * m, b)
-    allowed = tangent(identity.reshape(-1, m, m))
-    matrix = np.concatenate([hessian(allowed[where]) for where in slices(m * m, _DIRECTION_SIZE * m * m)])
-    matrix, across = matrix.reshape(identity.shape), identity - allowed.reshape(identity.shape)
-    matrix += (np.abs(matrix).max() or 1.0) * (across + epsilon(b) ** 0.75 * identity)  # The ridge is for flat turns.
-    return solve(matrix.T, b.reshape(-1, m * m).T).T.reshape(b.shape)
+@cache
+def _basis(oblique: bool, m: int) -> np.ndarray:
+    """Orthonormal matrices that span the allowed C."""
+    units = np.eye(m * m).reshape(m, m, m, m)
+    return units[~np.eye(m, dtype=bool)] if oblique else 2**0.5 * skew(units[np.triu_indices(m, 1)])
 
 
-def _hessian_solver(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Linear:
-    tangent, gradient = partial(_tangent, oblique, start), _gradient_near(oblique, start)
-    hessian = linearize(lambda axes: gradient(_retract(oblique, axes), inputs), start)
+def _dense_solver(oblique: bool, hessian: Linear, start: Array) -> Linear:
+    """It writes out the Hessian, with a row for each matrix of the basis."""
+    xp, (*batch, m, _) = namespace(start), start.shape
+    basis = constant(_basis(oblique, m), start)
+    count = basis.shape[0]
+    turns = xp.reshape(basis, (count, *[1] * len(batch), m, m))
+    pieces = [slice(None)] if is_jax(start) else slices(count, _TURN_SIZE * math.prod(start.shape), like=start)
+    changes = xp.moveaxis(xp.concat([hessian(turns[where, ...]) for where in pieces]), 0, -3)
+    basis = xp.reshape(basis, (count, m * m))
+    solve = pseudo_solver(xp.reshape(changes, (*batch, count, m * m)) @ basis.mT)
+    return lambda b: xp.reshape(solve(xp.reshape(b, (*b.shape[:-2], 1, m * m)) @ basis.mT) @ -basis, b.shape)
 
-    def definite(direction: Array) -> Array:
-        """The Hessian is zero across the allowed moves, where conjugate gradients would blow rounding up."""
-        allowed = tangent(direction)
-        return hessian(allowed) + (direction - allowed)
+
+def _solver(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Linear:
+    """The map from a gradient in C to Newton's C."""
+    factors, criterion = inputs
+    m, p = factors.shape[-2:]
+    n_turns = m * (m - 1) // (1 if oblique else 2)
+    slope = linearize(lambda axes: measure(criterion, oblique, axes, factors).gradient, start)
+
+    def hessian(turn: Array) -> Array:
+        return slope(_move(oblique, start, turn))
+
+    if n_turns <= _FEW_TURNS and n_turns * m * p <= _SMALL_HESSIAN:
+        return _dense_solver(oblique, hessian, start)
 
     def solver(b: Array) -> Array:
-        m = start.shape[-1]
-        if is_constant(b) and start.size == m * m and _LEAST_ITERATIONS * len(b) >= m * m:
-            return tangent(_solve_dense(hessian, tangent, tangent(b)))
-        return tangent(conjugate_gradients(definite, tangent(b), (-2, -1)))
+        if is_constant(b) and n_turns <= _LEAST_ITERATIONS * (b.size // start.size):
+            return _dense_solver(oblique, hessian, start)(b)
+        return conjugate_gradients(lambda turn: _allowed(oblique, hessian(turn)), _allowed(oblique, -b), (-2, -1))
 
     return solver
 
 
 def newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:
     """``inputs`` are the unrotated factors and the criterion."""
-    solver, gradient = on_host(partial(_hessian_solver, oblique), start, inputs), _gradient_near(oblique, start)
+    start = _retract(oblique, start)  # As in the step, so that XLA measures the criterion once for both.
+    solver = on_host(partial(_solver, oblique), start, inputs)
 
     def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:
+        factors, criterion = inputs
         axes = _retract(oblique, axes)
-        return axes - linear_map(solver, gradient(axes, inputs))
+        turn = linear_map(solver, measure(criterion, oblique, axes, factors).gradient)
+        return axes + _move(oblique, start, turn)
 
     return step
