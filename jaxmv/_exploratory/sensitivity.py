@@ -38,10 +38,11 @@ class Conditions(NamedTuple):
     held: Array  # The value of each uniqueness that is not free.
 
 
-def _units(objective: Objective, uniquenesses: Array) -> Array:
-    """The diagonal of W⁻¹, as a row: the rise in Ψ for each unit of δ."""
-    ones = namespace(uniquenesses).ones_like(uniquenesses)
-    return 1 / objective.weighted(ones, uniquenesses)[..., None, :]
+def _scale_and_units(objective: Objective, uniquenesses: Array) -> tuple[Array, Array]:
+    """As rows: the d of B, and 1 / d², by which Ψ rises for each unit of δ."""
+    xp = namespace(uniquenesses)
+    units = 1 / objective.weighted(xp.ones_like(uniquenesses), uniquenesses)
+    return (1 / xp.sqrt(units))[..., None, :], units[..., None, :]
 
 
 def _is_factor(strengths: Array) -> Array:
@@ -53,8 +54,7 @@ def _dense_correction(plan: Plan, solution: Estimates, given: Conditions) -> Cor
     """From all the ω. They are taken from B + K'K, where no factor ties with a direction that was left out."""
     (loadings, uniquenesses), weight = solution, plan.objective.weight
     xp, (*batch, m, p) = namespace(loadings), loadings.shape
-    units = _units(plan.objective, uniquenesses)
-    scale = 1 / xp.sqrt(units)
+    scale, units = _scale_and_units(plan.objective, uniquenesses)
     doubled = plus_diagonal(given.operator.matrix + loadings.mT @ loadings, -uniquenesses)  # type: ignore[union-attr]
     values, columns = on_host(eigh, doubled * scale.mT * scale)
     vectors = columns.mT
@@ -133,8 +133,8 @@ def _joint_solver(objective: Objective, given: Conditions, uniquenesses: Array, 
 def _iterative_correction(plan: Plan, solution: Estimates, given: Conditions) -> Correction:
     """From the factors' own ω, and products with the matrix."""
     loadings, uniquenesses = solution
-    xp, units = namespace(loadings), _units(plan.objective, uniquenesses)
-    scale = 1 / xp.sqrt(units)
+    xp = namespace(loadings)
+    scale, units = _scale_and_units(plan.objective, uniquenesses)
     k = loadings * scale
     strengths, frame = on_host(eigh, k @ k.mT)
     kept = _is_factor(strengths)
