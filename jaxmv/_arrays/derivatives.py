@@ -20,6 +20,8 @@ from .kernels import full_precision
 T = TypeVar("T")
 Step = Callable[[Any, Any], Any]
 Linear = Callable[[Array], Array]
+Solve = Callable[[Linear, Array], Array]
+Tangent = Callable[[Any, Any, Any], Any]
 Stated = Callable[..., tuple[Array, Callable[[], Sequence[Array]]]]
 
 _COMPLEX_STEP = 2.0**-100
@@ -72,25 +74,37 @@ def change(x: Array) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _implicit_jax(make_step: Callable[[Any, Any], Step], solution: T, inputs: Any) -> T:
-    return solution
+def _known(tangent: Tangent, value: T, inputs: Any) -> T:
+    return value
 
 
-@_implicit_jax.defjvp
-def _implicit_jvp(make_step: Callable[[Any, Any], Step], primals: tuple[T, Any], tangents: tuple[T, Any]) -> Any:
-    solution, inputs = primals
+@_known.defjvp
+def _known_jvp(tangent: Tangent, primals: tuple[T, Any], tangents: tuple[T, Any]) -> tuple[T, T]:
+    value, inputs = _with_tangent(tangent, *primals), primals[1]
     with full_precision():
-        step = make_step(*stop_gradient(primals))
-        solution = keeping_its_rule(partial(_implicit_jax, make_step), is_free=True)(solution, inputs)
-        pushed = jax.jvp(partial(step, solution), (inputs,), (tangents[1],))[1]
+        return value, tangent(value, inputs, tangents[1])
 
-        def system(tangent: T) -> T:
-            moved = jax.jvp(lambda s: step(s, inputs), (solution,), (tangent,))[1]
-            return jax.tree.map(jnp.subtract, tangent, moved)
 
-        # The system is the identity here, so solving it is free. Its own derivative is not zero, and stating
-        # it makes derivatives of every order right.
-        return solution, jax.lax.custom_linear_solve(system, pushed, lambda _, b: b, lambda _, b: b)
+def _with_tangent(tangent: Tangent, value: T, inputs: Any) -> T:
+    """On JAX, a known ``value`` with the derivative ``tangent(value, inputs, their tangents)``, to every order."""
+    return keeping_its_rule(partial(_known, tangent), is_free=True)(value, inputs)
+
+
+def _pushed(function: Callable[[Any], T], x: Any, tangent: Any) -> T:
+    return jax.jvp(function, (x,), (tangent,))[1]
+
+
+def _newton_tangent(make_step: Callable[[T, Any], Step], solution: T, inputs: Any, tangents: Any) -> T:
+    step = make_step(*stop_gradient((solution, inputs)))
+    pushed = _pushed(partial(step, solution), inputs, tangents)
+
+    def system(tangent: T) -> T:
+        moved = _pushed(lambda s: step(s, inputs), solution, tangent)
+        return jax.tree.map(jnp.subtract, tangent, moved)
+
+    # The system is the identity here, so solving it is free. Its own derivative is not zero, and stating
+    # it makes derivatives of every order right.
+    return jax.lax.custom_linear_solve(system, pushed, lambda _, b: b, lambda _, b: b)
 
 
 def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T:
@@ -103,7 +117,7 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     if is_constant(inputs) or _are_constant(inputs):
         return solution
     if is_jax(first_array(solution)):
-        return keeping_its_rule(partial(_implicit_jax, make_step), is_free=True)(solution, inputs)
+        return _with_tangent(partial(_newton_tangent, make_step), solution, inputs)
     if not any(map(carries_derivative, jax.tree.leaves(inputs))):
         return solution
     if not is_torch(first_array(solution)):
@@ -113,21 +127,32 @@ def implicit(solution: T, inputs: Any, make_step: Callable[[T, Any], Step]) -> T
     return torch_rules.implicit(solution, inputs, partial(_stepped, make_step=make_step))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_value_of_jax(function: Callable[[Any], Array], value: Array, inputs: Any) -> Array:
-    return value
+def implicit_by_solve(x: Array, inputs: Any, function: Step, solve: Solve) -> Array:
+    """``implicit`` for an ``x = function(x, inputs)`` whose Newton step is known only through autodiff.
 
+    ``solve(system, b)`` inverts a linear map: I − J or its transpose, where J is the derivative in ``x``.
+    """
 
-@_as_value_of_jax.defjvp
-def _as_value_of_jvp(function: Callable[[Any], Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    with full_precision():
-        return as_value_of(function, *primals), jax.jvp(function, primals[1:], tangents[1:])[1]
+    def tangent(x: Array, inputs: Any, tangents: Any) -> Array:
+        pushed = _pushed(partial(function, x), inputs, tangents)
+        system = jax.linearize(lambda x: x - function(x, inputs), x)[1]
+        return jax.lax.custom_linear_solve(system, pushed, solve, solve)
+
+    def make_step(start: Array, frozen: Any) -> Step:
+        from . import torch_rules
+
+        forward, backward = torch_rules.linearize_both_ways(lambda x: x - function(x, frozen), start)
+        return lambda x, inputs: (
+            x + linear_map(partial(solve, forward), function(x, inputs) - x, partial(solve, backward))
+        )
+
+    return _with_tangent(tangent, x, inputs) if is_jax(x) else implicit(x, inputs, make_step)
 
 
 def as_value_of(function: Callable[[Any], Array], value: Array, inputs: Any) -> Array:
     """Give a known ``value`` the derivatives of ``function(inputs)``, which is called only for those."""
     if is_jax(value):  # Its linear solve fails at the second derivative of a step that ignores the solution.
-        return keeping_its_rule(partial(_as_value_of_jax, function), is_free=True)(value, inputs)
+        return _with_tangent(lambda _, inputs, tangents: _pushed(function, inputs, tangents), value, inputs)
     return implicit(value, inputs, lambda *_: lambda _, inputs: function(inputs))
 
 
@@ -220,20 +245,10 @@ def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
     return difference
 
 
-def linearize_both_ways(function: Callable[[Array], Array], x: Array) -> tuple[Linear, Linear]:
-    """The derivative of ``function`` and its transpose, by the autodiff of JAX or PyTorch."""
-    if is_jax(x):
-        forward = jax.linearize(function, x)[1]
-        return forward, lambda v: jax.linear_transpose(forward, x)(v)[0]
-    from . import torch_rules
-
-    return torch_rules.linearize_both_ways(function, x)
-
-
 def directional_derivatives(function: Callable[[Array], T], x: Array, directions: Array) -> T:
     """The derivative of ``function`` at ``x`` along each entry of the first axis of ``directions``."""
     if is_jax(x):
-        return jax.vmap(lambda direction: jax.jvp(function, (x,), (direction,))[1])(directions)
+        return jax.vmap(partial(_pushed, function, x))(directions)
     if is_torch(x):
         from . import torch_rules
 

@@ -38,7 +38,6 @@ from .._arrays.arrays import (
 from .._arrays.control import cut, slices, sum_over_rows
 from .._arrays.derivatives import as_value_of, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.seldom import seldom
 from .._arrays.stacks import inverses_and_log_dets
 from .._report.progress import ticker
 from .._solvers.fixed_point import as_fixed_point, fixed_point
@@ -341,11 +340,15 @@ class _Step(NamedTuple):
 
     warm: Any  # For the next M-step.
     log_likelihood: Array
-    height: Array  # What EM raises: the log-likelihood of all groups, less any penalty.
     steepness: Array  # The trace of K, by which a change in the moments moves the likelihood.
 
 
-def _em_step(restrict: Restriction | None, state: Array, inputs: Any, is_solved: bool = True) -> tuple[Array, _Step]:
+@kernel
+def _em_step(state: Array, inputs: Any, *, restrict: Restriction | None, is_solved: bool) -> tuple[Array, Array, _Step]:
+    """The next state; the height, which is the log-likelihood of all groups less any penalty; and the model.
+
+    As a kernel, it is traced once for all the derivatives that take it.
+    """
     rows, warm, parameters = inputs
     mean, covariance = _unpack(state, rows)
     penalty: Any = 0.0
@@ -361,7 +364,7 @@ def _em_step(restrict: Restriction | None, state: Array, inputs: Any, is_solved:
     height, steepness = log_likelihood, summed(diagonal(precision))
     if isinstance(rows, ByGroup):
         height, steepness = summed(height * rows.n_obs) / summed(rows.n_obs), greatest(steepness)
-    return _pack(mean, scatter, rows), _Step(warm, log_likelihood, height - penalty / 2, steepness)
+    return _pack(mean, scatter, rows), height - penalty / 2, _Step(warm, log_likelihood, steepness)
 
 
 @kernel
@@ -394,25 +397,26 @@ def maximize(
 
     def step(state: Array, last: _Step) -> tuple[Array, Array, _Step]:
         tick()
-        state, taken = _em_step(restrict, state, (frozen, last.warm, given), is_solved=False)
-        return state, taken.height, taken
+        return _em_step(state, (frozen, last.warm, given), restrict=restrict, is_solved=False)
 
-    unknown = (full(shape, math.nan, state) for shape in (mean.shape[:-1], state.shape[:-1], state.shape[:-1]))
-    found = fixed_point(step, state, _Step(stop_gradient(warm), *unknown), tolerance, _MAX_ITER)
-    last, n_iter = found.warm, found.n_iter
+    def max_rise(last: _Step) -> Array:
+        """On the way to a singular matrix the steps shrink too, but each still raises the likelihood."""
+        rise = full(last.steepness.shape, max(singular_share(state), _STILL_RISING, tol or finest), state)
+        if restrict is not None and epsilon(state) > 1e-10:  # In float32, floors let its rounding exceed that.
+            rise = rise + 4 * epsilon(state) * last.steepness
+        may_rise = (last.steepness * mean.shape[-1] * tolerance(last)) ** 2 > rise
+        return namespace(state).where(may_rise, rise, math.inf)
 
-    # On the way to a singular matrix the steps shrink too, but each still raises the likelihood.
-    rise = max(singular_share(state), _STILL_RISING, tol or finest)
-    if restrict is not None and epsilon(state) > 1e-10:  # In float32, floors let the likelihood's rounding exceed that.
-        rise = rise + 4 * epsilon(state) * last.steepness
-    may_rise = found.converged & ((last.steepness * mean.shape[-1] * tolerance(last)) ** 2 > rise)
-    converged = seldom(may_rise, lambda: step(found.x, last)[1] - last.height < rise, found.converged)
+    unknown = (full(shape, math.nan, state) for shape in (mean.shape[:-1], state.shape[:-1]))
+    found = fixed_point(step, state, _Step(stop_gradient(warm), *unknown), tolerance, _MAX_ITER, max_rise)
+    last, converged, n_iter = found.warm, found.converged, found.n_iter
     if isinstance(rows, ByGroup):
         converged, n_iter = converged[..., None], n_iter[..., None]
 
     live = (rows, last.warm, parameters)
-    state = as_fixed_point(found.x, live, lambda state, inputs: _em_step(restrict, state, inputs)[0])
-    maximum = as_value_of(lambda both: _em_step(restrict, *both)[1].log_likelihood, last.log_likelihood, (state, live))
+    at_maximum = partial(_em_step, restrict=restrict, is_solved=True)
+    state = as_fixed_point(found.x, live, lambda state, inputs: at_maximum(state, inputs)[0])
+    maximum = as_value_of(lambda both: at_maximum(*both)[2].log_likelihood, last.log_likelihood, (state, live))
     mean, scatter = _unpack(state, rows)
     return Completed(rows.centre + mean * rows.scale, scatter * units, maximum, converged, n_iter, last.warm)
 

@@ -1,12 +1,11 @@
 """Fixed points of slowly converging ascent maps, by safeguarded Anderson acceleration, and their derivatives."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, diagonal, epsilon, eye, full, largest, namespace
+from .._arrays.arrays import NUMPY, Array, diagonal, epsilon, full, largest, namespace, once, plus_diagonal
 from .._arrays.control import select, while_any
-from .._arrays.derivatives import Step, implicit, linear_map, linearize_both_ways
+from .._arrays.derivatives import Linear, Step, implicit_by_solve
 from .._arrays.linalg import solve_small
 
 _MEMORY = 6
@@ -14,74 +13,96 @@ _MEMORY = 6
 
 class FixedPoint(NamedTuple):
     x: Array
-    height: Array
     warm: Any
     converged: Array
     n_iter: Array
 
 
-class _State(NamedTuple):
-    done: Array
-    trial: Array
-    plain: Array  # Whether the trial is the map's own step, which never descends.
+class _Accepted(NamedTuple):
+    """What the map gave at the last trial that was kept."""
+
+    image: Array
     residual: Array
+    height: Array
+    warm: Any
+
+
+class _State(NamedTuple):
+    last: _Accepted
+    trial: Array
+    has_history: Array  # Without any, the trial is the map's own step, which never descends.
     image_changes: Array
     residual_changes: Array
-    best: FixedPoint
+    converged: Array
+    done: Array
+    n_iter: Array
+
+
+def _extrapolated(last: _Accepted, image_changes: Array, residual_changes: Array) -> Array:
+    """The mixture of the latest images whose residual is least. With no changes to go by, it is the last image."""
+    xp, gram = namespace(last.image), residual_changes @ residual_changes.mT
+    ridge = xp.where(diagonal(gram) > 0, epsilon(gram) ** 0.5 * diagonal(gram), 1.0)
+    mix = solve_small(plus_diagonal(gram, ridge), residual_changes @ last.residual[..., None])
+    return last.image - (mix.mT @ image_changes)[..., 0, :]
 
 
 def fixed_point(
-    function: Callable[[Array, Any], tuple[Array, Array, Any]], x: Array, warm: Any, tol: Any, max_iter: Any
+    function: Callable[[Array, Any], tuple[Array, Array, Any]],
+    x: Array,
+    warm: Any,
+    tol: Any,
+    max_iter: Any,
+    max_rise: Callable[[Any], Array] | None = None,
 ) -> FixedPoint:
     """Iterate ``x, height, warm = function(x, warm)`` on vectors (..., n) until ``x`` moves by under ``tol``.
 
-    ``tol`` may be a function of ``warm``. An extrapolation that lowers the height is dropped for the plain step.
+    An extrapolation that lowers the height is dropped for the plain step. ``tol`` may be a function of ``warm``.
+    Where ``max_rise(warm)`` is finite, a further plain step must also raise the height by less than that.
     """
     xp, batch = namespace(x), x.shape[:-1]
-    eps = epsilon(x)
+    blank = full((*batch, _MEMORY, x.shape[-1]), 0.0, x)
 
-    def push(history: Array, newest: Array) -> Array:
-        return xp.concat([history[..., 1:, :], newest[..., None, :]], axis=-2)
+    def pushed(history: Array, newest: Array, has_history: Array) -> Array:
+        return select(has_history, xp.concat([history[..., 1:, :], newest[..., None, :]], axis=-2), blank)
 
     def advance(state: _State) -> _State:
-        image, height, warm = function(state.trial, state.best.warm)
-        residual, count = image - state.trial, state.best.n_iter + 1
-        finite = xp.isfinite(height) & xp.isfinite(largest(residual))
-        accepted = finite & (state.plain | (height >= state.best.height - 64 * eps * (1 + xp.abs(height))))
-        later = (count > 1)[..., None]
-        images = push(state.image_changes, xp.where(later, image - state.best.x, 0.0))
-        residuals = push(state.residual_changes, xp.where(later, residual - state.residual, 0.0))
-        gram = residuals @ residuals.mT
-        ridge = xp.where(diagonal(gram) > 0, eps**0.5 * diagonal(gram), 1.0)
-        mix = solve_small(gram + eye(_MEMORY, x) * ridge[..., None], residuals @ residual[..., None])
-        converged = largest(residual) <= (tol(warm) if callable(tol) else tol)
-        best = FixedPoint(image, height, warm, converged, count)
-        ahead = _State(converged, image - (mix.mT @ images)[..., 0, :], count == 1, residual, images, residuals, best)
-        back = _State(state.plain, state.best.x, yes, state.residual, blank, blank, state.best._replace(n_iter=count))
-        new = select(accepted, ahead, back)
-        return select(state.done, state, new._replace(done=new.done | (count >= max_iter)))
+        last, searching = state.last, ~(state.done | state.converged)
+        image, height, warm = function(state.trial, last.warm)
+        residual = image - state.trial
+        size, rise = largest(residual), height - last.height
+        is_higher = ~state.has_history | (rise >= -64 * epsilon(x) * (1 + xp.abs(height)))
+        accepted = once(searching & is_higher & xp.isfinite(height) & xp.isfinite(size))
+        settled = accepted & (size <= (tol(warm) if callable(tol) else tol))
 
-    yes, blank = full(batch, True, x), full((*batch, _MEMORY, x.shape[-1]), 0.0, x)
-    start = FixedPoint(x, full(batch, float("nan"), x), warm, ~yes, full(batch, 0, x))
-    return while_any(lambda state: ~state.done, advance, _State(~yes, x, yes, x, blank, blank, start)).best
+        n_iter = state.n_iter + xp.astype(searching, xp.int32)
+        has_history = accepted & ~settled & (n_iter > 1)
+        image_changes = pushed(state.image_changes, image - last.image, has_history)
+        residual_changes = pushed(state.residual_changes, residual - last.residual, has_history)
+        last = select(accepted, _Accepted(image, residual, height, warm), last)
+        trial = _extrapolated(last, image_changes, residual_changes)
+
+        converged, failed = state.converged | settled, ~(accepted | state.has_history)
+        done = converged | failed | (n_iter >= max_iter)
+        if max_rise is not None and (xp is not NUMPY or converged.any()):  # On an accelerator, looking is a wait.
+            limit = max_rise(last.warm)
+            converged = converged & (searching | state.done | (rise < limit))
+            done = done & ~(settled & xp.isfinite(limit))
+        return _State(last, trial, has_history, image_changes, residual_changes, converged, done, n_iter)
+
+    first, no = _Accepted(x, xp.zeros_like(x), full(batch, float("nan"), x), warm), full(batch, False, x)
+    end = while_any(lambda state: ~state.done, advance, _State(first, x, no, blank, blank, no, no, full(batch, 0, x)))
+    return FixedPoint(end.last.image, end.last.warm, end.converged, end.n_iter)
 
 
-def _series(jacobian: Callable[[Array], Array], b: Array) -> Array:
-    """(I − J)⁻¹ b, as the fixed point of v ↦ J v + b."""
+def _series(system: Linear, b: Array) -> Array:
+    """The solution of (I − J) v = b, as the fixed point of v ↦ J v + b."""
     xp = namespace(b)
     size = largest(b)[..., None]
     b = b / xp.where(size > 0, size, 1.0)
     level = xp.zeros_like(b[..., 0])
-    return size * fixed_point(lambda v, _: (jacobian(v) + b, level, None), b, None, epsilon(b) ** 0.65, 500).x
-
-
-def _newton_step(function: Step, start: Array, inputs: Any) -> Step:
-    forward, backward = linearize_both_ways(lambda x: function(x, inputs), start)
-    return lambda x, inputs: (
-        x + linear_map(partial(_series, forward), function(x, inputs) - x, partial(_series, backward))
-    )
+    return size * fixed_point(lambda v, _: (v - system(v) + b, level, None), b, None, epsilon(b) ** 0.65, 500).x
 
 
 def as_fixed_point(x: Array, inputs: Any, function: Step) -> Array:
     """Make a known ``x = function(x, inputs)`` differentiable in ``inputs``."""
-    return implicit(x, inputs, partial(_newton_step, function))
+    return implicit_by_solve(x, inputs, function, _series)
