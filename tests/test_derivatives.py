@@ -234,6 +234,64 @@ def test_the_leading_eigenpair_is_differentiable_beside_a_tie(x64):
     assert_allclose(slopes[:, 0], [1 / 4, 2 / 3, 2 / 3])
 
 
+def test_a_component_does_not_turn_toward_a_dropped_one_that_ties_with_it(x64):
+    def common(covariance):
+        moments = mv.Moments.from_covariance(covariance)
+        loadings = mv.efa(moments, 2, method="principal_component", rotation=None, standardize=False).loadings
+        return loadings @ loadings.T
+
+    d = np.cov(X[:, :3].T)
+    value, slopes = jax.jvp(common, (np.diag([4.0, 1, 1]),), (d,))
+    kept = value[1:, 1:]  # The projector on the component that was chosen from the tie.
+    assert_allclose(slopes[1:, 1:], kept @ d[1:, 1:] @ kept, atol=1e-12)
+
+
+def to_second_order(job, step=4e-3):
+    """A function's first two derivatives at zero, by reverse mode, and by finite differences on NumPy."""
+    return jax.jit(jax.value_and_grad(jax.grad(job)))(0.0), finite_differences(job, step)
+
+
+@pytest.mark.parametrize(
+    ("rotation", "m"), [("varimax", 4), ("varimax", 7), pytest.param("quartimin", 5, marks=pytest.mark.exhaustive)]
+)
+def test_rotations_of_few_and_of_many_factors_have_second_derivatives(rotation, m, x64):
+    loadings = np.kron(np.diag(np.linspace(0.9, 0.5, m)), np.ones((3, 1)))
+    loadings, d = loadings + direction_of(0, loadings) / 20, direction_of(1, loadings) / 10
+    assert_close(*to_second_order(lambda t: blend(mv.rotate(loadings + t * d, rotation).loadings)), 1e-6)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("method", ["ml", "minres"])
+def test_many_variables_have_second_derivatives_beside_a_uniqueness_on_its_floor(method, x64):
+    loadings = np.kron(np.diag([0.7, 0.6]), np.ones((65, 1)))
+    loadings[0, 0] = 0.9
+    d = np.cov(direction_of(0, np.zeros((130, 400)))) - np.eye(130)
+    covariance = loadings @ loadings.T + np.diag(1 - np.sum(loadings**2, axis=1)) + d / 4
+
+    def fit_at(t):
+        moments = mv.Moments.from_covariance(covariance + t * d)
+        with quietly():
+            return mv.efa(moments, 2, method=method, rotation=None, min_uniqueness=0.3, tol=1e-12)
+
+    def job(t):
+        fit = fit_at(t)
+        return blend(fit.loadings, fit.uniquenesses)
+
+    assert np.flatnonzero(fit_at(0.0).heywood).tolist() == [0]
+    assert_close(*to_second_order(job, 0.02), 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_fit_of_empty_cells_has_its_second_derivative_under_a_scan(x64):
+    d = direction_of(0)
+
+    def job(t):
+        return blend(mv.efa(X + GAPS + t * d, 1, rotation=None, missing="fiml").loadings)
+
+    found = jax.jit(jax.grad(jax.grad(lambda t: jax.lax.map(job, t[None])[0])))(0.0)
+    assert_close(found, finite_differences(job, 4e-3)[1], 1e-5)
+
+
 def test_tied_canonical_correlations_have_a_gradient(x64):
     h = hadamard(8)[:, 1:5].astype(float)
     x, y = h[:, :2], 0.6 * h[:, :2] + 0.8 * h[:, 2:]

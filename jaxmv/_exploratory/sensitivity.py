@@ -56,7 +56,7 @@ def _dense_correction(plan: Plan, solution: Estimates, given: Conditions) -> Cor
     xp, (*batch, m, p) = namespace(loadings), loadings.shape
     scale, units = _scale_and_units(plan.objective, uniquenesses)
     doubled = plus_diagonal(given.operator.matrix + loadings.mT @ loadings, -uniquenesses)  # type: ignore[union-attr]
-    values, columns = on_host(eigh, doubled * scale.mT * scale)
+    values, columns = on_host(eigh, (doubled * scale.mT * scale).mT)  # By columns, as LAPACK reads it.
     vectors = columns.mT
     basis = vectors * scale
 
@@ -81,12 +81,11 @@ def _dense_correction(plan: Plan, solution: Estimates, given: Conditions) -> Cor
     pairs = xp.reshape(vectors[..., -m:, None, :] * vectors[..., None, :, :], (*batch, m * p, p))
     coupling = xp.reshape(2 * weight(own) * misfits * own * responses, (*batch, m * p, 1))
     solve = pseudo_solver(restricted(projector**2 - (pairs * coupling).mT @ pairs, given.free))
-    free = given.free[..., None, :]
 
     def correction(residual: Array, unfitted: Array) -> Estimates:
         moves = moves_for(residual)
-        explained = xp.reshape(2 * own * moves, (*moves.shape[:-2], 1, m * p)) @ pairs
-        rise = xp.where(free, solve(xp.where(free, unfitted[..., None, :] * scale**2 - explained, 0.0)), 0.0)
+        relief = xp.reshape(-2 * own * moves, (*moves.shape[:-2], 1, m * p)) @ pairs
+        rise = xp.where(given.free[..., None, :], solve(unfitted[..., None, :] * scale**2 + relief), 0.0)
         moves = moves - xp.reshape(pairs @ rise.mT, moves.shape) * (weight(misfits) * own * responses)
         return frame @ moves @ basis * units, (rise * units)[..., 0, :]
 

@@ -55,11 +55,12 @@ def _row_times(row: Array, matrix: Array) -> Array:
 
 def pseudo_solver(matrix: Array) -> Linear:
     """From a row b to b M⁺, for a frozen symmetric M. Flat directions, where no solution is unique, get no step."""
-    xp, (values, vectors) = namespace(matrix), on_host(eigh, matrix)
+    values, vectors = on_host(eigh, matrix.mT)  # By columns, as LAPACK reads it.
+    xp, values = namespace(values), values[..., None, :]
     sizes = xp.abs(values)
-    noise = 16 * epsilon(values) * xp.maximum(sizes[..., :1], sizes[..., -1:])
-    softness = reciprocal(values, sizes > noise)[..., None, :]
-    return lambda b: _row_times(_row_times(b, vectors) * softness, vectors.mT)
+    is_firm = sizes > 16 * epsilon(values) * xp.maximum(sizes[..., :1], sizes[..., -1:])
+    divisors = xp.where(is_firm, values, 1.0)
+    return lambda b: _row_times(xp.where(is_firm, _row_times(b, vectors) / divisors, 0.0), vectors.mT)
 
 
 def _eigenvector_step(start: Array, matrix: Array) -> Step:
