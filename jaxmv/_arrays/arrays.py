@@ -37,6 +37,7 @@ NUMPY: Any = SimpleNamespace(
         "ones_like": lambda x: _filled(x.shape, 1, x.dtype),
         "full": _filled,
         "flip": lambda x, axis: x[(*[slice(None)] * (axis % x.ndim), slice(None, None, -1))],
+        "argmin": lambda x, axis=None, keepdims=False: x.argmin(axis, keepdims=keepdims),
         "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
         "broadcast_to": lambda x, shape: x if x.shape == shape else np.broadcast_to(x, shape),
         "reshape": lambda x, shape: x.reshape(shape),
@@ -345,7 +346,7 @@ def skew(matrix: Array) -> Array:
 
 def expand(mask: Array, like: Array) -> Array:
     """``mask`` with trailing axes added, so that it broadcasts over the leading axes of ``like``."""
-    return mask[(...,) + (None,) * (like.ndim - mask.ndim)]
+    return mask if isinstance(mask, np.generic) else mask[(...,) + (None,) * (like.ndim - mask.ndim)]
 
 
 def nan_unless(valid: Array, tree: Any) -> Any:

@@ -1,12 +1,13 @@
 """Closed forms of maximum likelihood and least squares, with the loadings profiled out, from one spectrum.
 
-Each turns the analysed matrix R and its variables x into B = diag(d) R diag(d) − diag(s). The leading eigenpairs
-(λ, ω) of B with λ > 0 are "kept", and K = ω √λ holds the loadings, each row times its d. In both, the gradient
-is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
+Each turns the analysed matrix R and the uniquenesses ψ into B = diag(d) R diag(d) − diag(s). The leading eigenpairs
+(λ, ω) of B with λ > 0 are "kept", and K = ω √λ holds the loadings, each row times its d. In both, the gradient in
+the objective's ``variables`` is diag(K K' − B), and ``weight`` is all that tells their Hessians apart.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
+from operator import add
 from typing import Any
 
 from .._arrays.arrays import Array, as_float, at_least, diagonal, divided, eye, namespace, plus_diagonal, summed
@@ -35,14 +36,21 @@ class Spectrum:
         return summed(weights[..., None] * self.vectors * self.vectors, -2)
 
     @cached_property
-    def unexplained(self) -> Array:
-        """One minus each variable's leverage. This and the next take all p vectors, and so have no cancellation."""
-        return self.diagonal(as_float(~self.kept, self.values))
+    def _of_dropped(self) -> Array:
+        """Sums over the dropped vectors, of all p, which have no cancellation."""
+        xp, dropped = namespace(self.values), as_float(~self.kept, self.values)
+        weights = xp.stack([dropped, dropped * self.values], axis=-2)
+        return summed(weights[..., None] * (self.vectors * self.vectors)[..., None, :, :], -2)
 
-    @cached_property
+    @property
+    def unexplained(self) -> Array:
+        """One minus each variable's leverage."""
+        return self._of_dropped[..., 0, :]
+
+    @property
     def residuals(self) -> Array:
         """The diagonal of B − K K'."""
-        return self.diagonal(namespace(self.values).where(self.kept, 0.0, self.values))
+        return self._of_dropped[..., 1, :]
 
     def gradient(self, diagonal: Array) -> Array:
         """The closed form of the gradient of either objective, given the diagonal of B."""
@@ -52,7 +60,7 @@ class Spectrum:
 
 
 class Likelihood:
-    """x = log ψ and B = Ψ^(−1/2) R Ψ^(−1/2) − I. The value is the fit function F plus log det R."""
+    """The variables are log ψ, and B = Ψ^(−1/2) R Ψ^(−1/2) − I. The value is the fit function F plus log det R."""
 
     discrepancy = staticmethod(maximum_likelihood)
     slope = 1.0  # Of ``weight``.
@@ -63,13 +71,14 @@ class Likelihood:
         return namespace(uniquenesses).log(uniquenesses)
 
     @staticmethod
-    def uniquenesses(x: Array) -> Array:
-        return namespace(x).exp(x)
+    def moved(uniquenesses: Array, step: Array) -> Array:
+        """By a step in the variables."""
+        return uniquenesses * namespace(step).exp(step)
 
     @staticmethod
-    def scale_and_shift(x: Array) -> tuple[Any, Any]:
-        xp = namespace(x)
-        return xp.exp(-0.5 * x), xp.ones_like(x)
+    def scale_and_shift(uniquenesses: Array) -> tuple[Any, Any]:
+        xp = namespace(uniquenesses)
+        return 1 / xp.sqrt(uniquenesses), xp.ones_like(uniquenesses)
 
     @staticmethod
     def weight(values: Array) -> Array:
@@ -104,22 +113,22 @@ class Likelihood:
         return product
 
     @staticmethod
-    def diagonal(x: Array, variances: Array) -> Array:
+    def diagonal(uniquenesses: Array, variances: Array) -> Array:
         """Of B."""
-        scale = Likelihood.scale_and_shift(x)[0]
+        scale = Likelihood.scale_and_shift(uniquenesses)[0]
         return variances * scale * scale - 1
 
     @staticmethod
-    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
-        xp, values = namespace(x), spectrum.values
-        logs = xp.log1p(xp.where(spectrum.kept, values, 0.0))
+    def value(uniquenesses: Array, diagonal: Array, spectrum: Spectrum) -> Array:
+        xp, values = namespace(uniquenesses), spectrum.values
+        kept = xp.where(spectrum.kept, values, 0.0)
         if spectrum.complete:  # The dropped eigenvalues directly, which spares float32 a cancellation.
-            return summed(xp.where(spectrum.kept, logs, values) + x)
-        return summed(diagonal + x) + spectrum.kept_sum(logs - values)
+            return summed(values - kept + xp.log((1 + kept) * uniquenesses))
+        return summed(diagonal + xp.log(uniquenesses)) + summed(xp.log1p(kept) - kept)
 
     @staticmethod
     def linearized(gradient: Array) -> Array:
-        """The gradient on a scale where it is linear in x for a variable without a factor."""
+        """The gradient on a scale where it is linear for a variable without a factor."""
         xp = namespace(gradient)
         return -xp.log1p(at_least(-gradient, -0.999))
 
@@ -131,7 +140,7 @@ class Likelihood:
 
 
 class LeastSquares:
-    """x = ψ and B = R − Ψ. The value is half the sum of squared residuals, up to a constant."""
+    """The variables are ψ, and B = R − Ψ. The value is half the sum of squared residuals, up to a constant."""
 
     discrepancy = staticmethod(least_squares)
     slope = 0.0
@@ -141,13 +150,13 @@ class LeastSquares:
     def variables(uniquenesses: Array) -> Array:
         return uniquenesses
 
-    uniquenesses = variables
+    moved = staticmethod(add)
     linearized = variables
     unit = variables
 
     @staticmethod
-    def scale_and_shift(x: Array) -> tuple[Any, Any]:
-        return namespace(x).ones_like(x), x
+    def scale_and_shift(uniquenesses: Array) -> tuple[Any, Any]:
+        return namespace(uniquenesses).ones_like(uniquenesses), uniquenesses
 
     @staticmethod
     def weight(values: Array) -> Array:
@@ -172,12 +181,12 @@ class LeastSquares:
         return product + rows * (LeastSquares.margin(uniquenesses) - uniquenesses)
 
     @staticmethod
-    def diagonal(x: Array, variances: Array) -> Array:
-        return variances - x
+    def diagonal(uniquenesses: Array, variances: Array) -> Array:
+        return variances - uniquenesses
 
     @staticmethod
-    def value(x: Array, diagonal: Array, spectrum: Spectrum) -> Array:
-        xp, squares = namespace(x), spectrum.values**2
+    def value(uniquenesses: Array, diagonal: Array, spectrum: Spectrum) -> Array:
+        xp, squares = namespace(uniquenesses), spectrum.values**2
         if spectrum.complete:
             return summed(xp.where(spectrum.kept, 0.0, squares)) / 2
         return (summed(diagonal * diagonal) - spectrum.kept_sum(squares)) / 2
@@ -200,15 +209,15 @@ def optimal_deviance(estimates: tuple[Array, Array]) -> Array:
     return own + log_det(gram + eye(gram.shape[-1], gram)) - summed(diagonal(gram))
 
 
-def matrix_of(objective: Objective, matrix: Array, x: Array, identity: Array) -> Array:
+def matrix_of(objective: Objective, matrix: Array, uniquenesses: Array) -> Array:
     """B, from a whole R. It is laid out by columns, as LAPACK reads it."""
-    scale, shift = objective.scale_and_shift(x)
-    return (matrix * scale[..., :, None] * scale[..., None, :] - identity * shift[..., None, :]).mT
+    scale, shift = objective.scale_and_shift(uniquenesses)
+    return plus_diagonal(matrix * scale[..., :, None] * scale[..., None, :], -shift).mT
 
 
-def product_of(objective: Objective, operator: Any, x: Array) -> Any:
+def product_of(objective: Objective, operator: Any, uniquenesses: Array) -> Any:
     """The map from rows v to v B."""
-    scale, shift = (a[..., None, :] for a in objective.scale_and_shift(x))
+    scale, shift = (a[..., None, :] for a in objective.scale_and_shift(uniquenesses))
     scaled = operator.scaled(scale[..., 0, :]) if isinstance(operator, Wide) else None  # Free, and spares two passes.
     return lambda rows: (scaled.times(rows) if scaled else operator.times(rows * scale) * scale) - rows * shift
 

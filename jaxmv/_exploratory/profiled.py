@@ -2,6 +2,7 @@
 
 There are two routes. For few variables: every eigenpair, and Newton's method. For many: a warm leading subspace, and
 L-BFGS from the diagonal of the expected Hessian, which needs only products with the matrix and so serves wide data.
+The optimiser's x is the uniquenesses, and its steps are in the objective's variables.
 """
 
 from functools import cache, partial
@@ -17,7 +18,6 @@ from .._arrays.arrays import (
     constant,
     divided,
     epsilon,
-    eye,
     full,
     greatest,
     is_jax,
@@ -133,7 +133,7 @@ def _lowered(plan: Plan, inputs: Inputs, state: _State, gradient: Array, unexpla
     steep = held & objective.steep(gradient, unexplained, lower, leading.values[..., -plan.m - 1, None])
     limit = _NOISE_LIMIT[epsilon(lower) > 1e-10]
     room = at_most(limit / xp.where(steep, noise[..., None], limit), 10.0)
-    dropped = objective.variables(xp.maximum(objective.uniquenesses(lower) / room, inputs.least))
+    dropped = xp.maximum(lower / room, inputs.least)
     return xp.where(room > 1.5, xp.minimum(dropped, lower), lower)
 
 
@@ -158,7 +158,7 @@ def _point(
 
 def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _State, memory: None) -> Point:
     matrix = inputs.operator.matrix  # type: ignore[union-attr]
-    values, vectors = eigh(matrix_of(plan.objective, matrix, x, eye(x.shape[-1], x)))
+    values, vectors = eigh(matrix_of(plan.objective, matrix, x))
     spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, _noise(inputs.operator, values)))
     state = state._replace(leading=_Leading(values, spectrum.vectors, plan.objective.scale_and_shift(x)[0], None))
     return _point(plan, tol, inputs, x, spectrum, spectrum.unexplained, state)
@@ -181,7 +181,7 @@ def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: _Lea
     close = warm.stalled & (x.shape[-1] * warm.values[..., 0] ** 2 < 4 * bottom**2)
     return when(
         close,
-        lambda: total(matrix_of(objective, operator.matrix, x, eye(x.shape[-1], x)) ** 2),
+        lambda: total(matrix_of(objective, operator.matrix, x) ** 2),
         full(close.shape, float("inf"), x),
     )
 
@@ -223,7 +223,7 @@ def _quasi_newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: _M
     # A uniqueness falls with caution if its variable has leverage. Without any, the plain step is exact.
     caution = at_most(4 * (1 - local.unexplained**2), 0.25) * objective.slope
     curvature = local.unexplained**2 + at_least(gradient, 0.0) * caution + epsilon(x) ** 0.5
-    step, secants = quasi_newton(x, gradient, curvature, local.free, memory.secants)
+    step, secants = quasi_newton(objective.variables(x), gradient, curvature, local.free, memory.secants)
     cap = objective.longest_step * unit
     plain = xp.where(local.free, -gradient / curvature, 0.0)
     step, plain = (xp.minimum(xp.maximum(a, -cap), cap) for a in (step, plain))
@@ -247,7 +247,7 @@ def _loadings(leading: _Leading, m: int, operator: Operator) -> Array:
     xp, values, scale = namespace(leading.values), leading.values[..., -m:], leading.scale[..., None, :]
     values = xp.where(values > _noise(operator, values)[..., None], values, 0.0)
     sizes = xp.sqrt(divided(divided(values[..., None], scale), scale))
-    return xp.flip(leading.vectors[..., -m:, :] * sizes, axis=-2)
+    return once(xp.flip(leading.vectors[..., -m:, :] * sizes, axis=-2))
 
 
 def _is_resolved(plan: Plan, found: Found, leading: _Leading, operator: Operator, tol: Any) -> Array:
@@ -270,7 +270,7 @@ def _is_resolved(plan: Plan, found: Found, leading: _Leading, operator: Operator
 def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Array) -> Found:
     """Minimise from the start that is given, after ``n_earlier`` iterations of other means."""
     objective, batch = plan.objective, inputs.floor.shape[:-1]
-    x = objective.variables(inputs.uniquenesses)
+    x, xp = inputs.uniquenesses, namespace(inputs.uniquenesses)
     scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
     if plan.dense:
         evaluate, direction, memory = _evaluate_dense, _newton, None
@@ -282,15 +282,15 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
     problem = Problem(
         partial(evaluate, plan, stopping.tol),
         partial(direction, plan),
-        lambda x, step, state: state.bounds.move(x, step),
+        lambda x, step, state: xp.maximum(objective.moved(x, step), state.bounds.lower),
     )
-    state = _State(leading, Bounds.at(objective.variables(inputs.floor + 0 * x)))
+    state = _State(leading, Bounds.at(inputs.floor + 0 * x))
     minimum = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
 
     leading, bounds = minimum.state
     found = Found(
         _loadings(leading, plan.m, inputs.operator),
-        objective.uniquenesses(minimum.x),
+        minimum.x,
         deviance=minimum.value + x.shape[-1] if objective is Likelihood else None,
         on_floor=is_on_bound(minimum.x, bounds.lower),
         converged=minimum.converged,

@@ -3,14 +3,14 @@
 from functools import partial
 from typing import NamedTuple
 
-from .._arrays.arrays import Array, epsilon, every, full, greatest, largest, namespace, once, plus_diagonal, summed
+from .._arrays.arrays import Array, epsilon, every, full, greatest, largest, namespace, plus_diagonal, summed
 from .._arrays.control import select
 from .._arrays.members import for_members
 from .._model.estimator import Stopping, spread
 from .._moments.operators import Dense
 from .._solvers.subspace import generic_basis
 from .alternation import Position, converge
-from .objectives import Likelihood, optimal_deviance
+from .objectives import Likelihood, Objective, optimal_deviance
 from .profiled import Found, Inputs, Plan, solve_profiled
 from .starts import best_single_predictor, has_near_duplicates, stands_clear, survey
 
@@ -22,27 +22,17 @@ _POWER_STEPS = 5  # With three, a tenth of easy fits had not yet found their wea
 _NEAR = 0.1  # A last move under this leaves a better start than the one that was given.
 
 
-class _Unfinished(NamedTuple):
-    inputs: Inputs
-    start: Position
-    n_iter: Array
-
-
-def _finish(plan: Plan, stopping: Stopping, part: _Unfinished) -> Found:
-    start = part.start
-    inputs = part.inputs._replace(uniquenesses=start.uniquenesses, loadings=start.basis)
-    return solve_profiled(plan, inputs, stopping, part.n_iter)
-
-
 class _Attempt(NamedTuple):
-    found: Found
+    reached: Position
     is_clear: Array  # Whether no other optimum is likely to be lower.
+    is_solved: Array  # Whether it meets the conditions for an optimum.
     last_move: Array
+    n_steps: Array
 
 
 def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping) -> _Attempt:
-    """One run of the cheap iteration. It has converged if it meets the conditions for an optimum, and stands clear."""
-    xp, objective, batch = namespace(matrix), plan.objective, tuple(matrix.shape[:-2])
+    """One run of the cheap iteration."""
+    objective, batch = plan.objective, tuple(matrix.shape[:-2])
     if inputs.loadings is None:
         guess, n_opening = best_single_predictor(objective, matrix, inputs.floor), _POWER_STEPS
         basis = spread(generic_basis(plan.m, matrix.shape[-1], matrix), (), batch)
@@ -55,22 +45,48 @@ def _first_attempt(plan: Plan, inputs: Inputs, matrix: Array, stopping: Stopping
     residuals = plus_diagonal(matrix - loadings.mT @ loadings, -uniquenesses)
     is_clear = stands_clear(loadings, uniquenesses, summed(run.loadings * run.dual, -2), residuals)
     if not plan.trusted:
-        is_clear = once(is_clear & ~has_near_duplicates(guess, inputs.operator.diagonal))
+        is_clear = is_clear & ~has_near_duplicates(guess, inputs.operator.diagonal)
 
     weighted = objective.weighted(loadings, run.uniquenesses)
     move_of_loadings = greatest(largest(residuals.mT @ weighted.mT, -2) / summed(weighted * loadings))
     last_move = greatest(run.move())
     is_stationary = (last_move <= stopping.tol) & (move_of_loadings <= 4 * stopping.tol)
     is_allowed = every(uniquenesses >= inputs.floor * (1 - 8 * epsilon(matrix)))
-    found = Found(
+    return _Attempt(Position(uniquenesses, loadings), is_clear, is_stationary & is_allowed, last_move, run.n_steps)
+
+
+def _as_iterations(n_steps: Array) -> Array:
+    xp = namespace(n_steps)
+    return xp.astype(xp.ceil(n_steps / _STEPS_PER_ITERATION), xp.int32)
+
+
+def _as_found(objective: Objective, attempt: _Attempt) -> Found:
+    """For the members that need nothing more."""
+    uniquenesses, loadings = attempt.reached
+    return Found(
         loadings,
         uniquenesses,
         deviance=optimal_deviance((loadings, uniquenesses)) if objective is Likelihood else None,
-        on_floor=full(uniquenesses.shape, False, matrix),
-        converged=is_clear & is_stationary & is_allowed,
-        n_iter=xp.astype(xp.ceil(run.n_steps / _STEPS_PER_ITERATION), xp.int32),
+        on_floor=full(uniquenesses.shape, False, loadings),
+        converged=full(attempt.is_solved.shape, True, loadings),
+        n_iter=_as_iterations(attempt.n_steps),
     )
-    return _Attempt(found, is_clear, last_move)
+
+
+def _finish(plan: Plan, stopping: Stopping, given: tuple[Inputs, Position, Array]) -> Found:
+    inputs, start, n_steps = given
+    inputs = inputs._replace(uniquenesses=start.uniquenesses, loadings=start.basis)
+    return solve_profiled(plan, inputs, stopping, _as_iterations(n_steps))
+
+
+def _best_start(objective: Objective, inputs: Inputs, matrix: Array, first: _Attempt) -> tuple[Position, Array]:
+    """The first attempt if it stands clear, and else the best of a survey. Also, whether it is the first attempt."""
+
+    def surveyed(given: tuple[Array, Position, Array, Array]) -> tuple[Position, Array]:
+        return survey(objective, *given), full(given[0].shape[:-2], False, matrix)
+
+    given = matrix, first.reached, inputs.floor, inputs.least
+    return for_members(~first.is_clear, surveyed, given, (first.reached, full(matrix.shape[:-2], True, matrix)))
 
 
 def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
@@ -79,12 +95,11 @@ def search(plan: Plan, inputs: Inputs, stopping: Stopping) -> Found:
     if not (plan.bounded and isinstance(operator, Dense) and inputs.uniquenesses.shape[-1] <= ALTERNATES_UP_TO):
         return solve_profiled(plan, inputs, stopping, full(floor.shape[:-1], 0, floor))
 
-    found, is_clear, last_move = _first_attempt(plan, inputs, operator.matrix, stopping)
-    reached = Position(found.uniquenesses, found.loadings)
+    first = _first_attempt(plan, inputs, operator.matrix, stopping)
     if plan.trusted:
-        start = select(last_move < _NEAR, reached, Position(inputs.uniquenesses, inputs.loadings))
+        start = select(first.last_move < _NEAR, first.reached, Position(inputs.uniquenesses, inputs.loadings))
+        is_clear = first.is_clear
     else:  # Not within `_finish`, whose members JAX would gather again, into pieces too narrow to fill a GPU.
-        data = operator.matrix, reached, floor, inputs.least
-        start = for_members(~is_clear, lambda data: survey(plan.objective, *data), data, reached)
-    unfinished = _Unfinished(inputs, start, found.n_iter)
-    return for_members(~found.converged, partial(_finish, plan, stopping), unfinished, found)
+        start, is_clear = _best_start(plan.objective, inputs, operator.matrix, first)
+    finish, found = partial(_finish, plan, stopping), _as_found(plan.objective, first)
+    return for_members(~(is_clear & first.is_solved), finish, (inputs, start, first.n_steps), found)

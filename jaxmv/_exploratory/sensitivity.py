@@ -110,7 +110,7 @@ def _joint_solver(objective: Objective, given: Conditions, uniquenesses: Array, 
     """
     axes, strengths, roots = factors
     xp, free = namespace(axes), as_float(given.free, axes)[..., None, :]
-    times_b = product_of(objective, given.operator, objective.variables(uniquenesses))
+    times_b = product_of(objective, given.operator, uniquenesses)
     inverse_strengths = reciprocal(strengths, strengths > 0)
     expected = (1 - xp.sum(axes * axes, axis=-2, keepdims=True)) ** 2 + epsilon(axes) ** 0.5
     sizes = xp.concat([expected, xp.ones_like(axes)], axis=-2)

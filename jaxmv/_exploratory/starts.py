@@ -13,7 +13,6 @@ from .._arrays.arrays import (
     diagonal,
     divided,
     epsilon,
-    eye,
     greatest,
     namespace,
     once,
@@ -110,9 +109,8 @@ def _starts(p: int, m: int) -> _Starts:
 
 def _all_starts(objective: Objective, matrix: Array, guess: Array, floor: Array, earlier: Position) -> Position:
     xp, (*batch, m, p) = namespace(matrix), earlier.basis.shape
-    table, x = _starts(p, m), objective.variables(guess)
-    scale = objective.scale_and_shift(x)[0][..., None, :]
-    vectors = take(eigh(matrix_of(objective, matrix, x, eye(p, matrix)))[1].mT, table.ranks, -2)
+    table, scale = _starts(p, m), objective.scale_and_shift(guess)[0][..., None, :]
+    vectors = take(eigh(matrix_of(objective, matrix, guess))[1].mT, table.ranks, -2)
     random = spread(constant(table.bases, matrix), (), tuple(batch))
     bases = xp.concat([divided(vectors, scale[..., None, :]), random, earlier.basis[..., None, :, :]], axis=-3)
 
@@ -125,9 +123,11 @@ def _all_starts(objective: Objective, matrix: Array, guess: Array, floor: Array,
 
 def _heights(objective: Objective, variances: Array, ends: Position) -> Array:
     """The objective where ``explore`` has ended, or a little more if a basis is still rough."""
-    (uniquenesses, basis), x = ends, objective.variables(ends.uniquenesses)
+    uniquenesses, basis = ends
     values = eigh(objective.weighted(basis, uniquenesses[..., None, :]) @ basis.mT)[0] - objective.margin(uniquenesses)
-    return objective.value(x, objective.diagonal(x, variances), Spectrum(values, basis, values > 0))
+    return objective.value(
+        uniquenesses, objective.diagonal(uniquenesses, variances), Spectrum(values, basis, values > 0)
+    )
 
 
 def survey(objective: Objective, matrix: Array, earlier: Position, floor: Array, least: Array) -> Position:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import Array, arange, as_float, column_products, constant, epsilon, namespace, summed
+from .._arrays.arrays import Array, arange, as_float, column_products, constant, epsilon, namespace, once, summed
 from .._arrays.derivatives import stop_gradient
 from .._solvers.assignment import cheapest_assignment
 
@@ -34,13 +34,14 @@ def _permutation(order: Array, like: Array) -> Array:
 def by_size(loadings: Array, keep: int = 0) -> Array:
     """Falling sums of squares after the first ``keep`` columns, each with a positive sum."""
     xp, loadings = namespace(loadings), stop_gradient(loadings)
-    sizes = summed(loadings * loadings, -2)
+    signed = once(signs(loadings) * summed(loadings * loadings, -2))
+    sizes = xp.abs(signed)
     if keep:
         sizes = xp.where(arange(sizes.shape[-1], sizes) < keep, xp.inf, sizes)
     own, others, numbers = sizes[..., :, None], sizes[..., None, :], arange(sizes.shape[-1], sizes)
     ahead = (others > own) | (others == own) & (numbers < numbers[:, None])
     places = xp.sum(as_float(ahead, sizes), axis=-1, keepdims=True)
-    return signs(loadings)[..., :, None] * as_float(places == as_float(numbers, sizes), sizes)
+    return (1 - 2 * as_float(signed < 0, sizes))[..., :, None] * as_float(places == as_float(numbers, sizes), sizes)
 
 
 def harmless_arrangement(loadings: Array, harmless: Callable[[Array], Array]) -> Array:

@@ -16,6 +16,7 @@ from .._arrays.arrays import (
     expand,
     eye,
     full,
+    is_jax,
     largest,
     namespace,
     once,
@@ -23,10 +24,11 @@ from .._arrays.arrays import (
     summed,
     total,
 )
+from .._arrays.derivatives import stop_gradient
 from .._arrays.members import iterate
 from .._solvers.matrix_functions import orthonormalized
 from .criteria import Orthomax
-from .descent import WIDENING, Reached, inner
+from .descent import WIDENING, Reached
 from .padded import kappa_for
 
 _SLOW_RUN = 80  # After n steps, the momentum is (n / (n + this))².
@@ -35,29 +37,33 @@ _SLOW_RUN = 80  # After n steps, the momentum is (n / (n + this))².
 class _State(NamedTuple):
     axes: Array
     turn: Array  # The last step's angle for each pair.
-    products: Array  # Of the factors' loadings, before the turn.
-    fourth_moments: Array  # The same of their squares.
+    moments: Array  # Before that turn.
     n_steps: Array
 
 
-def _at_unit_scale(factors: Array) -> Array:
-    """With squared communalities that sum to four, which bounds the size of quartimax by one."""
-    scale = total(column_products(factors, factors) ** 2) / 4 + epsilon(factors) ** 4
-    return divided(factors, scale[..., None, None] ** 0.25)
+def at_unit_scale(factors: Array) -> Array:
+    """With communalities whose squares average one, as they do after Kaiser's normalisation."""
+    squares = column_products(*stop_gradient((factors, factors))) ** 2
+    return divided(factors, (total(squares) / squares.shape[-1] + epsilon(squares) ** 4)[..., None, None] ** 0.25)
+
+
+def _moments(rotated: Array) -> Array:
+    """(..., 3m, 3m): the cross-products of the loadings, their squares and their cubes."""
+    squares = rotated * rotated
+    powers = namespace(rotated).concat([rotated, squares, rotated * squares], axis=-2)
+    return small_product(powers, powers.mT)
 
 
 def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, max_iter: int) -> Reached:
-    """Where ``starts`` (..., count, m, m) come to, with values for factors of unit scale."""
-    xp, batch, m = namespace(factors), tuple(factors.shape[:-2]), factors.shape[-2]
-    nearly_three_halves = 1.5 * (1 - epsilon(factors) ** 0.3)  # Rounding must not turn a pair whose wave is flat.
-    ridge = 2 * epsilon(factors) ** 1.5 + 8 * eye(m, factors)  # Nor may two empty factors turn, or one with itself.
+    """Where ``starts`` (..., count, m, m) come to, for factors ``at_unit_scale``. Values are for each variable."""
+    xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
+    first, second, third = (slice(power * m, (power + 1) * m) for power in range(3))
+    nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
+    ridge = p * (eps**1.5 / 2 + 2 * eye(m, factors))  # Nor may two empty factors turn, or one with itself.
 
     def step(state: _State, factors: Array) -> _State:
-        rotated, kappa = small_product(state.axes, factors), kappa_for(criterion, factors)
-        squares = rotated * rotated
-        products = small_product(rotated, rotated.mT)
-        fourth = small_product(squares, squares.mT)
-        cubes = small_product(rotated * squares, rotated.mT)
+        moments, kappa = _moments(small_product(state.axes, factors)), kappa_for(criterion, factors)
+        products, fourth, cubes = moments[..., first, first], moments[..., second, second], moments[..., third, first]
 
         sizes, own = diagonal(products)[..., None], diagonal(fourth)[..., None]
         apart, shrunk = sizes - sizes.mT, kappa * products
@@ -66,19 +72,21 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         phases = xp.atan2(sine, cosine + ridge)
 
         # The best angle is a quarter of the phase. Large turns do interact, so many at once are shortened.
-        angles = divided(phases, once(4.0 + 0.25 / m * inner(phases, phases))[..., None, None])
+        angles = divided(phases, once(4.0 + 0.25 / m * total(phases * phases))[..., None, None])
         # A run is long where small turns interact too, and crawl or swing to and fro. Momentum cures both.
-        carried = expand(state.n_steps**2, angles) * state.turn
-        turn = angles + divided(carried, expand((state.n_steps + _SLOW_RUN) ** 2, angles))
+        n_steps = expand(state.n_steps, angles)
+        turn = angles + divided(n_steps**2 * state.turn, (n_steps + _SLOW_RUN) ** 2)
         axes = orthonormalized(once(state.axes + small_product(turn, state.axes)))
-        return _State(axes, turn, products, fourth, state.n_steps + 1)
+        return _State(axes, turn, moments, state.n_steps + 1)
 
     def finished(state: _State) -> Array:
         moving = largest(state.turn, (-3, -2, -1)) > tol * WIDENING**state.n_steps
         return ~moving | (state.n_steps >= max_iter)
 
-    first = _State(starts, starts, starts, starts, full(batch, 0.0, starts))  # A first step uses only the axes.
-    last = iterate(step, finished, first, _at_unit_scale(factors)[..., None, :, :], cheap=True)
-    value = summed(kappa_for(criterion, factors) * diagonal(last.products) ** 2 - diagonal(last.fourth_moments)) / 4
+    blank = _moments(starts) if is_jax(starts) else None  # A first step uses only the axes. JAX needs the shapes.
+    unturned = _State(starts, starts, blank, full(tuple(batch), 0.0, starts))
+    last = iterate(step, finished, unturned, once(factors)[..., None, :, :], cheap=True)
+    sums = diagonal(last.moments)
+    value = summed(kappa_for(criterion, factors) * sums[..., first] ** 2 - sums[..., second]) / p
     arrived = largest(last.turn, (-2, -1)) <= tol * WIDENING**max_iter
     return Reached(last.axes, last.axes, value, arrived, full(value.shape, False, value))

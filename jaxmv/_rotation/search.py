@@ -29,17 +29,23 @@ def generic_rotations(count: int, m: int) -> np.ndarray:
     return q * np.sign(r.diagonal(0, 1, 2))[:, None, :]
 
 
+@cache
+def _handicaps(count: int) -> np.ndarray:
+    """In ties. They rise from zero toward two, and fastest among the first starts."""
+    return 2 - 2 / np.arange(1, count + 1)
+
+
 def _best(ends: Reached, scale: Array | float = 1.0) -> tuple[Reached, Array]:
     """Of starts along the last batch axis: the best one, and how many are as good.
 
-    The first of those that tie wins, so that rounding does not choose among equals. A start that failed is last, and
-    so is one that collapsed unless all did.
+    Later starts have a handicap, so that rounding does not choose among equals. A start that failed is last, and so
+    is one that collapsed unless all did.
     """
-    xp = namespace(ends.value)
+    xp, tie = namespace(ends.value), (_TIE + 64 * epsilon(ends.value)) * scale
     failed = xp.isnan(ends.value) | ends.collapsed & ~xp.all(ends.collapsed, axis=-1, keepdims=True)
     values = xp.where(failed, xp.inf, ends.value)
+    winner = xp.argmin(values + tie * constant(_handicaps(values.shape[-1]), values), axis=-1)
     excess = values - xp.min(values, axis=-1, keepdims=True)
-    winner = xp.argmax(xp.astype(excess <= (_TIE + 64 * epsilon(values)) * scale, xp.int32), axis=-1)
     n_best = xp.sum(xp.astype(excess <= _SAME_VALUE * scale, xp.int32), axis=-1, dtype=xp.int32)
     return Reached(*(pick(a, winner) for a in ends)), n_best
 

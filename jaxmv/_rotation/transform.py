@@ -21,9 +21,10 @@ from .._arrays.derivatives import stop_gradient
 from .._arrays.linalg import eigh, inverse, solve
 from .._solvers.matrix_functions import polar, root
 from .arrangement import by_size, harmless_arrangement, signs
-from .criteria import Bifactor, Criterion, Custom, Promax, Target, Varimax
+from .criteria import Bifactor, Criterion, Custom, Orthomax, Promax, Target, Varimax
 from .descent import COLLAPSE
 from .geometry import unit_rows
+from .orthomax import at_unit_scale
 from .padded import skipping_zeros, value_skipping_zeros
 from .search import generic_rotations, search
 
@@ -151,6 +152,8 @@ def _searched(loadings: Array, criterion: Criterion, settings: Settings, anchor:
     starts = _starts(stop_gradient(factors), criterion, settings, anchor)
     if settings.normalize and isinstance(criterion, Varimax):
         factors = _told_apart(factors, variances)
+    if not settings.normalize and not oblique and isinstance(criterion, Orthomax):
+        factors = at_unit_scale(factors)
     if settings.padded:
         criterion = skipping_zeros(criterion, oblique)
     best, n_best = search(factors, starts, criterion, oblique, settings.tol)

@@ -22,8 +22,8 @@ X = rows("holzinger")[:, :P]
 
 @pytest.mark.parametrize("objective", [Likelihood, LeastSquares])
 def test_the_closed_forms_are_autodiffs_with_the_loadings_profiled_out(objective, x64):
-    def discrepancy(theta, matrix):
-        sigma = LowRank(objective.uniquenesses(theta[:P]), theta[P:].reshape(P, M), jnp.eye(M))
+    def discrepancy(theta, x, matrix):
+        sigma = LowRank(objective.moved(x, theta[:P]), theta[P:].reshape(P, M), jnp.eye(M))
         return objective.discrepancy(sigma, Dense(matrix))
 
     by_autodiff = jax.jit(lambda *at: (*jax.value_and_grad(discrepancy)(*at), jax.hessian(discrepancy)(*at)))
@@ -31,11 +31,11 @@ def test_the_closed_forms_are_autodiffs_with_the_loadings_profiled_out(objective
     @given(samples(200, P, M), seeds)
     def check(sample, seed):
         matrix = np.corrcoef(sample.T)
-        x = objective.variables(np.random.default_rng(seed).uniform(0.3, 0.7, P))
-        values, vectors = np.linalg.eigh(matrix_of(objective, matrix, x, np.eye(P)))
+        x = np.random.default_rng(seed).uniform(0.3, 0.7, P)
+        values, vectors = np.linalg.eigh(matrix_of(objective, matrix, x))
         spectrum = Spectrum(values, vectors.T, np.arange(P) >= P - M)
         loadings = vectors[:, -M:] * np.sqrt(values[-M:]) / objective.scale_and_shift(x)[0][:, None]
-        value, gradient, second = by_autodiff(np.r_[x, loadings.ravel()], matrix)
+        value, gradient, second = by_autodiff(np.r_[np.zeros(P), loadings.ravel()], x, matrix)
 
         diagonal = objective.diagonal(x, np.ones(P))
         constant = P if objective is Likelihood else -np.sum(matrix**2) / 2
