@@ -227,6 +227,22 @@ def gram(z: Array, product: Linear = lambda z: z.mT @ z) -> Array:
     return torch_rules.gram(product, z)
 
 
+@jax.custom_jvp
+def _rsqrt_jax(x: Array) -> Array:
+    return jax.lax.rsqrt(x)
+
+
+@_rsqrt_jax.defjvp
+def _rsqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value = _rsqrt_jax(*primals)
+    return value, -0.5 * value * (value * value * tangents[0])
+
+
+def rsqrt(x: Array) -> Array:
+    """1 / √x, with a derivative of products alone. XLA would compile a kernel for each quotient."""
+    return _rsqrt_jax(x) if is_jax(x) else 1 / namespace(x).sqrt(x)
+
+
 def linearize(function: Callable[[Array], Array], x: Array) -> Linear:
     """The derivative of an analytic ``function`` of matrices of order one, as a linear map.
 

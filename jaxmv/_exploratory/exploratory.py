@@ -24,8 +24,7 @@ from .._rotation.arrangement import signs
 from .._rotation.criteria import Criterion, Custom, Target, Varimax
 from .._rotation.options import arrays_in, describe, prepared
 from .._rotation.padded import marked
-from .._rotation.rotate import rotate_finite
-from .._rotation.transform import Rotated, Settings, unrotated
+from .._rotation.transform import Rotated, Settings, find_rotation, unrotated
 from .._solvers.matrix_functions import as_eigenvectors
 from .by_autodiff import Frame, Loss, check_smooth, minimum_by_autodiff
 from .extraction import METHODS, Extracted, default_tolerance, extract, known_maximum
@@ -234,7 +233,7 @@ class Exploratory(Estimator):
             settings = self.settings if anchor is None else self.settings._replace(n_starts=1)
             if self.ignores_constants:
                 loadings, settings = marked(loadings, varying(solution.model)), settings._replace(padded=True)
-            rotated = rotate_finite(loadings, self.criterion, settings, anchor)
+            rotated = find_rotation(loadings, self.criterion, settings, anchor)
         if solution.pinned is not None and self.defers:
             return select(solution.pinned, unrotated(loadings), rotated)
         return rotated

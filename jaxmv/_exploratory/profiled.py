@@ -85,6 +85,7 @@ class _Leading(NamedTuple):
     vectors: Array
     scale: Array
     stalled: Array | None  # Whether they were too rough to take a step from.
+    loadings: Array = None
 
 
 class _State(NamedTuple):
@@ -160,7 +161,8 @@ def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _Stat
     matrix = inputs.operator.matrix  # type: ignore[union-attr]
     values, vectors = eigh(matrix_of(plan.objective, matrix, x))
     spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, _noise(inputs.operator, values)))
-    state = state._replace(leading=_Leading(values, spectrum.vectors, plan.objective.scale_and_shift(x)[0], None))
+    leading = _Leading(values, spectrum.vectors, plan.objective.scale_and_shift(x)[0], None)
+    state = state._replace(leading=leading._replace(loadings=_loadings(leading, plan.m, inputs.operator)))
     return _point(plan, tol, inputs, x, spectrum, spectrum.unexplained, state)
 
 
@@ -274,7 +276,7 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
     scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
     if plan.dense:
         evaluate, direction, memory = _evaluate_dense, _newton, None
-        leading = _Leading(x, inputs.operator.matrix.mT, x, None)  # type: ignore[union-attr]  # For their shapes.
+        leading = _Leading(x, inputs.operator.matrix.mT, x, None, inputs.loadings)  # type: ignore[union-attr]  # For their shapes.
     else:
         evaluate, direction, memory = _evaluate_subspace, _quasi_newton, _Memory(Secants.empty(x), one)  # type: ignore[assignment]
         vectors = _first_subspace(plan, inputs, scale)
@@ -289,7 +291,7 @@ def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Ar
 
     leading, bounds = minimum.state
     found = Found(
-        _loadings(leading, plan.m, inputs.operator),
+        leading.loadings if plan.dense else _loadings(leading, plan.m, inputs.operator),
         minimum.x,
         deviance=minimum.value + x.shape[-1] if objective is Likelihood else None,
         on_floor=is_on_bound(minimum.x, bounds.lower),

@@ -166,7 +166,7 @@ def newton_step(plan: Plan, solution: Estimates, given: Conditions) -> Step:
         own = uniquenesses[..., None, :]
         weighted = plan.objective.weighted(loadings, own)
         residual = given.operator.times(weighted) - (weighted @ loadings.mT) @ loadings - weighted * own
-        unfitted = given.operator.diagonal - xp.sum(loadings * loadings, axis=-2) - uniquenesses
+        unfitted = plan.objective.unit(given.operator.diagonal) - xp.sum(loadings * loadings, axis=-2) - uniquenesses
         move, rise = correction(residual, unfitted)
         return loadings + move, uniquenesses + rise
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._arrays.arrays import Array, epsilon, every, eye, full, is_array, is_traced, namespace, summed, to_numpy
 from .._arrays.control import any_true
-from .._arrays.derivatives import stop_gradient
+from .._arrays.derivatives import rsqrt, stop_gradient
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
 from .._input.checks import Names
@@ -104,8 +104,7 @@ class Sample(NamedTuple):
         if isinstance(covariance, Dense) and any_true(~is_valid):
             variances = xp.where(is_valid[..., None], variances, 1.0)
             covariance = Dense(xp.where(is_valid[..., None, None], covariance.matrix, eye(seen.shape[-1], seen)))
-        deviations = xp.sqrt(variances)
-        return cls(mean, covariance.scaled(1 / deviations), deviations, is_valid, n_obs)
+        return cls(mean, covariance.scaled(rsqrt(variances)), xp.sqrt(variances), is_valid, n_obs)
 
 
 class Selection(NamedTuple):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from .._arrays.arrays import Array, is_traced, namespace, to_numpy
-from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
 from .._arrays.records import record, static, updated
 from .._arrays.workspace import Workspace
@@ -18,7 +17,7 @@ from .arrangement import toward
 from .criteria import Criterion, Custom
 from .loadings import read_loadings, read_target
 from .options import arrays_in, describe, prepared, read_rotation
-from .transform import Rotated, Settings, find_rotation
+from .transform import Settings, find_rotation
 
 
 def factor_labels(m: int) -> tuple[str, ...]:
@@ -94,17 +93,9 @@ class Alignment(Summarized):
         return Report("Aligned loadings", [Grid(row_labels(None, p), by_factor(self.loadings, factor_labels(m)))])
 
 
-def rotate_finite(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
-    """``find_rotation``, with loadings that are not finite kept out of the search and of its derivative."""
-    xp = namespace(loadings)
-    finite = xp.isfinite(stop_gradient(loadings))
-    found = find_rotation(xp.where(finite, loadings, 0.0), criterion, settings, anchor)
-    return found._replace(converged=found.converged & xp.all(finite, axis=(-2, -1)))
-
-
 @kernel
 def _rotate(loadings: Array, criterion: Criterion, *, settings: Settings) -> Rotation:
-    found = rotate_finite(loadings, criterion, settings)
+    found = find_rotation(loadings, criterion, settings)
     transform, correlation, *rest = found
     return Rotation(loadings @ transform, correlation, transform, *rest, settings.n_starts)  # type: ignore[call-arg]
 

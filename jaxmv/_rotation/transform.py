@@ -8,7 +8,6 @@ from .._arrays.arrays import (
     Array,
     as_float,
     constant,
-    divided,
     epsilon,
     eye,
     full,
@@ -17,9 +16,9 @@ from .._arrays.arrays import (
     total,
 )
 from .._arrays.control import any_true, select
-from .._arrays.derivatives import stop_gradient
+from .._arrays.derivatives import rsqrt, stop_gradient
 from .._arrays.linalg import eigh, inverse, solve
-from .._solvers.matrix_functions import polar, root
+from .._solvers.matrix_functions import polar
 from .arrangement import by_size, harmless_arrangement, signs
 from .criteria import Bifactor, Criterion, Custom, Orthomax, Promax, Target, Varimax
 from .descent import COLLAPSE
@@ -89,11 +88,11 @@ def _told_apart(factors: Array, variances: Array) -> Array:
     return factors * (1 + as_float(alike, variances)[..., None, None] * every_other)
 
 
-def _row_lengths(loadings: Array) -> Array:
-    """As a column. A row that is zero but for rounding counts as of length one."""
-    squares = namespace(loadings).sum(loadings * loadings, axis=-1, keepdims=True)
-    size = largest(stop_gradient(loadings), (-2, -1))[..., None, None]
-    return root(squares, stop_gradient(squares) > (8 * epsilon(size) * size) ** 2)
+def _inverse_lengths(loadings: Array) -> Array:
+    """Of the rows, as a column. A row that is zero but for rounding counts as of length one."""
+    xp, size = namespace(loadings), largest(stop_gradient(loadings), (-2, -1))[..., None, None]
+    squares = xp.sum(loadings * loadings, axis=-1, keepdims=True)
+    return rsqrt(squares + as_float(stop_gradient(squares) <= (8 * epsilon(size) * size) ** 2, size))
 
 
 def _promax(loadings: Array, criterion: Promax) -> Array:
@@ -103,7 +102,7 @@ def _promax(loadings: Array, criterion: Promax) -> Array:
     shares = squares / xp.where(communalities > 0, communalities, 1.0)
     unused = xp.mean(shares, axis=-2, keepdims=True) <= _empty_share(squares)
     loadings = xp.where(unused, 0.0, loadings)
-    target = loadings if criterion.variant == "stats" else loadings / _row_lengths(loadings)
+    target = loadings if criterion.variant == "stats" else loadings * _inverse_lengths(loadings)
     loadings = target if criterion.variant == "psych" else loadings
     frozen = stop_gradient(target)
     sign = xp.sign(frozen)
@@ -176,13 +175,17 @@ def _value(criterion: Criterion, settings: Settings, rotated: Array) -> Array:
 
 
 def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anchor: Array | None = None) -> Rotated:
-    """Rotate orthogonal ``loadings``; with an ``anchor``, from the one start that is nearest to those loadings."""
-    xp, m = namespace(loadings), loadings.shape[-1]
-    normalized = loadings
+    """Rotate orthogonal ``loadings``; with an ``anchor``, from the one start that is nearest to those loadings.
+
+    Cells that are not finite are kept out of the search and of its derivative, and it has then not converged.
+    """
+    xp, m, given = namespace(loadings), loadings.shape[-1], stop_gradient(loadings)
+    is_finite = xp.isfinite(given)
+    normalized = loadings = xp.where(is_finite, loadings, 0.0)
     if settings.normalize:
-        lengths = _row_lengths(loadings)
-        normalized = divided(loadings, lengths)
-        anchor = None if anchor is None else anchor / stop_gradient(lengths)
+        weights = _inverse_lengths(loadings)
+        normalized = loadings * weights
+        anchor = None if anchor is None else anchor * stop_gradient(weights)
 
     if m == 1:
         found = _of_one_factor(normalized, criterion, settings.n_starts)
@@ -193,13 +196,12 @@ def find_rotation(loadings: Array, criterion: Criterion, settings: Settings, anc
         found = _searched(normalized, criterion, settings, anchor)
 
     rotated = normalized @ found.transform
-    reported = rotated * lengths if settings.normalize else rotated
-    order = _arrangement(*stop_gradient((reported, rotated, criterion)))
+    order = _arrangement(given @ stop_gradient(found.transform), *stop_gradient((rotated, criterion)))
     correlation = found.factor_correlation
     if settings.oblique:
         identity = eye(m, order)
         correlation = order.mT @ correlation @ order * (1 - identity) + identity
-    is_valid = xp.isfinite(total(stop_gradient(found.transform))) & ~found.collapsed
+    is_valid = xp.all(is_finite, axis=(-2, -1)) & xp.isfinite(total(stop_gradient(found.transform))) & ~found.collapsed
     return found._replace(
         transform=found.transform @ order,
         factor_correlation=correlation,
