@@ -79,9 +79,12 @@ def _maps(model: FactorModel, n_obs: Array, oblique: bool) -> _Maps:
 def _terms(maps: _Maps, x: Array) -> tuple[Array, Array, Array]:
     """Each (..., 1, rows): e'e, what the uniquenesses take of its square, and the leverage on the factors."""
     xp, precision, solver = namespace(maps.solver), maps.precision, maps.solver
-    squares = xp.astype(x, solver.dtype, copy=False) - maps.mean
-    scores = maps.to_scores.mT @ squares.mT
-    squares -= scores.mT @ maps.from_scores.mT
+    x = xp.astype(x, solver.dtype, copy=False)
+    scores = maps.to_scores.mT @ x.mT
+    scores -= maps.to_scores.mT @ maps.mean.mT
+    squares = scores.mT @ maps.from_scores.mT  # The only array of the rows' size: a second would double the time.
+    squares += maps.mean
+    squares -= x
     squares *= squares
     lengths = precision @ squares.mT
     if solver.shape[-2] > 1:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._arrays.arrays import Array, constant, diagonal, eye, is_jax, namespace, skew
 from .._arrays.control import on_host, slices
-from .._arrays.derivatives import Linear, Step, is_constant, linear_map, linearize
+from .._arrays.derivatives import Linear, Step, as_value_of, is_constant, linear_map, linearize, stop_gradient
 from .._arrays.linalg import inverse, solve_small
 from .._solvers.conjugate_gradients import conjugate_gradients
 from .._solvers.matrix_functions import orthonormalized, pseudo_solver
@@ -52,7 +52,9 @@ def measure(criterion: Criterion, oblique: bool, axes: Array, factors: Array, *,
 
 
 def _retract(oblique: bool, axes: Array) -> Array:
-    return unit_rows(axes) if oblique else orthonormalized(axes)
+    """Of axes that are allowed already, so that only the derivative changes. JAX then compiles nothing else."""
+    allowed = unit_rows if oblique else orthonormalized
+    return as_value_of(allowed, stop_gradient(axes), axes) if is_jax(axes) else allowed(axes)
 
 
 def _allowed(oblique: bool, turn: Array) -> Array:
@@ -109,7 +111,6 @@ def _solver(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Lin
 
 def newton_step(oblique: bool, start: Array, inputs: tuple[Array, Criterion]) -> Step:
     """``inputs`` are the unrotated factors and the criterion."""
-    start = _retract(oblique, start)  # As in the step, so that XLA measures the criterion once for both.
     solver = on_host(partial(_solver, oblique), start, inputs)
 
     def step(axes: Array, inputs: tuple[Array, Criterion]) -> Array:

@@ -5,7 +5,8 @@ In the turn of two factors, an orthomax criterion is a wave of period π/2, so t
 no value and no search, so it is half of the general one, in time and in the size of its program.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from .._arrays.arrays import (
     Array,
@@ -31,13 +32,14 @@ from .criteria import Orthomax
 from .descent import WIDENING, Reached
 from .padded import kappa_for
 
+_ONE_PRODUCT_UP_TO = 2000  # Loadings, over all starts.
 _SLOW_RUN = 80  # After n steps, the momentum is (n / (n + this))².
 
 
 class _State(NamedTuple):
     axes: Array
     turn: Array  # The last step's angle for each pair.
-    moments: Array  # Before that turn.
+    moments: Any  # Before that turn.
     n_steps: Array
 
 
@@ -47,23 +49,35 @@ def at_unit_scale(factors: Array) -> Array:
     return divided(factors, (total(squares) / squares.shape[-1] + epsilon(squares) ** 4)[..., None, None] ** 0.25)
 
 
-def _moments(rotated: Array) -> Array:
-    """(..., 3m, 3m): the cross-products of the loadings, their squares and their cubes."""
+def _moments(rotated: Array) -> Array | tuple[Array, ...]:
+    """The sums of a b, a² b² and a³ b over the loadings of each two factors, for ``_unpacked`` to read.
+
+    Where calls cost more than their work, they are blocks of one product.
+    """
     squares = rotated * rotated
-    powers = namespace(rotated).concat([rotated, squares, rotated * squares], axis=-2)
-    return small_product(powers, powers.mT)
+    if is_jax(rotated) or math.prod(rotated.shape) <= _ONE_PRODUCT_UP_TO:
+        powers = namespace(rotated).concat([rotated, squares, rotated * squares], axis=-2)
+        return small_product(powers, powers.mT)
+    products, fourth = small_product(rotated, rotated.mT), small_product(squares, squares.mT)
+    squares *= rotated
+    return products, fourth, small_product(squares, rotated.mT)
+
+
+def _unpacked(moments: Array | tuple[Array, ...], m: int) -> tuple[Array, ...]:
+    if isinstance(moments, tuple):
+        return moments
+    return moments[..., :m, :m], moments[..., m : 2 * m, m : 2 * m], moments[..., 2 * m :, :m]
 
 
 def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, max_iter: int) -> Reached:
     """Where ``starts`` (..., count, m, m) come to, for factors ``at_unit_scale``. Values are for each variable."""
     xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
-    first, second, third = (slice(power * m, (power + 1) * m) for power in range(3))
     nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
     ridge = p * (eps**1.5 / 2 + 2 * eye(m, factors))  # Nor may two empty factors turn, or one with itself.
 
     def step(state: _State, factors: Array) -> _State:
         moments, kappa = _moments(small_product(state.axes, factors)), kappa_for(criterion, factors)
-        products, fourth, cubes = moments[..., first, first], moments[..., second, second], moments[..., third, first]
+        products, fourth, cubes = _unpacked(moments, m)
 
         sizes, own = diagonal(products)[..., None], diagonal(fourth)[..., None]
         apart, shrunk = sizes - sizes.mT, kappa * products
@@ -86,7 +100,7 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     blank = _moments(starts) if is_jax(starts) else None  # A first step uses only the axes. JAX needs the shapes.
     unturned = _State(starts, starts, blank, full(tuple(batch), 0.0, starts))
     last = iterate(step, finished, unturned, once(factors)[..., None, :, :], cheap=True)
-    sums = diagonal(last.moments)
-    value = summed(kappa_for(criterion, factors) * sums[..., first] ** 2 - sums[..., second]) / p
+    products, fourth, _ = _unpacked(last.moments, m)
+    value = summed(kappa_for(criterion, factors) * diagonal(products) ** 2 - diagonal(fourth)) / p
     arrived = largest(last.turn, (-2, -1)) <= tol * WIDENING**max_iter
     return Reached(last.axes, last.axes, value, arrived, full(value.shape, False, value))
