@@ -48,6 +48,9 @@ NUMPY: Any = SimpleNamespace(
 
 _NAMESPACES: dict[type, Any] = {np.ndarray: NUMPY}
 _NUMBERS = (float, int)
+_HOST_TYPES = frozenset(
+    (np.ndarray, np.float64, np.bool_, *_NUMBERS)
+)  # The commonest, which are quickest told by type.
 
 _SHORT_AXIS = 32  # The longest that XLA reduces in one loop on a CPU.
 _FOLDED_UP_TO = 256  # A longer sum, taken term by term, would cost float32 a digit.
@@ -73,15 +76,15 @@ def is_array(x: object) -> bool:
 
 
 def is_jax(x: Array) -> bool:
-    return namespace(x) is jnp
+    return type(x) not in _HOST_TYPES and namespace(x) is jnp
 
 
 def is_torch(x: object) -> bool:
-    return type(x) is not np.ndarray and type(x) not in _NUMBERS and array_api_compat.is_torch_array(x)
+    return type(x) not in _HOST_TYPES and array_api_compat.is_torch_array(x)
 
 
 def is_cupy(x: object) -> bool:
-    return type(x) is not np.ndarray and array_api_compat.is_cupy_array(x)
+    return type(x) not in _HOST_TYPES and array_api_compat.is_cupy_array(x)
 
 
 def first_array(tree: Any) -> Array:
@@ -114,15 +117,13 @@ def device_of(x: Array) -> Any:
 
 
 @cache
-def _epsilon(kind: Any, dtype: Any) -> float:
-    return float(_NAMESPACES[kind].finfo(dtype).eps)
+def _epsilon(finfo: Any, dtype: Any) -> float:
+    return float(finfo(dtype).eps)
 
 
 def epsilon(x: Array) -> float:
     """The rounding unit of a floating array."""
-    namespace(x)
-    kind: Any = type(x)
-    return _epsilon(kind, x.dtype)
+    return _epsilon(namespace(x).finfo, x.dtype)
 
 
 def constant(values: Any, like: Array) -> Array:
@@ -143,6 +144,8 @@ def full(shape: tuple[int, ...], value: Any, like: Array) -> Array:
     """An array beside ``like`` that is Boolean, integer or floating, as ``value`` is."""
     xp = namespace(like)
     dtype = xp.bool if isinstance(value, bool) else xp.int32 if isinstance(value, int) else like.dtype
+    if xp is NUMPY:
+        return _filled(shape, value, dtype)
     return xp.full(shape, value, dtype=dtype, device=device_of(like))
 
 
@@ -172,10 +175,12 @@ def as_float(mask: Array, like: Array) -> Array:
 
 
 def diagonal(matrix: Array) -> Array:
+    if type(matrix) is np.ndarray:
+        return matrix.diagonal(0, -2, -1)
     xp = namespace(matrix)
     if xp is jnp:  # XLA fuses a strided slice with its neighbours, and cannot fuse a gather.
         return jax.lax.slice_in_dim(jax.lax.collapse(matrix, -2), 0, None, matrix.shape[-1] + 1, axis=-1)
-    return matrix.diagonal(0, -2, -1) if xp is NUMPY else xp.linalg.diagonal(matrix)
+    return xp.linalg.diagonal(matrix)
 
 
 def plus_diagonal(matrix: Array, values: Array) -> Array:
@@ -263,7 +268,7 @@ def total(matrix: Array) -> Array:
 
 def divided(a: Array, b: Array) -> Array:
     """``a / b``. XLA would compile a kernel for 1 / b, if it could see that b is broadcast."""
-    if type(a) is np.ndarray or not is_jax(a):
+    if type(a) in _HOST_TYPES or not is_jax(a):
         return a / b
     a, b = jnp.broadcast_arrays(a, b)
     return a / jax.lax.select(a != a, a, b.astype(a.dtype))
@@ -272,7 +277,7 @@ def divided(a: Array, b: Array) -> Array:
 def once(x: Array) -> Array:
     """``x``, for several uses. XLA copies cheap operations into each use, and then needs a kernel for every sum and
     quotient that they start from. It does not copy a division, so one by one keeps them all in a single kernel."""
-    if type(x) is np.ndarray or not is_jax(x):
+    if type(x) in _HOST_TYPES or not is_jax(x):
         return x
     return once(x.astype(np.float32)) > 0 if x.dtype == bool else divided(x, np.ones((), x.dtype))
 
@@ -319,13 +324,23 @@ def largest(x: Array, axis: int | tuple[int, ...] = -1) -> Array:
     return greatest(namespace(x).abs(x), axis)
 
 
-def at_least(x: Array, bound: Any) -> Array:
+def column_maxima(x: Array) -> Array:
+    """As a row, of the cells that are not NaN. A column with none has −inf."""
     if type(x) is np.ndarray:
+        return np.fmax.reduce(x, -2, keepdims=True, initial=-np.inf)
+    xp = namespace(x)
+    return xp.max(xp.where(xp.isnan(x), -xp.inf, x), axis=-2, keepdims=True)
+
+
+def at_least(x: Array, bound: Any) -> Array:
+    if type(x) in _HOST_TYPES:
         return np.maximum(x, bound)
     return x.clamp(min=bound) if is_torch(x) else namespace(x).maximum(x, bound)
 
 
 def at_most(x: Array, bound: Any) -> Array:
+    if type(x) in _HOST_TYPES:
+        return np.minimum(x, bound)
     return x.clamp(max=bound) if is_torch(x) else namespace(x).minimum(x, bound)
 
 

@@ -55,6 +55,13 @@ def _is_one_small(matrix: Array) -> bool:
     return _is_one(matrix) and matrix.shape[-1] <= _DIRECT_ORDER
 
 
+def _is_small_matrix(matrix: Array) -> bool:
+    """The same, with no batch axes."""
+    return (
+        type(matrix) is np.ndarray and matrix.ndim == 2 and 0 < len(matrix) <= _DIRECT_ORDER and matrix.dtype == float
+    )
+
+
 def _is_one_large(matrix: Array) -> bool:
     """The same for a large one, for which NumPy has no triangular routines. Its transpose is in LAPACK's order."""
     return _is_one(matrix) and matrix.shape[-1] >= _TRIANGULAR_ORDER
@@ -66,6 +73,9 @@ def _blank(result: Array, info: Array) -> Array:
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor; NaN where the matrix is not positive definite."""
+    if _is_small_matrix(matrix):
+        factor, info = _lapack().dpotrf(matrix.T)
+        return matrix * np.nan if info else factor.T
     xp = namespace(matrix)
     if xp is jnp:
         return jax_linalg.cholesky(matrix)
@@ -92,6 +102,9 @@ def solve(matrix: Array, b: Array) -> Array:
 
 
 def inverse(matrix: Array) -> Array:
+    if _is_small_matrix(matrix):
+        *_, result, info = _lapack().dgesv(matrix, eye(len(matrix), matrix))
+        return matrix * np.nan if info else result
     xp = namespace(matrix)
     if xp is jnp:
         return jax_linalg.inverse(matrix)
@@ -160,8 +173,6 @@ def solve_small(matrix: Array, b: Array) -> Array:
 
     It is for iterations whose result is checked: a bad matrix gives any result. Not differentiable.
     """
-    if _is_one_small(matrix) and matrix.ndim == b.ndim == 2:
-        return _lapack().dgesv(matrix, eye(len(matrix), matrix))[2] @ b
     if is_torch(matrix):
         return namespace(matrix).linalg.inv_ex(matrix)[0] @ b
     return small_product(jax_linalg.by_sweeps(matrix, factor=False) if namespace(matrix) is jnp else inverse(matrix), b)
@@ -169,7 +180,7 @@ def solve_small(matrix: Array, b: Array) -> Array:
 
 def small_inverse_factor(matrix: Array) -> Array:
     """``inverse_factor`` for such iterations. Not differentiable."""
-    if _is_one_small(matrix) and matrix.ndim == 2:
+    if _is_small_matrix(matrix):
         return _lapack_inverse_factor(matrix)
     if is_torch(matrix):
         linalg = namespace(matrix).linalg
@@ -222,7 +233,7 @@ def eigh(matrix: Array) -> tuple[Array, ...]:
     """Rising eigenvalues, and eigenvectors as columns, from the lower triangle. Not differentiable."""
     if namespace(matrix) is jnp:
         return jax_linalg.eigh(matrix)
-    if _is_one_small(matrix) and matrix.ndim == 2 and math.isfinite(np.add.reduce(matrix, None)):
+    if _is_small_matrix(matrix) and math.isfinite(np.add.reduce(matrix, None)):
         values, vectors, info = _lapack().dsyevd(matrix, 1, 1)
         return (values * np.nan, vectors * np.nan) if info else (values, vectors)
     if is_torch(matrix) and _loops_over_members(matrix):

@@ -3,7 +3,21 @@
 import math
 from typing import Any, NamedTuple, Self, TypeVar
 
-from .._arrays.arrays import Array, at_least, diagonal, epsilon, eye, full, is_torch, namespace, nan_unless
+import numpy as np
+
+from .._arrays.arrays import (
+    NUMPY,
+    Array,
+    at_least,
+    diagonal,
+    epsilon,
+    eye,
+    full,
+    is_jax,
+    is_torch,
+    namespace,
+    nan_unless,
+)
 from .._arrays.control import any_true, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -187,8 +201,16 @@ def fit_statistics(fit: Fitted) -> FitStatistics:
 
 
 def statistics_of(fit: Fitted) -> FitStatistics:
+    is_known = fit.internals.has_statistics
+    if namespace(is_known) is NUMPY and np.all(is_known):
+        return fit.internals.statistics
     return compute(fit_statistics, without_names(fit))
 
 
 def with_statistics(fit: F, statistics: FitStatistics) -> F:
     return with_internals(fit, statistics=statistics, has_statistics=full(fit.n_obs.shape, True, fit.n_obs))
+
+
+def ready_for_tests(fit: F) -> F:
+    """With its statistics, for a job that reads them several times. XLA sees to that itself."""
+    return fit if is_jax(fit.n_obs) else with_statistics(fit, statistics_of(fit))

@@ -17,7 +17,7 @@ from .._report.summary import without_names
 from .._solvers.distributions import chi_square_tail
 from .._structured.estimates import to_divisor_n
 from . import diagnosis
-from .fitted import Fitted, over_groups
+from .fitted import Fitted, over_groups, ready_for_tests
 from .goodness import GoodnessOfFit, explained, fit_indices, goodness
 from .kept import on_host
 from .own_rows import checked_groups, for_each_member, member_of, own_observations, refuse_new_clusters, refuse_rowless
@@ -136,6 +136,7 @@ def goodness_of(fit: Fitted, rows: tuple[Any, ...], correction: Any, sampling: S
         return wls_goodness(fit, rows, correction, sampling)
     estimator, correction = fit.internals.recipe.estimator, read_correction(correction, rows, sampling, "bartlett")
     bartlett = correction == "bartlett" or (correction == "auto" and estimator.rotates)
+    fit = ready_for_tests(fit)
     result = classical(fit, bartlett=bartlett)
     if correction == "auto" and not diagnosis.no_theory(fit) and fit.internals.moments is not None:
         options = {"pattern": estimator.pattern, "rounding": epsilon(fit.loadings)}

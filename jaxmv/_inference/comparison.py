@@ -13,7 +13,7 @@ from .._arrays.records import record, static, updated
 from .._arrays.workspace import compute
 from .._fits.diagnosis import NOT_CONVERGED, no_test, no_theory
 from .._fits.fit import FactorFit
-from .._fits.fitted import fit_statistics, of_first_group, over_groups, statistics_of
+from .._fits.fitted import fit_statistics, of_first_group, over_groups, ready_for_tests, statistics_of
 from .._fits.goodness import CLASSICAL, likelihood_ratio_line
 from .._fits.group_fit import members_of
 from .._fits.nested import SCALED_DIFFERENCE, Pair, refuse_better_fit, scaled_difference
@@ -272,6 +272,8 @@ def likelihood_ratio_test(
     if by_wls:
         return _of_wls(restricted, full, read_wls_correction(correction, rows, sampling))
     correction = read_correction(correction, rows, sampling)
+    if not has_structure:
+        restricted, full = ready_for_tests(restricted), ready_for_tests(full)
     _check_same_data(restricted, full)
     if has_structure:
         return _of_structures(compared(restricted, full, rows, correction, sampling))

@@ -12,6 +12,7 @@ import numpy as np
 from .._arrays.arrays import (
     Array,
     as_float,
+    column_maxima,
     constant,
     diagonal,
     full,
@@ -246,8 +247,8 @@ class Observations:
         if used.sum() < 2:
             self.check_variances(np.zeros(0), 0)
         xp, x = self.work.xp, stop_gradient(self.values)
-        counted = ~xp.isnan(x) & constant(used, x)[:, None]
-        top, bottom = (sign * to_numpy(xp.max(xp.where(counted, sign * x, -xp.inf), axis=0)) for sign in (1, -1))
+        counted = x if used.all() else xp.where(constant(used, x)[:, None], x, xp.nan)
+        top, bottom = to_numpy(column_maxima(counted))[0], -to_numpy(column_maxima(-counted))[0]
         intercepts = (top == bottom) & self._confounders & (missing != "pairwise")
         self.refuse(~(top > bottom) & ~intercepts, checks.CONSTANT)
 

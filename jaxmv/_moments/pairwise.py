@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, diagonal, epsilon, eye, largest, namespace, outer
+from .._arrays.arrays import Array, as_float, column_maxima, diagonal, epsilon, eye, largest, namespace, outer
 from .._arrays.control import sum_over_rows, when
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
@@ -60,7 +60,7 @@ def observed_margins(x: Array, weights: Array) -> tuple[Array, Array, Array, Arr
     present = ~xp.isnan(x)
     seen, weights = as_float(present, x), weights[..., None, :]
     size = weights @ seen
-    top = xp.max(xp.where(present, stop_gradient(x), -xp.inf), axis=-2, keepdims=True)  # Exact for a constant.
+    top = column_maxima(stop_gradient(x))  # Exact for a constant.
     shifted = xp.where(present, x - top, 0.0)
     offset = weights @ shifted / size
     centred = (shifted - offset) * seen

@@ -3,6 +3,8 @@
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from .._arrays.arrays import Array, at_most, divided, epsilon, full, namespace, once
 from .._solvers.matrix_functions import orthonormalized
 from .._solvers.minimize import Point, Problem, minimize
@@ -42,6 +44,8 @@ class _Memory(NamedTuple):
 
 
 def inner(a: Array, b: Array) -> Array:
+    if type(a) is np.ndarray and a.ndim == 2:
+        return np.vdot(a, b)
     xp, shape = namespace(a), (*a.shape[:-2], -1)
     return xp.vecdot(xp.reshape(a, shape), xp.reshape(b, shape))
 
