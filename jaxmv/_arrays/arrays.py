@@ -361,7 +361,7 @@ def skew(matrix: Array) -> Array:
 
 def expand(mask: Array, like: Array) -> Array:
     """``mask`` with trailing axes added, so that it broadcasts over the leading axes of ``like``."""
-    return mask if isinstance(mask, np.generic) else mask[(...,) + (None,) * (like.ndim - mask.ndim)]
+    return mask[(...,) + (None,) * (like.ndim - mask.ndim)]
 
 
 def nan_unless(valid: Array, tree: Any) -> Any:

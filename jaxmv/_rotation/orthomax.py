@@ -1,7 +1,8 @@
 """Varimax and its family, by turning every pair of factors at once.
 
 In the turn of two factors, an orthomax criterion is a wave of period π/2, so the best angle has a closed form
-(Kaiser, 1958). Near simple structure the pairs hardly interact, and all can take their angles together. A step needs
+(Kaiser, 1958). Near simple structure the pairs hardly interact, and all can take their angles together. Elsewhere
+they would crawl or swing to and fro, so the angles are scaled by the rate of Barzilai and Borwein (1988). A step needs
 no value and no search, so it is half of the general one, in time and in the size of its program.
 """
 
@@ -14,7 +15,6 @@ from .._arrays.arrays import (
     diagonal,
     divided,
     epsilon,
-    expand,
     eye,
     full,
     is_jax,
@@ -33,13 +33,14 @@ from .descent import WIDENING, Reached
 from .padded import kappa_for
 
 _ONE_PRODUCT_UP_TO = 2000  # Loadings, over all starts.
-_SLOW_RUN = 80  # After n steps, the momentum is (n / (n + this))².
+_LONGEST_TURN = 1.2  # As a matrix norm. After twice that, one correction might not keep the axes near orthonormal.
 
 
 class _State(NamedTuple):
     axes: Array
-    turn: Array  # The last step's angle for each pair.
-    moments: Any  # Before that turn.
+    phases: Array  # Four times the best angle of each pair, before the last step.
+    rate: Array  # The multiple of them that it took.
+    moments: Any  # Before it too.
     n_steps: Array
 
 
@@ -49,13 +50,13 @@ def at_unit_scale(factors: Array) -> Array:
     return divided(factors, (total(squares) / squares.shape[-1] + epsilon(squares) ** 4)[..., None, None] ** 0.25)
 
 
-def _moments(rotated: Array) -> Array | tuple[Array, ...]:
+def _moments(rotated: Array, at_once: bool) -> Array | tuple[Array, ...]:
     """The sums of a b, a² b² and a³ b over the loadings of each two factors, for ``_unpacked`` to read.
 
-    Where calls cost more than their work, they are blocks of one product.
+    ``at_once``, they are blocks of one product, which is quicker where calls cost more than their work.
     """
     squares = rotated * rotated
-    if is_jax(rotated) or math.prod(rotated.shape) <= _ONE_PRODUCT_UP_TO:
+    if at_once:
         powers = namespace(rotated).concat([rotated, squares, rotated * squares], axis=-2)
         return small_product(powers, powers.mT)
     products, fourth = small_product(rotated, rotated.mT), small_product(squares, squares.mT)
@@ -69,14 +70,24 @@ def _unpacked(moments: Array | tuple[Array, ...], m: int) -> tuple[Array, ...]:
     return moments[..., :m, :m], moments[..., m : 2 * m, m : 2 * m], moments[..., 2 * m :, :m]
 
 
+def _rate(last: _State, phases: Array, negligible: float) -> Array:
+    """The last one, over the share of the phases that it removed. For ``negligible`` phases it is a quarter."""
+    xp, shape, floor = namespace(phases), (*phases.shape[:-2], -1), negligible**2
+    before, now = xp.reshape(last.phases, shape), xp.reshape(phases, shape)
+    size = xp.vecdot(before, before)
+    rate = (last.rate * size + floor / 4) / (xp.abs(xp.vecdot(before, before - now)) + floor)
+    return xp.minimum(rate, _LONGEST_TURN * (xp.vecdot(now, now) + floor) ** -0.5)
+
+
 def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, max_iter: int) -> Reached:
     """Where ``starts`` (..., count, m, m) come to, for factors ``at_unit_scale``. Values are for each variable."""
     xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
     nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
     ridge = p * (eps**1.5 / 2 + 2 * eye(m, factors))  # Nor may two empty factors turn, or one with itself.
+    at_once = is_jax(factors) or math.prod(starts.shape[:-1]) * p <= _ONE_PRODUCT_UP_TO
 
     def step(state: _State, factors: Array) -> _State:
-        moments, kappa = _moments(small_product(state.axes, factors)), kappa_for(criterion, factors)
+        moments, kappa = _moments(small_product(state.axes, factors), at_once), kappa_for(criterion, factors)
         products, fourth, cubes = _unpacked(moments, m)
 
         sizes, own = diagonal(products)[..., None], diagonal(fourth)[..., None]
@@ -85,22 +96,20 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         cosine = 0.25 * (own + own.mT - kappa * apart * apart) - nearly_three_halves * fourth + shrunk * products
         phases = xp.atan2(sine, cosine + ridge)
 
-        # The best angle is a quarter of the phase. Large turns do interact, so many at once are shortened.
-        angles = divided(phases, once(4.0 + 0.25 / m * total(phases * phases))[..., None, None])
-        # A run is long where small turns interact too, and crawl or swing to and fro. Momentum cures both.
-        n_steps = expand(state.n_steps, angles)
-        turn = angles + divided(n_steps**2 * state.turn, (n_steps + _SLOW_RUN) ** 2)
+        rate = once(_rate(state, phases, 4 * tol))
+        turn = rate[..., None, None] * phases
         axes = orthonormalized(once(state.axes + small_product(turn, state.axes)))
-        return _State(axes, turn, moments, state.n_steps + 1)
+        return _State(axes, phases, rate, moments, state.n_steps + 1)
 
     def finished(state: _State) -> Array:
-        moving = largest(state.turn, (-3, -2, -1)) > tol * WIDENING**state.n_steps
+        moving = largest(state.phases, (-3, -2, -1)) > 4 * tol * WIDENING**state.n_steps
         return ~moving | (state.n_steps >= max_iter)
 
-    blank = _moments(starts) if is_jax(starts) else None  # A first step uses only the axes. JAX needs the shapes.
-    unturned = _State(starts, starts, blank, full(tuple(batch), 0.0, starts))
+    # Any large phases make the first rate about a quarter. Of the moments, JAX needs the shape, and others nothing.
+    quarter, blank = full(starts.shape[:-2], 0.25, starts), _moments(starts, at_once) if is_jax(starts) else None
+    unturned = _State(starts, 1e3 * starts, quarter, blank, full(tuple(batch), 0.0, starts))
     last = iterate(step, finished, unturned, once(factors)[..., None, :, :], cheap=True)
     products, fourth, _ = _unpacked(last.moments, m)
     value = summed(kappa_for(criterion, factors) * diagonal(products) ** 2 - diagonal(fourth)) / p
-    arrived = largest(last.turn, (-2, -1)) <= tol * WIDENING**max_iter
+    arrived = largest(last.phases, (-2, -1)) <= 4 * tol * WIDENING**max_iter
     return Reached(last.axes, last.axes, value, arrived, full(value.shape, False, value))

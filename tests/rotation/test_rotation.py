@@ -68,6 +68,18 @@ def test_default_starts_reach_the_best_known_value_of_hard_problems(criterion):
     assert np.mean(reached) >= 0.99
 
 
+@pytest.mark.parametrize(("criterion", "p", "m"), [("varimax", 60, 15), ("varimax", 200, 40), ("equamax", 30, 8)])
+def test_a_general_factor_among_weak_ones_is_rotated_to_a_stationary_point(criterion, p, m):
+    """There the turns of all pairs interact. At an optimum, L'(L³ − γ L mean(L²)) is symmetric."""
+    gamma = 1 if criterion == "varimax" else m / 2
+    for random in map(np.random.default_rng, range(3)):
+        result = mv.rotate(np.c_[random.uniform(0.5, 0.8, p), random.normal(0, 0.1, (p, m - 1))], criterion)
+        unit = result.loadings / np.linalg.norm(result.loadings, axis=1, keepdims=True)
+        moment = unit.T @ (unit**3 - gamma * unit * np.mean(unit**2, axis=0))
+        assert result.converged
+        assert_allclose(moment, moment.T, atol=1e-7)
+
+
 def test_a_stationary_worst_rotation_is_left():
     loadings = [[0.6, 0.5]] * 2 + [[0.6, -0.5]] * 2
     assert_allclose(np.sort(mv.rotate(loadings, "varimax").loadings), [[0.0707, 0.7778]] * 4, atol=1e-4)
