@@ -85,12 +85,12 @@ class _Leading(NamedTuple):
     vectors: Array
     scale: Array
     stalled: Array | None  # Whether they were too rough to take a step from.
-    loadings: Array = None
 
 
 class _State(NamedTuple):
     leading: _Leading
     bounds: Bounds
+    loadings: Array | None = None  # On the dense route, where XLA then need not keep all the eigenvectors.
 
 
 class _Local(NamedTuple):
@@ -154,7 +154,7 @@ def _point(
     relax = partial(_lowered, plan, inputs, state, gradient, unexplained) if plan.bounded else None
     verdict: Verdict = judge(x, gradient, tolerance, rounding, state.bounds, relax)
     local = _Local(gradient, verdict.free, spectrum, unexplained, error)
-    return Point(value, noise, verdict.stationary, _State(leading, verdict.bounds), local)
+    return Point(value, noise, verdict.stationary, state._replace(bounds=verdict.bounds), local)
 
 
 def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _State, memory: None) -> Point:
@@ -162,7 +162,7 @@ def _evaluate_dense(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _Stat
     values, vectors = eigh(matrix_of(plan.objective, matrix, x))
     spectrum = Spectrum(values, vectors.mT, _kept(values, plan.m, _noise(inputs.operator, values)))
     leading = _Leading(values, spectrum.vectors, plan.objective.scale_and_shift(x)[0], None)
-    state = state._replace(leading=leading._replace(loadings=_loadings(leading, plan.m, inputs.operator)))
+    state = _State(leading, state.bounds, _loadings(leading, plan.m, inputs.operator))
     return _point(plan, tol, inputs, x, spectrum, spectrum.unexplained, state)
 
 
@@ -269,33 +269,39 @@ def _is_resolved(plan: Plan, found: Found, leading: _Leading, operator: Operator
     return matched & precise & (largest(uniquenesses / variances) < 0.99 * RUNAWAY)
 
 
+def _dense_start(plan: Plan, inputs: Inputs, bounds: Bounds) -> _State:
+    """Only the shapes matter."""
+    x, matrix = inputs.uniquenesses, inputs.operator.matrix  # type: ignore[union-attr]
+    loadings = matrix[..., : plan.m, :] if inputs.loadings is None else inputs.loadings
+    return _State(_Leading(x, matrix.mT, x, None), bounds, loadings)
+
+
 def solve_profiled(plan: Plan, inputs: Inputs, stopping: Stopping, n_earlier: Array) -> Found:
     """Minimise from the start that is given, after ``n_earlier`` iterations of other means."""
-    objective, batch = plan.objective, inputs.floor.shape[:-1]
-    x, xp = inputs.uniquenesses, namespace(inputs.uniquenesses)
-    scale, one = objective.scale_and_shift(x)[0], full(tuple(batch), 1.0, x)
+    objective, operator, x = plan.objective, inputs.operator, inputs.uniquenesses
+    bounds = Bounds.at(inputs.floor + 0 * x)
+
+    def move(x: Array, step: Array, state: _State) -> Array:
+        return namespace(x).maximum(objective.moved(x, step), state.bounds.lower)
+
     if plan.dense:
-        evaluate, direction, memory = _evaluate_dense, _newton, None
-        leading = _Leading(x, inputs.operator.matrix.mT, x, None, inputs.loadings)  # type: ignore[union-attr]  # For their shapes.
+        problem = Problem(partial(_evaluate_dense, plan, stopping.tol), partial(_newton, plan), move)
+        state, memory = _dense_start(plan, inputs, bounds), None
     else:
-        evaluate, direction, memory = _evaluate_subspace, _quasi_newton, _Memory(Secants.empty(x), one)  # type: ignore[assignment]
+        problem = Problem(partial(_evaluate_subspace, plan, stopping.tol), partial(_quasi_newton, plan), move)
+        scale, one = objective.scale_and_shift(x)[0], full(tuple(x.shape[:-1]), 1.0, x)
         vectors = _first_subspace(plan, inputs, scale)
-        leading = _Leading(vectors[..., 0], vectors, scale, one < 0)
-    problem = Problem(
-        partial(evaluate, plan, stopping.tol),
-        partial(direction, plan),
-        lambda x, step, state: xp.maximum(objective.moved(x, step), state.bounds.lower),
-    )
-    state = _State(leading, Bounds.at(inputs.floor + 0 * x))
+        state = _State(_Leading(vectors[..., 0], vectors, scale, one < 0), bounds)
+        memory = _Memory(Secants.empty(x), one)
     minimum = minimize(problem, inputs, x, state, memory, stopping.max_iter, n_earlier)
 
-    leading, bounds = minimum.state
+    leading, bounds, loadings = minimum.state
     found = Found(
-        leading.loadings if plan.dense else _loadings(leading, plan.m, inputs.operator),
+        loadings if plan.dense else _loadings(leading, plan.m, operator),
         minimum.x,
         deviance=minimum.value + x.shape[-1] if objective is Likelihood else None,
         on_floor=is_on_bound(minimum.x, bounds.lower),
         converged=minimum.converged,
         n_iter=minimum.n_iter,
     )
-    return found._replace(converged=found.converged & _is_resolved(plan, found, leading, inputs.operator, stopping.tol))
+    return found._replace(converged=found.converged & _is_resolved(plan, found, leading, operator, stopping.tol))
