@@ -32,8 +32,8 @@ def take_members(tree: T, index: Array) -> T:
         return jax.tree.map(lambda a: a if a.shape[0] == 1 else a.at[index].get(mode="promise_in_bounds"), tree)
     if is_torch(index):  # The array API's `take` would start four more kernels, to allow for negative numbers.
         return jax.tree.map(lambda a: a if a.shape[0] == 1 else a.index_select(0, index), tree)
-    leaves, structure = jax.tree_util.tree_flatten(tree)
-    return structure.unflatten([a if a.shape[0] == 1 else xp.take(a, index, axis=0) for a in leaves])
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [a if a.shape[0] == 1 else xp.take(a, index, axis=0) for a in leaves])
 
 
 def _join(parts: list[T], places: list[Array]) -> T:

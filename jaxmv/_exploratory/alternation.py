@@ -28,7 +28,7 @@ from .._arrays.members import iterate_after
 from .._model.estimator import Stopping
 from .objectives import Objective
 
-_LEVERAGED_MOMENTUM = 0.6  # Times the squared leverage, which sets how slow plain steps are. It saves a fifth of them.
+_LEVERAGED_MOMENTUM = 0.45  # Times the squared leverage, which sets how slow plain steps are. It saves a fifth of them.
 _EXPLORING_STEPS = 44
 _STILL = 4  # Steps before the uniquenesses move, in which a basis finds the factors that its start favours.
 _BASIS_MOMENTUM, _MOMENTUM = 0.75, 0.6  # With more in the uniquenesses, an exact fit is not reached in time.
