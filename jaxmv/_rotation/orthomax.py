@@ -83,7 +83,7 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     """Where ``starts`` (..., count, m, m) come to, for factors ``at_unit_scale``. Values are for each variable."""
     xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
     nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
-    ridge = p * (eps**1.5 / 2 + 2 * eye(m, factors))  # Nor may two empty factors turn, or one with itself.
+    ridge = p * (eps**1.5 / 2 + eye(m, factors) / eps)  # Nor may two empty factors turn, or one with itself.
     at_once = is_jax(factors) or math.prod(starts.shape[:-1]) * p <= _ONE_PRODUCT_UP_TO
 
     def step(state: _State, factors: Array) -> _State:
