@@ -34,13 +34,14 @@ from .._model.woodbury import Pairs
 from .._moments.deviance import normal_deviance
 from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped, pseudo_inverse, restricted
-from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
+from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .estimates import factor_model, to_divisor_n
 from .layout import Layout, layout_of
 from .likelihood import Derivatives
 from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, values_of, with_zero
 from .pooled import newton_step
-from .starts import N_STARTS, first_guess, other_starts, with_nearest_means, with_usual_signs
+from .restarts import Attempt, fits_poorly, least_minimum
+from .starts import numbered_start, with_nearest_means, with_usual_signs
 from .units import Units
 
 _SCORING_ABOVE = 0.1  # While the gradient is this large, the expected Hessian is the safer guide.
@@ -73,10 +74,17 @@ class _Data(NamedTuple):
 
 class _Inputs(NamedTuple):
     data: _Data
-    guess: Array
+    guess: Array | None  # Of a warm fit, which has no other start.
+    correlation: Array | None  # (..., p, p): within the groups, from which the starts are made otherwise.
+    noise: Array  # About the sampling variance of a correlation in one group.
     lower: Array
     least: Array  # How far each bound may drop.
     most_precision: Array  # (..., groups, p): the diagonal of Σ⁻¹ from which Σ is singular but for rounding.
+
+
+class _State(NamedTuple):
+    bounds: Bounds
+    implied: Array  # Σ, with the shape of the moments.
 
 
 class _Gradient(NamedTuple):
@@ -86,21 +94,21 @@ class _Gradient(NamedTuple):
     free: Array
 
 
-def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) -> Minimum:
-    xp, which, p = namespace(inputs.guess), layout.directions, layout.table.p
+def _search(layout: Layout, inputs: _Inputs, stopping: Stopping) -> Minimum:
+    xp, which, p = namespace(inputs.lower), layout.directions, layout.table.p
     is_two_sided = layout.of_parameters(layout.is_bounded_loading)
 
     def facing_bound(x: Array) -> Array | float:
         """Bounds are from below, so a parameter that is bounded in size is turned to face its bound."""
         return xp.where(constant(is_two_sided, x) & (x > 0), -1.0, xp.ones_like(x)) if is_two_sided.any() else 1.0
 
-    def move(x: Array, step: Array, bounds: Bounds) -> Array:
+    def move(x: Array, step: Array, state: _State) -> Array:
         if not is_two_sided.any():
-            return bounds.move(x, step)
-        return (sign := facing_bound(x + step)) * bounds.move(sign * x, sign * step)
+            return state.bounds.move(x, step)
+        return (sign := facing_bound(x + step)) * state.bounds.move(sign * x, sign * step)
 
-    def evaluate(inputs: _Inputs, x: Array, bounds: Bounds, memory: None) -> Point:
-        data = inputs.data
+    def evaluate(inputs: _Inputs, x: Array, state: _State, memory: None) -> Point:
+        data, bounds = inputs.data, state.bounds
         likelihood = Derivatives.at(data.tangents(layout, x), data.moments)
         gradient, sizes = data.gradient(layout, likelihood.gradient(which)), diagonal(likelihood.precision)
         # A step counts by its effect on Σ, and so does the gradient: small uniquenesses are then as easy as large.
@@ -117,7 +125,8 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
         derivatives = _Gradient(likelihood, gradient, unit, verdict.free)
         is_regular = xp.all(sizes[..., :p] < inputs.most_precision, axis=(-2, -1))
         is_maximum = verdict.stationary & is_regular
-        return Point(data.mean(layout, likelihood.deviance), noise, is_maximum, verdict.bounds, derivatives)
+        state = _State(verdict.bounds, likelihood.tangents.covariance)
+        return Point(data.mean(layout, likelihood.deviance), noise, is_maximum, state, derivatives)
 
     def direction(inputs: _Inputs, x: Array, point: Point, memory: None, length: Array) -> tuple[Array, None]:
         likelihood, gradient, unit, free = point.derivatives
@@ -126,12 +135,24 @@ def _search(layout: Layout, n_starts: int, inputs: _Inputs, stopping: Stopping) 
         step = newton_step(layout, terms, gradient * unit, free) * unit
         return capped(step, 0.5 if layout.is_scale_free else 0.5 * at_least(xp.abs(x), 1.0)), None
 
-    def suspect(found: Minimum) -> Array:
-        return ~(found.converged & every(~found.state.reached))
+    def descend(inputs: _Inputs, start: Array, n_earlier: Array = 0) -> tuple[Minimum, Array]:
+        """The minimum, whose state is its bounds, and its Σ."""
+        state = _State(Bounds.at(inputs.lower), inputs.data.moments)
+        found = minimize(Problem(evaluate, direction, move), inputs, start, state, None, stopping.max_iter, n_earlier)
+        return found._replace(state=found.state.bounds), found.state.implied
 
-    problem = Problem(evaluate, direction, move)
-    starts = inputs.guess[..., None, :] * constant(other_starts(layout)[:n_starts], inputs.guess)
-    return minimize_from_starts(problem, inputs, starts, Bounds.at(inputs.lower), stopping.max_iter, suspect)
+    def attempt(inputs: _Inputs, number: Array, n_earlier: Array) -> Attempt:
+        data = inputs.data
+        start = numbered_start(layout, data.units, inputs.correlation, number)
+        if layout.table.has_means:
+            start = with_nearest_means(layout, data.units, start, data.moments[..., :p, -1])
+        found, implied = descend(inputs, start, n_earlier)
+        is_regular = found.converged & every(~found.state.reached)
+        return Attempt(found, ~is_regular, fits_poorly(layout, data.moments, implied, data.shares, inputs.noise))
+
+    if inputs.guess is not None:
+        return descend(inputs, inputs.guess)[0]
+    return least_minimum(attempt, inputs, inputs.lower, Bounds.at(inputs.lower), stopping.max_iter)
 
 
 def _newton_step(layout: Layout, start: Array, frozen: tuple[_Data, Array]) -> Step:
@@ -190,10 +211,11 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
     return xp.where(is_uniqueness, floor, other), xp.where(is_uniqueness, least, other)
 
 
-def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm: Warm | None) -> Minimum:
+def _minimum(layout: Layout, data: _Data, variances: Array, n_obs: Array, limits: Limits, warm: Warm | None) -> Minimum:
     """Everything here has its gradient stopped."""
     xp, units, p = namespace(variances), data.units, layout.table.p
     lower, least = _bounds(layout, limits, variances)
+    guess = pooled = None
     if warm is None:
         pooled = data.moments[..., 0, :, :]
         if not layout.is_scale_free:
@@ -201,21 +223,19 @@ def _minimum(layout: Layout, data: _Data, variances: Array, limits: Limits, warm
             means = data.moments[..., :p, -1] * float(layout.table.has_means)
             within = (data.moments[..., :p, :p] - outer(means, means)) / outer(deviations, deviations)
             pooled = xp.sum(data.shares[..., None, None] * within, axis=-3)
-        guess = first_guess(layout, units, pooled)
-        if layout.table.has_means:
-            guess = with_nearest_means(layout, units, guess, data.moments[..., :p, -1])
     else:
         values, held = warm.parameters  # type: ignore[misc]
         if layout.table.n_groups > 1:
             values, held = values[..., 0, :], held[..., 0, :]
         guess = (values - units.origin) / units.size
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
-    search = partial(_search, layout, N_STARTS if warm is None else 1)
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
     of_floor = 2 / (limits.bounds(variances)[1] * variances)  # A floor that the caller chose may allow more.
-    inputs = _Inputs(data, guess, lower, least, xp.maximum(epsilon(guess) ** _SINGULAR / variances, of_floor))
-    found = over_members(search, guess.shape[:-1], inputs, limits.stopping(guess), size)
-    return found._replace(x=with_usual_signs(layout, units, found.x, None if warm is None else guess))
+    most_precision = xp.maximum(epsilon(lower) ** _SINGULAR / variances, of_floor)
+    noise = 1 / xp.mean(xp.where(n_obs > 0, n_obs, xp.inf), axis=-1)  # Moments may come without their number of rows.
+    inputs = _Inputs(data, guess, pooled, noise, lower, least, most_precision)
+    found = over_members(partial(_search, layout), lower.shape[:-1], inputs, limits.stopping(lower), size)
+    return found._replace(x=with_usual_signs(layout, units, found.x, guess))
 
 
 def _dense_deviance(layout: Layout, data: _Data, x: Array, variances: Array) -> Array:
@@ -271,7 +291,7 @@ class Confirmatory(Estimator):
         xp, layout, p = namespace(sample.mean), layout_of(self.pattern), self.pattern.p
         data, variances = _standardized(layout, sample)
         if self.pattern.n_free:
-            found = _minimum(layout, *stop_gradient((data, variances, self.limits, warm)))
+            found = _minimum(layout, *stop_gradient((data, variances, sample.n_obs, self.limits, warm)))
             x = implicit(found.x, (data, ~found.state.reached), partial(_newton_step, layout))
         else:
             x, batch = data.units.size, data.units.size.shape[:-1]

@@ -4,21 +4,36 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._arrays.arrays import Array, as_float, at_least, constant, diagonal, eye, namespace, outer, scatter_sum, take
-from .._arrays.control import repeat
+from .._arrays.arrays import (
+    Array,
+    arange,
+    as_float,
+    at_least,
+    constant,
+    diagonal,
+    eye,
+    namespace,
+    outer,
+    pick,
+    scatter_sum,
+    take,
+)
+from .._arrays.control import any_true, repeat
 from .layout import Layout
 from .matrices import Matrices, with_zero
 from .pooled import newton_step
 from .units import TYPICAL_LOADING, Units
 
-N_STARTS = 5
+N_NEAR_STARTS = 5  # The first guess, and multiples of it.
+N_STARTS = 41  # With the far ones, which set each factor at one variable.
 _LEAST_SCALE = 0.1  # Of a factor against its markers. A marker that seems weaker may only be badly guessed.
 
 
-def _composites(indicators: np.ndarray, correlation: Array) -> tuple[Array, Array]:
+def _composites(indicators: np.ndarray, correlation: Array, anchors: Array | None) -> tuple[Array, Array]:
     """Loadings on each factor alone, and the factors' correlations.
 
     Each factor is a few power steps on its own ``indicators``, begun at the one that correlates most with them.
+    But a factor is a variable itself if its column of ``anchors`` (..., p, m) marks one.
     """
     xp, free = namespace(correlation), constant(indicators.astype(float), correlation)
     strength = free * (
@@ -32,8 +47,15 @@ def _composites(indicators: np.ndarray, correlation: Array) -> tuple[Array, Arra
         return pushed / sizes, sizes
 
     vectors, sizes = repeat(4, power_step, (vectors, vectors[..., :1, :]))
-    between = vectors.mT @ correlation @ vectors
-    return 0.85 * vectors * xp.sqrt(sizes), between / xp.sqrt(outer(diagonal(between), diagonal(between)))
+    loadings = vectors * xp.sqrt(sizes)
+    if anchors is not None:
+        is_anchored = xp.any(anchors, axis=-2, keepdims=True)
+        vectors = xp.where(is_anchored, as_float(anchors, vectors), vectors)
+    covariances = correlation @ vectors
+    if anchors is not None:
+        loadings = xp.where(is_anchored, free * covariances, loadings)
+    between = vectors.mT @ covariances
+    return 0.85 * loadings, between / xp.sqrt(outer(diagonal(between), diagonal(between)))
 
 
 def _factor_scales(layout: Layout, units: Units, paths: Array, variances: Array, alone: Array) -> Array:
@@ -56,11 +78,11 @@ def _factor_scales(layout: Layout, units: Units, paths: Array, variances: Array,
     return scales
 
 
-def first_guess(layout: Layout, units: Units, correlation: Array) -> Array:
+def first_guess(layout: Layout, units: Units, correlation: Array, anchors: Array | None = None) -> Array:
     """From the groups' common ``correlation``. Intercepts are left at their origin."""
     xp, table, (head, tail, _, is_covariance) = namespace(correlation), layout.table, layout.ends
     (p, m), higher = table.shape, table.paths[table.p :]
-    alone, between = _composites(layout.descendants, correlation)
+    alone, between = _composites(layout.descendants, correlation, anchors)
     shares = table.loadings / np.sqrt(np.maximum(table.loadings.sum(axis=1, keepdims=True), 1))
     paths, identity = alone * constant(shares, alone), eye(m, alone)
     covary = layout.is_ever_free[layout.positions.factor_covariances[:m, :m]] & ~np.eye(m, dtype=bool)
@@ -101,13 +123,50 @@ def other_starts(layout: Layout) -> np.ndarray:
     The last has larger variances, in case fixed covariances leave the others no positive definite Σ.
     """
     random, loadings = np.random.default_rng(0), layout.of_parameters(layout.is_loading)
-    shape = (N_STARTS - 1, loadings.sum())
-    multipliers = np.ones((N_STARTS, layout.table.n_free))
+    shape = (N_NEAR_STARTS - 1, loadings.sum())
+    multipliers = np.ones((N_NEAR_STARTS, layout.table.n_free))
     multipliers[1:, loadings] = random.uniform(0.3, 1.1, shape) * random.choice([-1, 1, 1, 1, 1], shape)
-    multipliers[1:, layout.of_parameters(layout.is_pair)] = random.random((N_STARTS - 1, 1))
+    multipliers[1:, layout.of_parameters(layout.is_pair)] = random.random((N_NEAR_STARTS - 1, 1))
     if layout.fixed[:, :-2][:, layout.is_pair].any():
         multipliers[-1, layout.of_parameters(layout.is_variance)] = 30
     return multipliers
+
+
+@lru_cache(maxsize=64)
+def _anchors(layout: Layout) -> np.ndarray:
+    """(starts, m): the variable at which each start sets each factor. The near starts have p, which is none.
+
+    The far ones take turns: an indicator of each factor, any variable for each, and one variable for all. The last
+    kind finds minima at which several factors describe one cluster.
+    """
+    random, (p, m), count = np.random.default_rng(0), layout.table.shape, N_STARTS - N_NEAR_STARTS
+
+    def in_turn(variables: np.ndarray) -> np.ndarray:
+        rounds = [random.permutation(variables) for _ in range(count // len(variables) + 1)]
+        return np.concatenate(rounds)[: count // 3]
+
+    anchors = np.full((N_STARTS, m), p)
+    own, any_variable, shared = (anchors[N_NEAR_STARTS + kind :: 3] for kind in range(3))
+    for factor, indicators in enumerate(layout.descendants.T):
+        own[:, factor] = in_turn(np.flatnonzero(indicators))
+        any_variable[:, factor] = in_turn(np.arange(p))
+    shared[:] = in_turn(np.arange(p))[:, None]
+    return anchors
+
+
+def numbered_start(layout: Layout, units: Units, correlation: Array, number: Array) -> Array:
+    """For each member of a flat batch, one of the ``N_STARTS``. Number 0 is the ``first_guess``."""
+    if not any_true(number > 0):
+        return first_guess(layout, units, correlation)
+    xp, variables = namespace(correlation), arange(layout.table.p, correlation)
+
+    def row_of(table: np.ndarray) -> Array:
+        rows, index = constant(table, correlation), xp.astype(number, variables.dtype)
+        return xp.take(rows, index, axis=0) if number.ndim else pick(rows, index)
+
+    multipliers = np.vstack([other_starts(layout), np.ones((N_STARTS - N_NEAR_STARTS, layout.table.n_free))])
+    anchors = variables[:, None] == row_of(_anchors(layout))[..., None, :]
+    return first_guess(layout, units, correlation, anchors) * row_of(multipliers)
 
 
 def with_usual_signs(layout: Layout, units: Units, x: Array, like: Array | None = None) -> Array:

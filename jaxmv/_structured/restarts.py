@@ -1,0 +1,79 @@
+"""When one minimum is not enough, and the search from other starts.
+
+A factor whose indicators come from several clusters can settle on any of them, and each choice is a local minimum.
+The clusters that it passed over then show in the residuals.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays.arrays import Array, constant, every, full, namespace, summed
+from .._arrays.control import select
+from .._arrays.members import iterate
+from .._solvers.minimize import Minimum, _improves, _unevaluated
+from .layout import Layout
+from .starts import N_NEAR_STARTS, N_STARTS
+
+# The first minimum was not the least in 80 of 390 misspecified models, all of which left over 0.11 unexplained.
+# Holzinger and Swineford's three factors leave 0.055.
+_UNEXPLAINED = 0.08
+_N_AGREEING = 11  # If so many starts all end at one minimum, the others are not tried.
+_TRIAL_STEPS = 50  # A far start can crawl along a ridge. It gets more steps than these only if it is the best so far.
+
+
+def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array) -> Array:
+    """Whether the indicators of some factor have much of their squared correlations left in the residuals.
+
+    The matrices are (..., groups, p, p), in standard units. Sampling alone gives a residual the variance ``noise``.
+    """
+    p = layout.table.p
+    observed, residuals = sample[..., :p, :p], (sample - implied)[..., :p, :p]
+    excess = residuals * residuals - _UNEXPLAINED * observed * observed - noise[..., None, None, None]
+    of_variables = summed(excess * shares[..., None, None] * constant(1 - np.eye(p), sample), (-3, -1))
+    return ~every(summed(of_variables[..., None] * constant(layout.descendants * 1.0, sample), -2) <= 0)
+
+
+class Attempt(NamedTuple):
+    """The minimum from one start, and the reasons to doubt it."""
+
+    minimum: Minimum
+    is_irregular: Array  # Not converged, or on a bound.
+    fits_poorly: Array
+
+
+class _Search(NamedTuple):
+    number: Array  # Of the next start.
+    count: Array  # Of the starts that are to be tried.
+    is_repeat: Array  # Whether that start has had its trial steps.
+    best: Minimum
+
+
+def least_minimum(
+    attempt: Callable[[Any, Array, Array], Attempt], given: Any, x: Array, state: Any, max_iter: Any
+) -> Minimum:
+    """The best ``attempt(given, number, n_earlier)``, whose minimum has the shapes of ``x`` and ``state``.
+
+    A regular minimum that fits well is taken from the first start. An irregular one calls for the near starts too,
+    and a poor fit for the far ones. An attempt counts its steps from ``n_earlier``, and stops at ``max_iter``.
+    """
+    xp, batch = namespace(x), tuple(x.shape[:-1])
+
+    def advance(search: _Search, given: Any) -> _Search:
+        number, count, is_repeat, best = search
+        is_trial = (number >= N_NEAR_STARTS) & ~is_repeat & (max_iter > _TRIAL_STEPS)
+        n_withheld = xp.astype(is_trial * (max_iter - _TRIAL_STEPS), number.dtype)
+        found, is_irregular, is_poor = attempt(given, number, n_withheld)
+        found = found._replace(n_iter=found.n_iter - n_withheld)
+        is_first = number == 0
+        is_best = is_first | _improves(found, best)
+        has_rival = (count == _N_AGREEING) & (is_best | _improves(best, found))
+        count = xp.where(has_rival, N_STARTS, count)
+        count = xp.where(is_first & is_irregular, N_NEAR_STARTS, count)
+        count = xp.where(is_first & is_poor, _N_AGREEING, count)
+        is_repeat = is_trial & is_best & ~found.converged
+        return _Search(xp.where(is_repeat, number, number + 1), count, is_repeat, select(is_best, found, best))
+
+    start = _Search(full(batch, 0, x), full(batch, 1, x), full(batch, False, x), _unevaluated(x, state, batch))
+    return iterate(advance, lambda search: search.number >= search.count, start, given).best
