@@ -19,7 +19,7 @@ from .starts import N_NEAR_STARTS, N_STARTS
 # The first minimum was not the least in 80 of 390 misspecified models, all of which left over 0.11 unexplained.
 # Holzinger and Swineford's three factors leave 0.055.
 _UNEXPLAINED = 0.08
-_N_AGREEING = 11  # If so many starts all end at one minimum, the others are not tried.
+_N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.
 _TRIAL_STEPS = 50  # A far start can crawl along a ridge. It gets more steps than these only if it is the best so far.
 
 
@@ -73,7 +73,8 @@ def least_minimum(
         count = xp.where(is_first & is_irregular, N_NEAR_STARTS, count)
         count = xp.where(is_first & is_poor, _N_AGREEING, count)
         is_repeat = is_trial & is_best & ~found.converged
-        return _Search(xp.where(is_repeat, number, number + 1), count, is_repeat, select(is_best, found, best))
+        following = xp.where(is_first & ~is_irregular, N_NEAR_STARTS, number + 1)
+        return _Search(xp.where(is_repeat, number, following), count, is_repeat, select(is_best, found, best))
 
     start = _Search(full(batch, 0, x), full(batch, 1, x), full(batch, False, x), _unevaluated(x, state, batch))
     return iterate(advance, lambda search: search.number >= search.count, start, given).best

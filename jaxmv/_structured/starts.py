@@ -136,8 +136,8 @@ def other_starts(layout: Layout) -> np.ndarray:
 def _anchors(layout: Layout) -> np.ndarray:
     """(starts, m): the variable at which each start sets each factor. The near starts have p, which is none.
 
-    The far ones take turns: an indicator of each factor, any variable for each, and one variable for all. The last
-    kind finds minima at which several factors describe one cluster.
+    The far ones are of three kinds: an indicator of each factor, any variable for each, and one variable for all.
+    The last finds minima at which several factors describe one cluster.
     """
     random, (p, m), count = np.random.default_rng(0), layout.table.shape, N_STARTS - N_NEAR_STARTS
 
@@ -146,7 +146,7 @@ def _anchors(layout: Layout) -> np.ndarray:
         return np.concatenate(rounds)[: count // 3]
 
     anchors = np.full((N_STARTS, m), p)
-    own, any_variable, shared = (anchors[N_NEAR_STARTS + kind :: 3] for kind in range(3))
+    own, any_variable, shared = np.split(anchors[N_NEAR_STARTS:], 3)
     for factor, indicators in enumerate(layout.descendants.T):
         own[:, factor] = in_turn(np.flatnonzero(indicators))
         any_variable[:, factor] = in_turn(np.arange(p))
