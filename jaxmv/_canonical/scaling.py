@@ -204,7 +204,8 @@ def is_degenerate(ranks: tuple[Array, Array], shrinkage: tuple[Array, Array], sp
     """Whether two blocks fill the ``spare`` dimensions of the rows, and so correlate perfectly whatever the data."""
     x_plain, y_plain = (stop_gradient(c) == 0 for c in shrinkage)
     used = ranks[0] * as_float(x_plain, spare) + ranks[1] * as_float(y_plain, spare)
-    return (used > spare + 1e-6) | (used > spare - 1e-6) & (x_plain != y_plain)
+    excess = used - spare  # The margin would be lost if it were added to a large number.
+    return (excess > 1e-6) | (excess > -1e-6) & (x_plain != y_plain)
 
 
 def degenerate_pairs(ranks: Array, shrinkage: Array, n_obs: Array) -> Array:
