@@ -16,7 +16,7 @@ from .._solvers.minimize import Minimum, _improves, _unevaluated
 from .layout import Layout
 from .starts import N_NEAR_STARTS, N_STARTS
 
-# The first minimum was not the least in 80 of 390 misspecified models, all of which left over 0.11 unexplained.
+# The first minimum was not the least in some 80 of 390 misspecified models, and each of those left over 0.11 unexplained.
 # Holzinger and Swineford's three factors leave 0.055.
 _UNEXPLAINED = 0.08
 _N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.

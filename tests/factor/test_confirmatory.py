@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.stats
 from hypothesis import given
 from numpy.testing import assert_allclose
@@ -215,6 +216,19 @@ def test_a_likelihood_that_grows_towards_a_singular_matrix_has_not_converged(n, 
     with pytest.warns(mv.FitWarning, match="no more rows than variables"):
         fit = mv.cfa(x, np.arange(7)[:, None] % 2 == np.arange(2), max_iter=200)
     assert not fit.converged
+
+
+@pytest.mark.parametrize("convert", [np.asarray, float32])
+def test_one_factor_for_two_unrelated_clusters_takes_the_one_of_the_greater_likelihood(convert):
+    """It fits one cluster exactly, and leaves F = −log det of the other's correlations. The first guess takes the six
+    items, which leaves 3.58, although the three leave 3.20. The second member of the batch has a true model.
+    """
+    three, six, nine = (r + (1 - r) * np.eye(size) for r, size in [(0.9, 3), (0.6, 6), (0.5, 9)])
+    moments = mv.Moments.from_covariance(convert(np.stack([scipy.linalg.block_diag(three, six), nine])), n_obs=300)
+    fit = mv.cfa(moments, np.ones((9, 1), bool))
+    assert fit.converged.all()
+    assert_allclose(fit.discrepancy, [-np.linalg.slogdet(six)[1], 0], atol=1e-4)
+    assert_allclose(fit.loadings[0, :, 0], [0.9**0.5] * 3 + [0] * 6, atol=1e-4)
 
 
 def test_duplicate_columns_converge_on_a_floor_however_low():
