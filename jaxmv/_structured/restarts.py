@@ -16,7 +16,7 @@ from .._solvers.minimize import Minimum, _improves, _unevaluated
 from .layout import Layout
 from .starts import N_NEAR_STARTS, N_STARTS
 
-# The first minimum was not the least in some 80 of 390 misspecified models, and each of those left over 0.11 unexplained.
+# The first minimum was not the least in some 80 of 390 wrong models, each of which left over 0.11 unexplained.
 # Holzinger and Swineford's three factors leave 0.055.
 _UNEXPLAINED = 0.08
 _N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.
@@ -63,7 +63,7 @@ def least_minimum(
     def advance(search: _Search, given: Any) -> _Search:
         number, count, is_repeat, best = search
         is_trial = (number >= N_NEAR_STARTS) & ~is_repeat & (max_iter > _TRIAL_STEPS)
-        n_withheld = xp.astype(is_trial * (max_iter - _TRIAL_STEPS), number.dtype)
+        n_withheld = xp.astype(xp.astype(is_trial, number.dtype) * (max_iter - _TRIAL_STEPS), number.dtype)
         found, is_irregular, is_poor = attempt(given, number, n_withheld)
         found = found._replace(n_iter=found.n_iter - n_withheld)
         is_first = number == 0
