@@ -26,6 +26,7 @@ from .units import TYPICAL_LOADING, Units
 
 N_NEAR_STARTS = 5  # The first guess, and multiples of it.
 N_STARTS = 41  # With the far ones, which set each factor at one variable.
+_SHRUNK = 0.85  # A factor's loadings against those of a composite, which holds unique parts too.
 _LEAST_SCALE = 0.1  # Of a factor against its markers. A marker that seems weaker may only be badly guessed.
 
 
@@ -47,15 +48,15 @@ def _composites(indicators: np.ndarray, correlation: Array, anchors: Array | Non
         return pushed / sizes, sizes
 
     vectors, sizes = repeat(4, power_step, (vectors, vectors[..., :1, :]))
-    loadings = vectors * xp.sqrt(sizes)
+    loadings = _SHRUNK * vectors * xp.sqrt(sizes)
     if anchors is not None:
         is_anchored = xp.any(anchors, axis=-2, keepdims=True)
         vectors = xp.where(is_anchored, as_float(anchors, vectors), vectors)
-    covariances = correlation @ vectors
+    covariances = vectors.mT @ correlation
     if anchors is not None:
-        loadings = xp.where(is_anchored, free * covariances, loadings)
-    between = vectors.mT @ covariances
-    return 0.85 * loadings, between / xp.sqrt(outer(diagonal(between), diagonal(between)))
+        loadings = xp.where(is_anchored, _SHRUNK * free * covariances.mT, loadings)
+    between = covariances @ vectors
+    return loadings, between / xp.sqrt(outer(diagonal(between), diagonal(between)))
 
 
 def _factor_scales(layout: Layout, units: Units, paths: Array, variances: Array, alone: Array) -> Array:
