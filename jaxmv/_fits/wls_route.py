@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -26,9 +27,17 @@ from .._moments.weights import unevenness_of
 from .._structured.estimates import factor_model
 from .._structured.layout import layout_of
 from .._structured.matrices import values_of
-from .._structured.starts import other_starts, with_usual_signs
+from .._structured.starts import with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
-from .._structured.wls_search import Found, WeightedSample, derived_cells, first_values, is_derived, least_squares
+from .._structured.wls_search import (
+    Found,
+    Starts,
+    WeightedSample,
+    derived_cells,
+    first_values,
+    is_derived,
+    least_squares,
+)
 from .._structured.wls_structure import Cells, Implied, Sparse, cells_of, weighted_products
 from .fitted import FitStatistics, Fitted, Kept, with_statistics
 from .goodness import squared_residuals
@@ -101,7 +110,7 @@ def _estimates(
         guess[: p * m], pinned[: p * m] = loadings.T.ravel(), is_zero.T.ravel()
         guess[layout.numbers[0, layout.variance_rows[:p]]] = model.uniquenesses
     is_enough = is_replicate(warm) or estimator.rotates  # Minres has tried its own starts.
-    starts = guess * other_starts(layout)[: 1 if is_enough else None]
+    starts = Starts(guess, None if is_enough else partial(first_values, layout, target, correlation))
     found = least_squares(layout, target, sizes - 1, starts, pinned, limits)
     return found._replace(x=with_usual_signs(layout, units, found.x, guess if is_replicate(warm) else None)), pinned
 

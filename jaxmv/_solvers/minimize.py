@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._arrays.arrays import Array, arange, epsilon, full, namespace, pick
+from .._arrays.arrays import Array, full, namespace
 from .._arrays.control import any_true, only_if, select
 from .._arrays.members import iterate
 
@@ -51,7 +51,7 @@ class _Search(NamedTuple):
     latest: Minimum
 
 
-def _unevaluated(x: Array, state: Any, batch: tuple[int, ...]) -> Minimum:
+def unevaluated(x: Array, state: Any, batch: tuple[int, ...]) -> Minimum:
     return Minimum(x, full(batch, float("inf"), x), full(batch, False, x), full(batch, 0, x), state)
 
 
@@ -88,35 +88,7 @@ def minimize(
         moved = _Accepted(x, point.value, step, xp.ones_like(shorter), memory)
         return _Search(going, select(accepted, moved, base._replace(length=shorter)), latest)
 
-    start = _unevaluated(x, state, batch)
+    start = unevaluated(x, state, batch)
     start = start._replace(n_iter=start.n_iter + n_earlier)
     base = _Accepted(x, start.value, x, full(batch, 1.0, x), memory)
     return iterate(advance, lambda search: ~search.going, _Search(~start.converged, base, start), given).latest
-
-
-def _improves(new: Minimum, old: Minimum) -> Array:
-    """Whether ``new`` is lower by more than rounding, or converged where ``old`` did not and is no higher."""
-    margin = 1e-9 + 64 * epsilon(new.x) * (new.x.shape[-1] + namespace(new.x).abs(new.value))
-    no_higher = ~(new.value > old.value + margin)
-    return (new.value < old.value - margin) | new.converged & ~old.converged & no_higher
-
-
-def minimize_from_starts(
-    problem: Problem, given: Any, starts: Array, state: Any, max_iter: Any, suspect: Callable[[Minimum], Array]
-) -> Minimum:
-    """From the first of ``starts`` (..., count, n) and, where that minimum is ``suspect``, from the others in turn."""
-    xp, batch, count = namespace(starts), tuple(starts.shape[:-2]), starts.shape[-2]
-    if count == 1:
-        return minimize(problem, given, starts[..., 0, :], state, None, max_iter)
-
-    def advance(search: tuple[Array, Minimum], data: tuple[Any, Array, Any]) -> tuple[Array, Minimum]:
-        (number, best), (given, starts, state) = search, data
-        found = minimize(
-            problem, given, pick(starts, xp.astype(number, arange(1, starts).dtype)), state, None, max_iter
-        )
-        first = number == 0
-        following = xp.where(first & ~suspect(found), count, number + 1)
-        return following, select(first | _improves(found, best), found, best)
-
-    blank = full(batch, 0, starts), _unevaluated(starts[..., 0, :], state, batch)
-    return iterate(advance, lambda search: search[0] >= count, blank, (given, starts, state))[1]

@@ -9,28 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, constant, every, full, namespace, summed
+from .._arrays.arrays import Array, constant, epsilon, every, full, namespace, summed
 from .._arrays.control import select
 from .._arrays.members import iterate
-from .._solvers.minimize import Minimum, _improves, _unevaluated
+from .._solvers.minimize import Minimum, unevaluated
 from .layout import Layout
 from .starts import N_NEAR_STARTS, N_STARTS
 
-# The first minimum was not the least in some 80 of 390 wrong models, each of which left over 0.11 unexplained.
-# Holzinger and Swineford's three factors leave 0.055.
-_UNEXPLAINED = 0.08
 _N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.
 _TRIAL_STEPS = 50  # A far start can crawl along a ridge. It gets more steps than these only if it is the best so far.
 
 
-def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array) -> Array:
-    """Whether the indicators of some factor have much of their squared correlations left in the residuals.
+def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array, allowed: float) -> Array:
+    """Whether the indicators of some factor leave over the ``allowed`` share of their squared correlations.
 
     The matrices are (..., groups, p, p), in standard units. Sampling alone gives a residual the variance ``noise``.
     """
     p = layout.table.p
     observed, residuals = sample[..., :p, :p], (sample - implied)[..., :p, :p]
-    excess = residuals * residuals - _UNEXPLAINED * observed * observed - noise[..., None, None, None]
+    excess = residuals * residuals - allowed * observed * observed - noise[..., None, None, None]
     of_variables = summed(excess * shares[..., None, None] * constant(1 - np.eye(p), sample), (-3, -1))
     return ~every(summed(of_variables[..., None] * constant(layout.descendants * 1.0, sample), -2) <= 0)
 
@@ -48,6 +45,13 @@ class _Search(NamedTuple):
     count: Array  # Of the starts that are to be tried.
     is_repeat: Array  # Whether that start has had its trial steps.
     best: Minimum
+
+
+def _improves(new: Minimum, old: Minimum) -> Array:
+    """Whether ``new`` is lower by more than rounding, or converged where ``old`` did not and is no higher."""
+    margin = 1e-9 + 64 * epsilon(new.x) * (new.x.shape[-1] + namespace(new.x).abs(new.value))
+    no_higher = ~(new.value > old.value + margin)
+    return (new.value < old.value - margin) | new.converged & ~old.converged & no_higher
 
 
 def least_minimum(
@@ -76,5 +80,5 @@ def least_minimum(
         following = xp.where(is_first & ~is_irregular, N_NEAR_STARTS, number + 1)
         return _Search(xp.where(is_repeat, number, following), count, is_repeat, select(is_best, found, best))
 
-    start = _Search(full(batch, 0, x), full(batch, 1, x), full(batch, False, x), _unevaluated(x, state, batch))
+    start = _Search(full(batch, 0, x), full(batch, 1, x), full(batch, False, x), unevaluated(x, state, batch))
     return iterate(advance, lambda search: search.number >= search.count, start, given).best

@@ -118,7 +118,7 @@ def with_nearest_means(layout: Layout, units: Units, x: Array, means: Array) -> 
 
 
 @lru_cache(maxsize=64)
-def other_starts(layout: Layout) -> np.ndarray:
+def _near_starts(layout: Layout) -> np.ndarray:
     """Multipliers of the first guess: other sizes of loadings, a few other signs, and weaker correlations.
 
     The last has larger variances, in case fixed covariances leave the others no positive definite Σ.
@@ -165,7 +165,7 @@ def numbered_start(layout: Layout, units: Units, correlation: Array, number: Arr
         rows, index = constant(table, correlation), xp.astype(number, variables.dtype)
         return xp.take(rows, index, axis=0) if number.ndim else pick(rows, index)
 
-    multipliers = np.vstack([other_starts(layout), np.ones((N_STARTS - N_NEAR_STARTS, layout.table.n_free))])
+    multipliers = np.vstack([_near_starts(layout), np.ones((N_STARTS - N_NEAR_STARTS, layout.table.n_free))])
     anchors = variables[:, None] == row_of(_anchors(layout))[..., None, :]
     return first_guess(layout, units, correlation, anchors) * row_of(multipliers)
 

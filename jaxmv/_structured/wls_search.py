@@ -4,6 +4,7 @@ An ordinal variable's residual variance is what its scale leaves, so it is no va
 fall below its floor, the excess variance counts as misfit, as in minres, so that a Heywood case cannot run away.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +13,17 @@ from .._arrays.arrays import epsilon, outer
 from .._model.estimator import Limits, Stopping
 from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped
-from .._solvers.minimize import Minimum, Point, Problem, minimize_from_starts
+from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .layout import Layout
 from .pooled import newton_step
-from .starts import first_guess
+from .restarts import Attempt, fits_poorly, least_minimum
+from .starts import numbered_start
 from .units import Units
 from .wls_structure import Implied, Sparse, cells_of
 
 _NEWTON_BELOW = 0.05  # While a parameter would move further than this by itself, Gauss–Newton is the safer guide.
+_UNEXPLAINED = 0.3  # Simulated wrong models whose first minimum was not the least left over 0.5. bfi leaves 0.23.
+_SAMPLING_VARIANCE = 2.5  # Of a polychoric correlation, for one observation. Items split at their medians have π²/4.
 
 
 class WeightedSample(NamedTuple):
@@ -32,6 +36,11 @@ class WeightedSample(NamedTuple):
 
     def units(self, layout: Layout) -> Units:
         return Units.of(layout, self.centre, self.deviations)
+
+
+class Starts(NamedTuple):
+    first: np.ndarray
+    numbered: Callable[[int], np.ndarray] | None = None  # The others, if a doubtful minimum calls for them.
 
 
 class Found(NamedTuple):
@@ -63,11 +72,11 @@ def derived_cells(layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     return layout.first_group[is_derived(layout)], cells_of(layout.table).place[variables, variables]
 
 
-def first_values(layout: Layout, target: WeightedSample, correlation: np.ndarray) -> np.ndarray:
-    """In ``Units``, from the groups' common ``correlation``."""
+def first_values(layout: Layout, target: WeightedSample, correlation: np.ndarray, number: int = 0) -> np.ndarray:
+    """That ``numbered_start`` in ``Units``, from the groups' common ``correlation``."""
     cells, x = cells_of(layout.table), np.zeros(layout.table.n_free + 1)
     if layout.table.m:
-        x[:-1] = first_guess(layout, target.units(layout), correlation)
+        x[:-1] = numbered_start(layout, target.units(layout), correlation, np.asarray(number))
     x[layout.numbers[:, cells.threshold_rows]] = target.statistics[:, : len(cells.signs)].mean(axis=0)
     x[layout.numbers[:, cells.scale_rows]] = 1.0
     return x[:-1]
@@ -92,7 +101,7 @@ def _search(
     layout: Layout,
     target: WeightedSample,
     sizes: np.ndarray,
-    starts: np.ndarray,
+    starts: Starts,
     pinned: np.ndarray,
     floor: float,
     stop: Stopping,
@@ -138,27 +147,35 @@ def _search(
         held[derived] = implied_at(found.x)[1][derived_cells(layout)] > 0
         return held
 
+    def attempt(_: None, number: np.ndarray, n_earlier: np.ndarray) -> Attempt:
+        start = starts.first if starts.numbered is None or number == 0 else starts.numbered(int(number))
+        found = minimize(problem, None, start * movable, bounds, None, stop.max_iter, n_earlier)
+        if starts.numbered is None:
+            return Attempt(found, np.False_, np.False_)
+        observed, implied = target.statistics[:, cells.place], implied_at(found.x)[0].fitted[:, cells.place]
+        shares, noise = sizes / sizes.sum(), _SAMPLING_VARIANCE / sizes.mean()
+        is_poor = fits_poorly(layout, observed, implied, shares, noise, _UNEXPLAINED)
+        return Attempt(found, ~found.converged | held_at(found).any(), is_poor)
+
     problem = Problem(evaluate, direction, lambda x, step, bounds: bounds.move(x, step))
     bounds = Bounds.at(_lower_bounds(layout, target, floor))
-    found = minimize_from_starts(
-        problem, None, starts * movable, bounds, stop.max_iter, lambda found: ~found.converged | held_at(found).any()
-    )
+    found = least_minimum(attempt, None, starts.first, bounds, stop.max_iter)
     (implied, weights), x = implied_at(found.x), found.x.copy()
     x[derived] = (np.maximum(1 - implied.fitted, floor) / implied.factors)[derived_cells(layout)]
     return Found(x, held_at(found), found.converged, found.n_iter, weights)
 
 
 def least_squares(
-    layout: Layout, target: WeightedSample, sizes: np.ndarray, starts: np.ndarray, pinned: np.ndarray, limits: Limits
+    layout: Layout, target: WeightedSample, sizes: np.ndarray, starts: Starts, pinned: np.ndarray, limits: Limits
 ) -> Found:
     """Minimise the groups' weighted squares times their ``sizes``, with the ``pinned`` parameters kept at zero.
 
-    The later ``starts`` are tried only after a doubtful minimum. The default floor is dropped if no variance needs it.
+    The default floor is dropped if no variance needs it.
     """
-    (floor, least), stop = limits.bounds(starts), limits.stopping(starts)
+    (floor, least), stop = limits.bounds(starts.first), limits.stopping(starts.first)
     found = _search(layout, target, sizes, starts, pinned, floor, stop)
     if least < floor and found.converged and found.held.any():
-        lower = _search(layout, target, sizes, found.x[None], pinned, least, stop._replace(max_iter=20))
+        lower = _search(layout, target, sizes, Starts(found.x), pinned, least, stop._replace(max_iter=20))
         if lower.converged and not lower.held.any():
             return lower._replace(n_iter=found.n_iter + lower.n_iter)
     return found

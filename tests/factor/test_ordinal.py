@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import optimize, stats
 
 import jaxmv as mv
 from benchmarks.calibration.families import FAMILIES
@@ -378,3 +378,19 @@ def test_text_makes_the_first_loading_positive_and_a_dict_the_sum(ordinal):
     by_text, by_dict = (mv.cfa(x, model, ordinal=ordinal) for model in ("f =~ a + b + c + d", {"f": list("abcd")}))
     assert list(np.sign(by_text.loadings[:, 0])) == [1, -1, -1, -1]
     assert_allclose(by_dict.loadings, -by_text.loadings, atol=1e-5)
+
+
+def test_two_factors_across_three_clusters_reach_the_least_of_several_minima():
+    random, half = np.random.default_rng(9), np.arange(12) // 6
+    rows = np.digitize(random.normal(size=(300, 3))[:, np.arange(12) % 3] + random.normal(size=(300, 12)), [-1, 0, 1])
+    observed, pairs = mv.polychoric(rows).correlation, np.triu_indices(12, 1)
+
+    def residuals(x):
+        return (observed - np.outer(x[:12], x[:12]) * np.where(half[:, None] == half, 1, x[12]))[pairs]
+
+    minima = [optimize.least_squares(residuals, start).cost for start in random.uniform(-1, 1, (30, 13))]
+    with pytest.warns(mv.FitWarning, match="two factors may be one"):
+        fit = mv.cfa(rows, half[:, None] == range(2), ordinal=True, method="uls")
+    with_fit = residuals(np.r_[fit.loadings.sum(axis=1), fit.factor_correlation[0, 1]])
+    assert max(minima) > 1.01 * min(minima)
+    assert_allclose(with_fit @ with_fit / 2, min(minima), rtol=1e-6)
