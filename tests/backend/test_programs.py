@@ -131,6 +131,10 @@ def test_a_program_that_reads_no_test_pays_nothing_for_it(fit):
     assert of_rows <= of_moments < n_needed(fit, (60, 9))
 
 
+def compiled(function, shape):
+    return jax.jit(function).lower(jax.ShapeDtypeStruct(shape, np.float32)).compile().as_text()
+
+
 def n_kernels(program):
     """Fused loops that differ in more than their names. XLA compiles each once, and none for a library's product."""
     computations = {text.split()[0]: text for text in program.split("\n\n") if text.strip()}
@@ -140,9 +144,24 @@ def n_kernels(program):
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="Only a CPU's kernels take memory maps.")
-@pytest.mark.parametrize(("shape", "m", "budget"), [((500, 25), 5, 144), ((500, 41), 4, 152)])
+@pytest.mark.parametrize(("shape", "m", "budget"), [((500, 25), 5, 101), ((500, 41), 4, 112)])
 def test_a_fit_keeps_within_its_budget_of_kernels(shape, m, budget):
     """Each takes about three of the 65,530 memory maps that Linux allows a process, while the program lives."""
-    program = jax.jit(lambda x: without_test(mv.efa(x, m)))
-    program = program.lower(jax.ShapeDtypeStruct(shape, np.float32)).compile().as_text()
-    assert 0 < n_kernels(program) <= budget
+    assert 0 < n_kernels(compiled(lambda x: without_test(mv.efa(x, m)), shape)) <= budget
+
+
+MOST_FUSIONS = {"efa": 100, "its gradient": 150, "efa of 100 variables": 140, "cfa": 110, "cca": 60, "geomin": 90}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Other compilers fuse in other ways.")
+@pytest.mark.parametrize("name", MOST_FUSIONS)
+def test_a_program_for_the_estimates_keeps_within_its_budget_of_fusions(name):
+    """The time to compile follows this count."""
+    function, shape, _ = BUDGETS[name]
+
+    def estimates(x):
+        result = function(x)
+        return result.x_weights if name == "cca" else getattr(result, "loadings", result)
+
+    assert 0 < compiled(estimates, shape).count(" fusion(") <= MOST_FUSIONS[name]
