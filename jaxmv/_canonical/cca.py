@@ -29,15 +29,15 @@ from .constants import (
     with_all_columns,
     with_levels,
 )
-from .distinct import blanked, is_perfect, may_have_copies, n_different
 from .fitted import PER_PAIR, CanonicalPairs, is_sparse
 from .independence import likelihood_ratio, unseen_slopes
 from .kept import may_be_tested, of_pieces, scaled_tests
 from .null_moments import check_cluster_memory
+from .passes import n_different, unless_filling
 from .result import CanonicalFit
 from .routes import fit_pairs, in_workspace, pairs_of_moments
 from .scaled_tests import Piece
-from .scaling import is_degenerate, places
+from .scaling import places
 from .significance import CanonicalTests
 from .variates import Solved
 
@@ -60,17 +60,14 @@ def _check_rows(fit: CanonicalPairs, degenerate: Array, n_rows: Array) -> None:
         )
 
 
-def _unless_filled_by_copies(solved: Solved, rows: Observations) -> Solved:
+def _with_counts(solved: Solved, rows: Observations) -> Solved:
     """The kernel has taken the copies of a row for different ones."""
-    pairs, perfect = solved.pairs, is_perfect(solved.pairs.correlations[..., 0], rows)
-    if not may_have_copies(rows, perfect):
-        return solved
-    n_rows = n_different(rows, perfect)
-    shrinkage, spare = (pairs.shrinkage[..., 0], pairs.shrinkage[..., 1]), n_rows - 1 - pairs.internals.confound_rank
-    degenerate = is_degenerate((pairs.x_rank, pairs.y_rank), shrinkage, spare)
-    if not degenerate.ndim and not is_traced(degenerate):
-        _check_rows(pairs, degenerate, n_rows)
-    return solved._replace(pairs=blanked(pairs, degenerate, estimates=PER_PAIR))
+    pairs, n_rows = solved.pairs, n_different(rows)
+    ranks = rows.work.xp.stack([pairs.x_rank, pairs.y_rank], axis=-1)
+    pairs, degenerate = unless_filling(pairs, ranks, n_rows - pairs.internals.confound_rank, estimates=PER_PAIR)
+    if degenerate.ndim == 2 and not is_traced(degenerate):
+        _check_rows(pairs, to_numpy(degenerate).any(), n_rows)
+    return solved._replace(pairs=pairs)
 
 
 def _within_ranks(fit: CanonicalFit, trim: bool) -> CanonicalFit:
@@ -196,8 +193,8 @@ def _of_observations(rows: Observations, n_components: Any, options: Options, mi
         raise
     if joint is None and rows.visible and not (rows.are_sparse or is_traced(solved) or to_numpy(solved.varies).all()):
         check_finite_variances(rows)
-    if options.l1 is None:
-        solved = _unless_filled_by_copies(solved, rows)
+    if rows.counts is not None and options.l1 is None:
+        solved = _with_counts(solved, rows)
     if joint is not None and joint.kind != "sample":
         if joint.kind == "em":
             solved = _with_likelihood_ratio(solved, joint, rows, p, q)

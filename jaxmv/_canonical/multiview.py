@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arrays.arrays import Array, constant, is_traced, to_numpy
+from .._arrays.arrays import Array, is_traced, to_numpy
 from .._arrays.records import updated, with_internals
 from .._input import checks
 from .._input.tables import check_not_a_matrix
@@ -16,11 +16,10 @@ from .._moments.moments import data_problems
 from .._moments.observations import MISSING, Observations, variances
 from .arguments import CONSTANT, list_views, read_shrinkage, read_views, view_label
 from .constants import check_finite_variances, only_varying
-from .distinct import blanked, is_perfect, may_have_copies, n_different
 from .multiview_kernels import SEVERAL_VIEWS, Solved
 from .multiview_result import MultiviewFit
-from .passes import from_statistics, statistics_of
-from .scaling import Shape, degenerate_pairs, places
+from .passes import from_statistics, n_different, statistics_of, unless_filling
+from .scaling import Shape, places
 
 _PER_COMPONENT = ("correlations", "weights", "loadings", "pair_correlations", "variances")
 
@@ -36,12 +35,6 @@ def _n_components(asked: Any, ranks: list[int]) -> int:
     return most if asked is None else int(asked)
 
 
-def _has_perfect_pair(fit: MultiviewFit, rows: Observations) -> Array:
-    """Whether the variates of two different views correlate perfectly in some component."""
-    between = constant(~np.eye(len(fit.weights), dtype=bool)[..., None], fit.pair_correlations)
-    return rows.work.xp.any(is_perfect(fit.pair_correlations, rows) & between, axis=(-3, -2, -1))
-
-
 def _solve(rows: Observations, shrinkage: Sequence[Any], shape: Shape, missing: str) -> Solved:
     """By the route that the rows need."""
     if max(shape.widths) >= (n := rows.blocks[0].shape[-2]):
@@ -55,11 +48,9 @@ def _solve(rows: Observations, shrinkage: Sequence[Any], shape: Shape, missing: 
         checks.warn(data_problems(joint))
     solved = from_statistics(SEVERAL_VIEWS, found, rows.work.take(shrinkage), shape)
     fit = with_internals(solved.fit, moments=joint)
-    if may_have_copies(rows, perfect := _has_perfect_pair(fit, rows)):
-        n_rows = n_different(rows, perfect)
-        degenerate = degenerate_pairs(fit.ranks, fit.shrinkage, n_rows)
-        fit = blanked(fit, rows.work.xp.any(degenerate, axis=(-2, -1)), estimates=_PER_COMPONENT)
-        solved = solved._replace(degenerate=degenerate, n_rows=n_rows)
+    if rows.counts is not None:
+        fit, degenerate = unless_filling(fit, fit.ranks, n_different(rows), estimates=_PER_COMPONENT)
+        solved = solved._replace(degenerate=degenerate)
     if found.levels is not None:
         fit = updated(fit, means=[mean + found.levels[..., shape.places[i]] for i, mean in enumerate(fit.means)])
     if joint is not None and joint.internals.converged is not None:
@@ -74,7 +65,7 @@ def _explain_failure(solved: Solved, rows: Observations, ignores: bool) -> None:
         rows.refuse(~to_numpy(solved.varies), checks.CONSTANT)
     if len(degenerate := np.argwhere(to_numpy(solved.degenerate))):
         (i, j), ranks = degenerate[0], to_numpy(solved.fit.ranks)
-        n = float(to_numpy(solved.fit.n_obs if solved.n_rows is None else solved.n_rows))
+        n = min(float(to_numpy(size)) for size in (solved.fit.n_obs, n_different(rows)))
         raise ValueError(
             f"`{view_label(i)}` and `{view_label(j)}` have ranks {ranks[i]:.0f} and {ranks[j]:.0f} in {n:g} rows, so "
             "they would correlate perfectly whatever the data. Give both some `shrinkage`."

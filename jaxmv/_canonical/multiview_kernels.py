@@ -27,7 +27,6 @@ class Solved(NamedTuple):
     fit: MultiviewFit
     degenerate: Array  # (..., m, m): whether two views fill the space of the rows, and so agree whatever the data.
     varies: Array  # Whether each column, of all the views, has a finite variance above zero.
-    n_rows: Array | None = None  # The number of different rows, if that is what ``degenerate`` was judged by.
 
 
 class _View(NamedTuple):

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, is_traced, namespace, to_numpy
+from .._arrays.arrays import Array, as_float, is_traced, namespace, nan_unless, to_numpy
 from .._arrays.control import on_any_sharding
 from .._arrays.derivatives import stop_gradient
 from .._arrays.kernels import kernel
+from .._arrays.records import updated
 from .._arrays.seldom import seldom
 from .._input import checks
 from .._moments.constants import constants_of, incomplete_moments, with_zeros
@@ -17,7 +18,7 @@ from .._moments.moments import Moments
 from .._moments.observations import Observations
 from .bases import may_fill_the_rows, may_nearly_tie
 from .joint import Joint, of_either, of_moments
-from .scaling import Shape
+from .scaling import Shape, degenerate_pairs
 
 _EM_NEEDS_ROWS = 'EM needs more rows than columns. Use `missing="pairwise"` or "listwise".'
 
@@ -66,6 +67,21 @@ def row_arguments(rows: Observations) -> tuple[Array, list[Array], Array]:
     """The weights, the blocks and the effective number of rows."""
     weights, n_obs = rows.weights_and_size()
     return weights, rows.blocks if rows.are_sparse else list(map(rows.work.array, rows.blocks)), n_obs
+
+
+def n_different(rows: Observations) -> Array:
+    """Of the rows that have weight. The copies that ``counts`` make of them add no dimension."""
+    weights, n_obs = rows.weights_and_size()
+    return namespace(n_obs).minimum(n_obs, namespace(n_obs).sum(as_float(weights > 0, n_obs), axis=-1))
+
+
+@kernel
+def unless_filling(fit: Any, ranks: Array, n_rows: Array, *, estimates: tuple[str, ...]) -> tuple[Any, Array]:
+    """The ``fit`` without its ``estimates`` where two blocks fill so many different rows; and a mask of those pairs."""
+    degenerate = degenerate_pairs(ranks, fit.shrinkage, n_rows)
+    is_valid = ~namespace(ranks).any(degenerate, axis=(-2, -1))
+    blanked = {name: nan_unless(is_valid, getattr(fit, name)) for name in estimates}
+    return updated(fit, converged=fit.converged & is_valid, **blanked), degenerate
 
 
 class Method(NamedTuple):

@@ -100,7 +100,7 @@ BUDGETS = {
     "its gradient": (jax.grad(lambda x: (mv.efa(x, 5).loadings ** 4).sum()), (500, 25), 2270),
     "efa of 100 variables": (lambda x: mv.efa(x, 10), (2000, 100), 1530),
     "cfa": (lambda x: mv.cfa(x, cluster_pattern(28, 4)), (500, 28), 835),
-    "cca": (lambda x: mv.cca(x[:, :10], x[:, 10:]), (500, 20), 705),
+    "cca": (lambda x: mv.cca(x[:, :10], x[:, 10:]), (500, 20), 535),
     "geomin": (lambda x: mv.rotate(x, "geomin"), (25, 5), 640),
     "gradient with empty cells": (jax.grad(lambda x: mv.efa(x, 3, missing="fiml").loadings.sum()), (300, 9), 7500),
 }

@@ -120,33 +120,10 @@ def test_counts_add_no_dimension_for_the_blocks_to_fill(analysis):
     assert analysis(x, y, counts=counts[0], shrinkage=0.5).converged
 
 
-@pytest.mark.parametrize("analysis", [mv.cca, lambda x, y, **options: mv.multiview_cca([x, y], **options)])
-def test_rows_that_are_written_out_again_add_no_dimension(analysis):
-    x, y = np.random.default_rng(0).normal(size=(2, 11, 5))
-    ten, eleven = np.arange(22) % 10, np.arange(22) % 11
-    with pytest.raises(ValueError, match="ranks 5 and 5 in 10 rows"):
-        analysis(x[ten], y[ten])
-    with pytest.raises(ValueError, match="ranks 9 and 5 in 10 rows"):
-        analysis(np.random.default_rng(1).normal(size=(10, 30))[ten], y[ten])
-    both = analysis(x[[ten, eleven]], y[[ten, eleven]])
-    assert both.converged.tolist() == [False, True] and np.isnan(both.correlations[0]).all()
-    assert_allclose(both.correlations[1], by_qr(x, y), atol=1e-9)
-
-
 def test_one_block_without_shrinkage_may_not_fill_many_rows_in_float32():
     x, y = np.random.default_rng(0).normal(size=(2, 60, 70))
     with pytest.raises(ValueError, match="in 60 rows"):
         mv.cca(float32(x), float32(y), shrinkage=(0.0, 0.3))
-
-
-def test_copies_of_rows_are_flagged_under_a_trace_and_a_shared_column_is_not():
-    x, y = np.random.default_rng(0).normal(size=(2, 11, 5))
-    y[:, 0] = x[:, 0]
-    chosen = np.arange(22) % np.array([[10], [11]])
-    both = jax.jit(jax.vmap(mv.cca))(float32(x[chosen]), float32(y[chosen]))
-    assert both.converged.tolist() == [False, True] and np.isnan(both.correlations[0]).all()
-    assert_allclose(both.correlations[1], by_qr(x, y), atol=1e-4)
-    assert_allclose(mv.cca(x[chosen[1]], y[chosen[1]]).correlations, by_qr(x, y), atol=1e-9)
 
 
 @given(samples(40, 10, 3, powers=0), st.integers(1, 5), st.integers(1, 5), seeds)
