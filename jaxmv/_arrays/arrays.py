@@ -48,9 +48,7 @@ NUMPY: Any = SimpleNamespace(
 
 _NAMESPACES: dict[type, Any] = {np.ndarray: NUMPY}
 _NUMBERS = (float, int)
-_HOST_TYPES = frozenset(
-    (np.ndarray, np.float64, np.bool_, *_NUMBERS)
-)  # The commonest, which are quickest told by type.
+_HOST_TYPES = frozenset((np.ndarray, np.float64, np.bool_, *_NUMBERS))  # The commonest, quickest told by type.
 
 _SHORT_AXIS = 32  # The longest that XLA reduces in one loop on a CPU.
 _FOLDED_UP_TO = 256  # A longer sum, taken term by term, would cost float32 a digit.

@@ -55,15 +55,15 @@ def _is_one_small(matrix: Array) -> bool:
     return _is_one(matrix) and matrix.shape[-1] <= _DIRECT_ORDER
 
 
-def _is_small_matrix(matrix: Array) -> bool:
-    """The same, with no batch axes."""
+def _is_small_unbatched(matrix: Array) -> bool:
+    """As ``_is_one_small``, but not a batch of one, whose axes the result would have to keep."""
     return (
         type(matrix) is np.ndarray and matrix.ndim == 2 and 0 < len(matrix) <= _DIRECT_ORDER and matrix.dtype == float
     )
 
 
 def _is_one_large(matrix: Array) -> bool:
-    """The same for a large one, for which NumPy has no triangular routines. Its transpose is in LAPACK's order."""
+    """For these, NumPy has no triangular routines, so LAPACK is called directly. The transpose is in LAPACK's order."""
     return _is_one(matrix) and matrix.shape[-1] >= _TRIANGULAR_ORDER
 
 
@@ -73,7 +73,7 @@ def _blank(result: Array, info: Array) -> Array:
 
 def cholesky(matrix: Array) -> Array:
     """The lower Cholesky factor; NaN where the matrix is not positive definite."""
-    if _is_small_matrix(matrix):
+    if _is_small_unbatched(matrix):
         factor, info = _lapack().dpotrf(matrix.T)
         return matrix * np.nan if info else factor.T
     xp = namespace(matrix)
@@ -102,7 +102,7 @@ def solve(matrix: Array, b: Array) -> Array:
 
 
 def inverse(matrix: Array) -> Array:
-    if _is_small_matrix(matrix):
+    if _is_small_unbatched(matrix):
         *_, result, info = _lapack().dgesv(matrix, eye(len(matrix), matrix))
         return matrix * np.nan if info else result
     xp = namespace(matrix)
@@ -180,7 +180,7 @@ def solve_small(matrix: Array, b: Array) -> Array:
 
 def small_inverse_factor(matrix: Array) -> Array:
     """``inverse_factor`` for such iterations. Not differentiable."""
-    if _is_small_matrix(matrix):
+    if _is_small_unbatched(matrix):
         return _lapack_inverse_factor(matrix)
     if is_torch(matrix):
         linalg = namespace(matrix).linalg
@@ -233,7 +233,7 @@ def eigh(matrix: Array) -> tuple[Array, ...]:
     """Rising eigenvalues, and eigenvectors as columns, from the lower triangle. Not differentiable."""
     if namespace(matrix) is jnp:
         return jax_linalg.eigh(matrix)
-    if _is_small_matrix(matrix) and math.isfinite(np.add.reduce(matrix, None)):
+    if _is_small_unbatched(matrix) and math.isfinite(np.add.reduce(matrix, None)):
         values, vectors, info = _lapack().dsyevd(matrix, 1, 1)
         return (values * np.nan, vectors * np.nan) if info else (values, vectors)
     if is_torch(matrix) and _loops_over_members(matrix):

@@ -96,7 +96,8 @@ class Workspace:
             raise TypeError("CuPy arrays need CuPy 14 or later.")
         moved = is_tensor and like.device.type in WITHOUT_FLOAT64
         self._device = "cpu" if moved else device_of(like)
-        if uncompiled if xp is jnp else is_tensor and not gradient:
+        may_use_numpy = uncompiled if xp is jnp else is_tensor and not gradient
+        if may_use_numpy:
             host = host or moved or (placement(like).numpy_can_help and not is_traced(arrays))
         self.xp = jnp if jax_function else NUMPY if host else xp
         self.dtype = self._result if self.xp is xp and (own_dtype or xp is jnp) else self.xp.float64

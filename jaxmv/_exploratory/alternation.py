@@ -31,7 +31,8 @@ from .objectives import Objective
 _LEVERAGED_MOMENTUM = 0.45  # Times the squared leverage, which sets how slow plain steps are. It saves a fifth of them.
 _EXPLORING_STEPS = 44
 _STILL = 4  # Steps before the uniquenesses move, in which a basis finds the factors that its start favours.
-_BASIS_MOMENTUM, _MOMENTUM = 0.75, 0.6  # With more in the uniquenesses, an exact fit is not reached in time.
+_BASIS_MOMENTUM = 0.75
+_MOMENTUM = 0.5  # Of the uniquenesses. With more, an exact fit is not reached in time, and a spare factor is not empty.
 _BOLD_RATE = 1.8  # Stable with that momentum, since one minus the leverage bounds a row of the expected Hessian.
 _LONGEST = 0.6  # The share of a uniqueness by which a lone run's step may change it.
 _FIRST_BOUND, _CONTRACTION = 2.0, 0.58  # A lone run is given up once a move exceeds a bound that shrinks like this.
@@ -47,7 +48,7 @@ class Run(NamedTuple):
 
     uniquenesses: Array
     loadings: Array  # (..., m, p): the best for those uniquenesses, as far as the subspace is known.
-    dual: Array  # Its products with the loadings are the identity, and each variable's are its leverage.
+    dual: Array  # For which dual loadings' = I. The diagonal of loadings' dual holds the variables' leverages.
     following: Array  # The next uniquenesses.
     n_steps: Array
 

@@ -31,8 +31,8 @@ class Spectrum:
     def kept_sum(self, terms: Array) -> Array:
         return summed(namespace(terms).where(self.kept, terms, 0.0))
 
-    def diagonal(self, weights: Array) -> Array:
-        """Of Σ w ω ω', for a weight w on each vector."""
+    def squares_by(self, weights: Array) -> Array:
+        """The diagonal of Σ w ω ω', for a weight w on each vector."""
         return summed(weights[..., None] * self.vectors * self.vectors, -2)
 
     @cached_property
@@ -56,7 +56,7 @@ class Spectrum:
         """The closed form of the gradient of either objective, given the diagonal of B."""
         if self.complete:
             return -self.residuals
-        return self.diagonal(namespace(diagonal).where(self.kept, self.values, 0.0)) - diagonal
+        return self.squares_by(namespace(diagonal).where(self.kept, self.values, 0.0)) - diagonal
 
 
 class Likelihood:

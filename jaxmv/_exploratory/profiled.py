@@ -208,7 +208,7 @@ def _evaluate_subspace(plan: Plan, tol: Any, inputs: Inputs, x: Array, state: _S
     spectrum = Spectrum(values, vectors, values > noise[..., None])
     firm = values > _FAINT * summed(vectors * vectors * objective.unit(operator.diagonal)[..., None, :])
     state = state._replace(leading=_Leading(refined.values, refined.vectors, scale, stalled))
-    point = _point(plan, tol, inputs, x, spectrum, 1 - spectrum.diagonal(as_float(spectrum.kept & firm, x)), state)
+    point = _point(plan, tol, inputs, x, spectrum, 1 - spectrum.squares_by(as_float(spectrum.kept & firm, x)), state)
 
     rough = stalled
     if inputs.loadings is None:  # Factors keep the directions that the first step favours, so it waits for their order.

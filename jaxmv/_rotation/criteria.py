@@ -79,6 +79,10 @@ class Orthomax(Criterion):
     def kappa(self, p: int, m: int) -> float:
         raise NotImplementedError
 
+    def turns_pairs(self, oblique: bool) -> bool:
+        """Whether each pair of factors may be turned by itself. With κ above varimax's, pairs interact too much."""
+        return isinstance(self, Varimax | Quartimax) and not oblique
+
     def value_and_gradient(self, loadings: Array) -> tuple[Array, Array]:
         return CrawfordFerguson(self.kappa(*loadings.shape[-2:])).value_and_gradient(loadings)
 

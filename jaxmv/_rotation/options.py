@@ -93,7 +93,7 @@ def prepared(criterion: Criterion, settings: Settings, shape: tuple[int, int], w
             if (seen == float("inf")).any() or not (seen >= 0).any():
                 raise ValueError("`target` must hold finite numbers, and NaN only in the cells that are free.")
         return Target(work.array(criterion.target))
-    if settings.oblique and isinstance(criterion, criteria.Orthomax) and not settings.padded:
+    if isinstance(criterion, criteria.Orthomax) and not (criterion.turns_pairs(settings.oblique) or settings.padded):
         return criteria.CrawfordFerguson(criterion.kappa(*shape))
     return work.take(criterion) if vars(criterion) else criterion
 

@@ -1,4 +1,4 @@
-"""Varimax and its family, by turning every pair of factors at once.
+"""Varimax and quartimax, by turning every pair of factors at once.
 
 In the turn of two factors, an orthomax criterion is a wave of period π/2, so the best angle has a closed form
 (Kaiser, 1958). Near simple structure the pairs hardly interact, and all can take their angles together. Elsewhere
@@ -83,7 +83,7 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     """Where ``starts`` (..., count, m, m) come to, for factors ``at_unit_scale``. Values are for each variable."""
     xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
     nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
-    ridge = p * (eps**1.5 / 2 + eye(m, factors) / eps)  # Nor may two empty factors turn, or one with itself.
+    least = p * (eps**1.5 + eye(m, factors) / eps)  # Nor may two empty factors turn, or one with itself.
     at_once = is_jax(factors) or math.prod(starts.shape[:-1]) * p <= _ONE_PRODUCT_UP_TO
 
     def step(state: _State, factors: Array) -> _State:
@@ -91,10 +91,10 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
         products, fourth, cubes = _unpacked(moments, m)
 
         sizes, own = diagonal(products)[..., None], diagonal(fourth)[..., None]
-        apart, shrunk = sizes - sizes.mT, kappa * products
+        apart, both, shrunk = sizes - sizes.mT, own + own.mT, kappa * products
         sine = cubes - cubes.mT - apart * shrunk
-        cosine = 0.25 * (own + own.mT - kappa * apart * apart) - nearly_three_halves * fourth + shrunk * products
-        phases = xp.atan2(sine, cosine + ridge)
+        cosine = 0.25 * (both - kappa * apart * apart) - nearly_three_halves * fourth + shrunk * products
+        phases = xp.atan2(sine, xp.where(both < least, 1.0, cosine))
 
         rate = once(_rate(state, phases, 4 * tol))
         turn = rate[..., None, None] * phases

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._arrays.arrays import Array, as_float, at_least, column_sums, namespace, total
 from .._arrays.records import record, static
-from .criteria import CrawfordFerguson, Criterion, Geomin, Oblimin, Orthomax, Quartimax, Target, Varimax
+from .criteria import CrawfordFerguson, Criterion, Geomin, Oblimin, Orthomax, Target
 
 _MARK = 1e-30  # Lost in rounding beside any real loading, and still a float32 number.
 
@@ -38,7 +38,7 @@ class _Padded(Criterion):
         if isinstance(own, Oblimin):
             return Oblimin(own.gamma * loadings.shape[-2] / p).value_and_gradient(loadings)
         kappa = own.kappa(p, loadings.shape[-1])
-        if self.is_oblique or not isinstance(own, Varimax | Quartimax):
+        if not own.turns_pairs(self.is_oblique):
             return CrawfordFerguson(kappa).value_and_gradient(loadings)
         squares = loadings * loadings
         weights = kappa * column_sums(squares) - squares
@@ -52,7 +52,7 @@ class _PaddedOrthomax(_Padded, Orthomax):
 
 def skipping_zeros(criterion: Criterion, oblique: bool) -> Criterion:
     """The criterion to search with."""
-    if isinstance(criterion, Orthomax) and not oblique:
+    if isinstance(criterion, Orthomax) and criterion.turns_pairs(oblique):
         return _PaddedOrthomax(criterion, oblique)
     return _Padded(criterion, oblique) if isinstance(criterion, Orthomax | Oblimin) else criterion
 

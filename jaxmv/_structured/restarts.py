@@ -17,7 +17,7 @@ from .layout import Layout
 from .starts import N_NEAR_STARTS, N_STARTS
 
 _N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.
-_TRIAL_STEPS = 50  # A far start can crawl along a ridge. It gets more steps than these only if it is the best so far.
+_FAR_STEPS = 50  # A far start that needs more is on a ridge.
 
 
 def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array, allowed: float) -> Array:
@@ -43,7 +43,6 @@ class Attempt(NamedTuple):
 class _Search(NamedTuple):
     number: Array  # Of the next start.
     count: Array  # Of the starts that are to be tried.
-    is_repeat: Array  # Whether that start has had its trial steps.
     best: Minimum
 
 
@@ -60,25 +59,28 @@ def least_minimum(
     """The best ``attempt(given, number, n_earlier)``, whose minimum has the shapes of ``x`` and ``state``.
 
     A regular minimum that fits well is taken from the first start. An irregular one calls for the near starts too,
-    and a poor fit for the far ones. An attempt counts its steps from ``n_earlier``, and stops at ``max_iter``.
+    and a poor fit for the far ones, which count only if they converge.
+    An attempt counts its steps from ``n_earlier``, and stops at ``max_iter``.
     """
     xp, batch = namespace(x), tuple(x.shape[:-1])
 
     def advance(search: _Search, given: Any) -> _Search:
-        number, count, is_repeat, best = search
-        is_trial = (number >= N_NEAR_STARTS) & ~is_repeat & (max_iter > _TRIAL_STEPS)
-        n_withheld = xp.astype(xp.astype(is_trial, number.dtype) * (max_iter - _TRIAL_STEPS), number.dtype)
+        number, count, best = search
+        is_first, is_far = number == 0, number >= N_NEAR_STARTS
+        # The members of a batch share ``max_iter``, so a far start is held to fewer steps by counting from higher.
+        n_withheld = xp.astype(is_far & (max_iter > _FAR_STEPS), number.dtype) * (max_iter - _FAR_STEPS)
+        n_withheld = xp.astype(n_withheld, number.dtype)
         found, is_irregular, is_poor = attempt(given, number, n_withheld)
         found = found._replace(n_iter=found.n_iter - n_withheld)
-        is_first = number == 0
-        is_best = is_first | _improves(found, best)
-        has_rival = (count == _N_AGREEING) & (is_best | _improves(best, found))
-        count = xp.where(has_rival, N_STARTS, count)
+
+        is_lower = _improves(found, best)
+        is_screening = count == _N_AGREEING
+        count = xp.where(is_screening & (is_lower | _improves(best, found)), N_STARTS, count)
         count = xp.where(is_first & is_irregular, N_NEAR_STARTS, count)
         count = xp.where(is_first & is_poor, _N_AGREEING, count)
-        is_repeat = is_trial & is_best & ~found.converged
         following = xp.where(is_first & ~is_irregular, N_NEAR_STARTS, number + 1)
-        return _Search(xp.where(is_repeat, number, following), count, is_repeat, select(is_best, found, best))
+        is_best = is_first | is_lower & (found.converged | ~is_far)
+        return _Search(following, count, select(is_best, found, best))
 
-    start = _Search(full(batch, 0, x), full(batch, 1, x), full(batch, False, x), unevaluated(x, state, batch))
+    start = _Search(full(batch, 0, x), full(batch, 1, x), unevaluated(x, state, batch))
     return iterate(advance, lambda search: search.number >= search.count, start, given).best

@@ -231,6 +231,17 @@ def test_one_factor_for_two_unrelated_clusters_takes_the_one_of_the_greater_like
     assert_allclose(fit.loadings[0, :, 0], [0.9**0.5] * 3 + [0] * 6, atol=1e-4)
 
 
+def test_a_further_start_that_runs_away_does_not_displace_a_minimum():
+    """Two items have changed places. From some starts the likelihood rises as a factor correlation grows past 100."""
+    random, pattern = np.random.default_rng(51), np.kron(np.eye(3), np.ones((3, 1)))
+    loadings = pattern * random.uniform(0.5, 0.8, (9, 1))
+    common = loadings @ (0.2 + 0.8 * np.eye(3)) @ loadings.T
+    x = random.normal(size=(300, 9)) @ np.linalg.cholesky(np.where(np.eye(9), 1, common)).T
+    with pytest.warns(mv.FitWarning, match="two factors may be one"):
+        fit = mv.cfa(x, pattern[[3, 1, 2, 0, 4, 5, 6, 7, 8]] > 0)
+    assert fit.converged and np.abs(fit.factor_correlation).max() < 2
+
+
 def test_duplicate_columns_converge_on_a_floor_however_low():
     x = rows("holzinger")[:, [0, 0, 1, 2, 3, 4]]
     with pytest.warns(mv.FitWarning, match="Heywood"):

@@ -126,6 +126,24 @@ def test_promax_leaves_the_spare_factor_of_an_exact_model_empty(true):
     assert_allclose(fit.factor_correlation, np.eye(true + 1), atol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["ml", "minres"])
+def test_the_spare_factor_of_exact_clusters_is_empty_whatever_their_loadings(method):
+    """One that kept a small loading would fit as well, and promax would make it a copy of another."""
+    for random in map(np.random.default_rng, range(20)):
+        loadings = random.uniform(0.4, 0.85, (15, 1)) * (np.arange(15)[:, None] // 5 == range(4))
+        matrix = unit_model(loadings).covariance
+        fit = mv.efa(mv.Moments.from_covariance(matrix, 200), 4, method=method, rotation="promax")
+        assert_allclose(mv.align(fit.loadings, loadings).loadings, loadings, atol=1e-3)
+
+
+@pytest.mark.parametrize("criterion", ["varimax", "quartimax", "equamax"])
+@pytest.mark.parametrize("size", [1e-8, 1e-7, 1e-6, 1e-5])
+def test_two_factors_that_are_all_but_empty_do_not_keep_a_rotation_from_converging(criterion, size):
+    clusters = np.kron(np.eye(3), np.linspace(0.4, 0.8, 5)[:, None])
+    for random in map(np.random.default_rng, range(4)):
+        assert mv.rotate(np.c_[clusters, random.normal(0, size, (15, 2))], criterion).converged
+
+
 def test_promax_takes_no_factor_for_empty_because_its_variables_are_small():
     """The first cluster is uncorrelated with the others, so its scale cannot matter to them."""
     loadings = np.kron(np.linalg.cholesky([[1, 0, 0], [0, 1, 0.5], [0, 0.5, 1]]), [[0.8], [0.7], [0.6]])
