@@ -44,8 +44,6 @@ from .restarts import Attempt, fits_poorly, least_minimum
 from .starts import numbered_start, with_nearest_means, with_usual_signs
 from .units import Units
 
-# Simulated wrong models whose first minimum was not the least left over 0.11. Holzinger's three factors leave 0.055.
-_UNEXPLAINED = 0.08
 _SCORING_ABOVE = 0.1  # While the gradient is this large, the expected Hessian is the safer guide.
 # A singular sample can leave the likelihood no maximum but one that rounding makes. A variable's precision is then
 # over this power of the rounding unit, which is 9 or 7 times what the lowest default floor allows.
@@ -150,7 +148,7 @@ def _search(layout: Layout, inputs: _Inputs, stopping: Stopping) -> Minimum:
             start = with_nearest_means(layout, data.units, start, data.moments[..., :p, -1])
         found, implied = descend(inputs, start, n_earlier)
         is_regular = found.converged & every(~found.state.reached)
-        is_poor = fits_poorly(layout, data.moments, implied, data.shares, inputs.noise, _UNEXPLAINED)
+        is_poor = fits_poorly(layout, data.moments, implied, data.shares, inputs.noise)
         return Attempt(found, ~is_regular, is_poor)
 
     if inputs.guess is not None:

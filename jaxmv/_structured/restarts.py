@@ -16,18 +16,21 @@ from .._solvers.minimize import Minimum, unevaluated
 from .layout import Layout
 from .starts import N_NEAR_STARTS, N_STARTS
 
+# Of simulated wrong models with a false minimum, 19 in 20 leave more than this. The five scales of bfi leave 0.1.
+_UNEXPLAINED = 0.13
 _N_AGREEING = N_NEAR_STARTS + 6  # If the starts up to here all end at one minimum, the others are not tried.
 _FAR_STEPS = 50  # A far start that needs more is on a ridge.
 
 
-def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array, allowed: float) -> Array:
-    """Whether the indicators of some factor leave over the ``allowed`` share of their squared correlations.
+def fits_poorly(layout: Layout, sample: Array, implied: Array, shares: Array, noise: Array) -> Array:
+    """Whether the indicators of some factor have much of their correlations left in the residuals.
 
+    Fourth powers are compared, so that a missed cluster outweighs the many small residuals of any questionnaire.
     The matrices are (..., groups, p, p), in standard units. Sampling alone gives a residual the variance ``noise``.
     """
     p = layout.table.p
     observed, residuals = sample[..., :p, :p], (sample - implied)[..., :p, :p]
-    excess = residuals * residuals - allowed * observed * observed - noise[..., None, None, None]
+    excess = (residuals**2) ** 2 - _UNEXPLAINED * (observed**2) ** 2 - 3 * noise[..., None, None, None] ** 2
     of_variables = summed(excess * shares[..., None, None] * constant(1 - np.eye(p), sample), (-3, -1))
     return ~every(summed(of_variables[..., None] * constant(layout.descendants * 1.0, sample), -2) <= 0)
 

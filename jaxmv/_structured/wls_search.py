@@ -22,7 +22,6 @@ from .units import Units
 from .wls_structure import Implied, Sparse, cells_of
 
 _NEWTON_BELOW = 0.05  # While a parameter would move further than this by itself, Gauss–Newton is the safer guide.
-_UNEXPLAINED = 0.3  # Simulated wrong models whose first minimum was not the least left over 0.5. bfi leaves 0.23.
 _SAMPLING_VARIANCE = 2.5  # Of a polychoric correlation, for one observation. Items split at their medians have π²/4.
 
 
@@ -154,7 +153,7 @@ def _search(
             return Attempt(found, np.False_, np.False_)
         observed, implied = target.statistics[:, cells.place], implied_at(found.x)[0].fitted[:, cells.place]
         shares, noise = sizes / sizes.sum(), _SAMPLING_VARIANCE / sizes.mean()
-        is_poor = fits_poorly(layout, observed, implied, shares, noise, _UNEXPLAINED)
+        is_poor = fits_poorly(layout, observed, implied, shares, noise)
         return Attempt(found, ~found.converged | held_at(found).any(), is_poor)
 
     problem = Problem(evaluate, direction, lambda x, step, bounds: bounds.move(x, step))
