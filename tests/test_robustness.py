@@ -137,6 +137,13 @@ def test_combined_features_get_a_right_answer_a_flag_or_a_clear_error():
     assert met >= {*combinations(of_cfa, 2), *combinations(of_efa, 2)}
 
 
+def test_groups_reach_their_own_minima_where_only_a_later_start_fits_poorly():
+    seed = 1102  # Two groups with nothing in common, one of them tiny. The first start ends at a Heywood case.
+    problem = problems.generate(seed)
+    assert "groups" in problem.features and not problem.options["equal"]
+    assert judge(problem, seed).startswith("right")
+
+
 def nudged(fit):
     """Each estimate is off by a tenth of its sampling error, or less."""
 

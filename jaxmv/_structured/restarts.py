@@ -61,8 +61,8 @@ def least_minimum(
 ) -> Minimum:
     """The best ``attempt(given, number, n_earlier)``, whose minimum has the shapes of ``x`` and ``state``.
 
-    A regular minimum that fits well is taken from the first start. An irregular one calls for the near starts too,
-    and a poor fit for the far ones, which count only if they converge.
+    A regular minimum that fits well is taken from the first start. An irregular one calls for the near starts too.
+    A poor fit of the best so far calls for the far ones, which count only if they converge.
     An attempt counts its steps from ``n_earlier``, and stops at ``max_iter``.
     """
     xp, batch = namespace(x), tuple(x.shape[:-1])
@@ -77,12 +77,12 @@ def least_minimum(
         found = found._replace(n_iter=found.n_iter - n_withheld)
 
         is_lower = _improves(found, best)
+        is_best = is_first | is_lower & (found.converged | ~is_far)
         is_screening = count == _N_AGREEING
         count = xp.where(is_screening & (is_lower | _improves(best, found)), N_STARTS, count)
         count = xp.where(is_first & is_irregular, N_NEAR_STARTS, count)
-        count = xp.where(is_first & is_poor, _N_AGREEING, count)
+        count = xp.where(is_best & is_poor & (count < _N_AGREEING), _N_AGREEING, count)
         following = xp.where(is_first & ~is_irregular, N_NEAR_STARTS, number + 1)
-        is_best = is_first | is_lower & (found.converged | ~is_far)
         return _Search(following, count, select(is_best, found, best))
 
     start = _Search(full(batch, 0, x), full(batch, 1, x), unevaluated(x, state, batch))
