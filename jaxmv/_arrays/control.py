@@ -101,6 +101,14 @@ def varying_as(tree: T, other: Any) -> T:
     return jax.tree.map(lambda a: jax.lax.pcast(a, tuple(wanted - _varying_axes(a)), to="varying"), tree)
 
 
+def keeping_its_constants(function: Callable[[T], T]) -> Callable[[T], T]:
+    """Inside ``shard_map``, a linear solve types all that it holds as varying, which breaks the use of a constant.
+
+    A ``jit`` hides from it the constants that ``function`` makes. Those that it closes over need ``varying_as``.
+    """
+    return jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+
+
 def _as_carry(step: Callable[[T], T], state: T) -> tuple[Callable[[T], T], T]:
     """A JAX loop must keep its types. Inside ``shard_map``, a constant start has not the type that data give it."""
     if not jax.sharding.get_abstract_mesh().manual_axes:

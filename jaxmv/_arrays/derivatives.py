@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import Array, first_array, is_array, is_jax, is_torch, largest, namespace, total
-from .control import keeping_its_rule
+from .control import keeping_its_constants, keeping_its_rule
 from .kernels import full_precision
 
 T = TypeVar("T")
@@ -169,6 +169,7 @@ def linear_map(apply: Linear, b: Array, transpose: Linear | None = None) -> Arra
     transpose = transpose or apply
     b = change(b)
     if is_jax(b):
+        apply, transpose = keeping_its_constants(apply), keeping_its_constants(transpose)
         return jax.lax.custom_linear_solve(lambda v: v, b, lambda _, v: apply(v), lambda _, v: transpose(v))
     if is_torch(b):
         from . import torch_rules

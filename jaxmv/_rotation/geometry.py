@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._arrays.arrays import Array, constant, diagonal, eye, is_jax, namespace, skew
-from .._arrays.control import on_host, slices
+from .._arrays.control import on_host, slices, varying_as
 from .._arrays.derivatives import Linear, Step, as_value_of, is_constant, linear_map, linearize, stop_gradient
 from .._arrays.linalg import inverse, solve_small
 from .._solvers.conjugate_gradients import conjugate_gradients
@@ -78,7 +78,7 @@ def _basis(oblique: bool, m: int) -> np.ndarray:
 def _dense_solver(oblique: bool, hessian: Linear, start: Array) -> Linear:
     """It writes out the Hessian, with a row for each matrix of the basis."""
     xp, (*batch, m, _) = namespace(start), start.shape
-    basis = constant(_basis(oblique, m), start)
+    basis = varying_as(constant(_basis(oblique, m), start), start)
     count = basis.shape[0]
     turns = xp.reshape(basis, (count, *[1] * len(batch), m, m))
     pieces = [slice(None)] if is_jax(start) else slices(count, _TURN_SIZE * math.prod(start.shape), like=start)

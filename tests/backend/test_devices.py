@@ -245,4 +245,6 @@ def test_fits_and_their_gradients_run_under_shard_map():
             lambda x: mv.cca(x[..., :3], x[..., 3:]).correlations,
         ):
             sharded(function).lower(float32(x))
+        # With five factors, the rotation's derivative is solved by conjugate gradients.
+        sharded(jax.grad(lambda x: mv.efa(x, 5, rotation="oblimin").loadings.sum())).lower(float32(x))
     """)
