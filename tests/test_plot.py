@@ -12,6 +12,7 @@ import matplotlib
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from matplotlib.font_manager import fontManager
 from numpy.testing import assert_allclose
 
 import jaxmv as mv
@@ -148,6 +149,12 @@ def test_tensors_that_require_gradients_draw_the_same_numbers(name):
 def test_a_character_that_the_font_lacks_comes_from_another(name):
     names = ("の", "b", "c", "d", "e", "f")  # Of matplotlib's own fonts, STIX has this kana, and DejaVu does not.
     PLOTS[name](mv.Table(X[:, :6], names)).figure.savefig(io.BytesIO())  # A missing glyph would warn.
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_the_order_of_the_installed_fonts_does_not_matter(direction, monkeypatch):
+    monkeypatch.setattr(fontManager, "ttflist", sorted(fontManager.ttflist, key=lambda font: font.fname)[::direction])
+    PLOTS["loadings"](mv.Table(X[:, :6], tuple("のbcdef"))).figure.savefig(io.BytesIO())
 
 
 def test_every_one_of_135_variables_is_named_and_its_loading_written():

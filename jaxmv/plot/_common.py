@@ -88,7 +88,10 @@ def literal(names: Iterable[str]) -> dict[str, Any]:
     missing = {character for name in names for character in name if character.isprintable()}
     for family in families:
         missing = _lacking(missing, font_manager.findfont(font_manager.FontProperties(family=[family])))
-    upright = {font.name: font.fname for font in font_manager.fontManager.ttflist if font.style == "normal"}
+    # The list is in no fixed order, and a bold face may lack what the regular one has. The last of a name is kept.
+    manager = font_manager.fontManager
+    faces = sorted(manager.ttflist, key=lambda font: -manager.score_weight("normal", font.weight))
+    upright = {font.name: font.fname for font in faces if font.style == "normal"}
     for family in sorted(upright) if missing else ():
         if not family.startswith(_NOT_FOR_TEXT) and (rest := _lacking(missing, upright[family])) != missing:
             families.append(family)
