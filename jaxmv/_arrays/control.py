@@ -89,13 +89,17 @@ def only_if(mask: Array | bool, x: Array) -> Array:
     return x if mask is True else namespace(x).where(expand(mask, x), x, 0.0)
 
 
+def _in_shard_map() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
 def _varying_axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves(tree)))
 
 
 def varying_as(tree: T, other: Any) -> T:
     """Inside ``shard_map``, ``tree`` typed as differing between devices wherever any of ``other`` does."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not _in_shard_map():
         return tree
     wanted = _varying_axes(other)
     return jax.tree.map(lambda a: jax.lax.pcast(a, tuple(wanted - _varying_axes(a)), to="varying"), tree)
@@ -106,12 +110,12 @@ def keeping_its_constants(function: Callable[[T], T]) -> Callable[[T], T]:
 
     A ``jit`` hides from it the constants that ``function`` makes. Those that it closes over need ``varying_as``.
     """
-    return jax.jit(function) if jax.sharding.get_abstract_mesh().manual_axes else function
+    return jax.jit(function) if _in_shard_map() else function
 
 
 def _as_carry(step: Callable[[T], T], state: T) -> tuple[Callable[[T], T], T]:
     """A JAX loop must keep its types. Inside ``shard_map``, a constant start has not the type that data give it."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
+    if not _in_shard_map():
         return step, state
     state = varying_as(state, state if _varying_axes(state) else step(state))
     return (lambda state: varying_as(step(state), state)), state
