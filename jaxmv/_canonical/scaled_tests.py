@@ -11,7 +11,7 @@ from .._arrays.arrays import NUMPY, Array, arange, as_float, at_least, column_pr
 from .._arrays.control import on_any_sharding, sum_over_rows, when
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.linalg import eigh
+from .._arrays.linalg import eigh, inverse_factor
 from .._arrays.members import over_members
 from .._moments.sample import side_by_side
 from .._solvers.subspace import generic_basis
@@ -195,12 +195,14 @@ def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
     inflation = xp.mean(lengths(whitening.x.white.mT @ x.mT) * lengths(whitening.y.white.mT @ y.mT), axis=-1)
 
     side, rows = (whitening.x, blocks[0]) if p <= q else (whitening.y, blocks[1])
-    probes = generic_basis(_PROBES, side.white.shape[-1], side.white) @ side.white.mT
+    n_probes = min(_PROBES, side.white.shape[-1])
+    directions = generic_basis(n_probes, side.white.shape[-1], side.white)
+    probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT  # Uncorrelated, as a χ² needs.
     probed = xp.astype(probes, rows.dtype) @ rows.mT  # Centring or converting the rows would cost a copy.
     probed = probed - xp.astype(probes @ side.mean[..., None], rows.dtype)
     if whitening.confounds is not None and side.slopes is not None:
         probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
-    is_near = xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / _PROBES
+    is_near = xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / n_probes
     return is_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])
 
 

@@ -8,6 +8,7 @@ from scipy.sparse import csr_array
 from scipy.stats import chi2
 
 import jaxmv as mv
+from jaxmv._canonical import scaled_tests
 from benchmarks.calibration.families import FAMILIES
 from benchmarks.calibration.sizes import ANALYSES, p_values, two_halves
 from tests.support import simulate, with_holes
@@ -109,6 +110,16 @@ def test_a_large_table_is_measured_where_it_needs_to_be(flaw):
     fit = mv.cca(z[:, :60], z[:, 60:], 1)
     assert fit.tests().p_value > 0.01
     assert (fit.tests(correction=None).p_value < 1e-3) == (flaw != "none") == np.isfinite(fit.tests().scaled_df)
+
+
+@pytest.mark.parametrize("q", [1, 2, 5, 10])
+def test_beside_a_narrow_block_a_far_row_is_measured_and_normal_rows_are_not(q, monkeypatch):
+    z = np.random.default_rng(q).normal(size=(20_000, 80 + q))
+    far = z.copy()
+    far[1] = 30
+    assert np.isfinite(mv.cca(far[:, :80], far[:, 80:], 1).tests().scaled_df)
+    monkeypatch.setattr(scaled_tests, "tests_of_rows", lambda *_: pytest.fail("The screening found a flaw."))
+    assert np.isnan(mv.cca(z[:, :80], z[:, 80:], 1).tests().scaled_df)
 
 
 def test_a_jitted_program_without_tests_does_none_of_their_work():
