@@ -46,6 +46,7 @@ _FAINT = 0.01  # A weaker factor turns as x moves, so its leverage would make st
 _SOFTEST = 0.05  # A uniqueness with less curvature is hardly identified, and is not pursued to the tolerance.
 _DENSE_UP_TO = 60
 _DENSE_ON_JAX_UP_TO = 128  # The subspace route is twice the program to compile.
+_WITHOUT_CHOLESKY_UP_TO = 32  # On JAX it then saves less than it takes to compile, beside each evaluation's `eigh`.
 _DENSE_BUDGET = 3e8  # Multiplications in one Hessian, m p³.
 _VERY_WIDE = 10_000  # From here on, each extra vector costs more time and memory than it saves.
 
@@ -172,7 +173,8 @@ def _newton(plan: Plan, inputs: Inputs, x: Array, point: Point, memory: None, le
         return local.gradient, None
     curvature = hessian(objective, local.spectrum, plan.m, local.noise)
     longest = objective.longest_step * objective.unit(inputs.operator.diagonal)
-    return newton(curvature, local.gradient, local.free, longest), None
+    tries_cholesky = not is_jax(x) or x.shape[-1] > _WITHOUT_CHOLESKY_UP_TO
+    return newton(curvature, local.gradient, local.free, longest, tries_cholesky=tries_cholesky), None
 
 
 def _squared_norm(objective: Objective, operator: Operator, x: Array, warm: _Leading, bottom: Array) -> Array | None:

@@ -14,7 +14,6 @@ from .._arrays.arrays import (
     epsilon,
     eye,
     full,
-    is_jax,
     largest,
     namespace,
     summed,
@@ -22,7 +21,6 @@ from .._arrays.arrays import (
 from .._arrays.linalg import eigh, solve_definite, solve_lower
 from .._arrays.members import for_members
 
-_SMALL = 32  # Up to this order, Cholesky's method saves less time than it takes to compile.
 _PAIRS = 8
 _MANY = 10_000  # Variables, from which half as many pairs are kept, to save memory.
 
@@ -45,7 +43,9 @@ def capped(step: Array, cap: Array | float) -> Array:
     return step / at_least(largest(step / cap), 1.0)[..., None]
 
 
-def newton(hessian: Array, gradient: Array, free: Array, cap: Array | float = math.inf) -> Array:
+def newton(
+    hessian: Array, gradient: Array, free: Array, cap: Array | float = math.inf, *, tries_cholesky: bool = True
+) -> Array:
     """Newton's step, shortened to the ``cap`` on each entry.
 
     Where the Hessian is not positive definite it takes absolute eigenvalues, and each eigenvector's part is shortened.
@@ -63,7 +63,7 @@ def newton(hessian: Array, gradient: Array, free: Array, cap: Array | float = ma
         along = xp.minimum(xp.maximum(along / sizes, -reach), reach)
         return summed(vectors * along[..., None, :])
 
-    if is_jax(gradient) and gradient.shape[-1] <= _SMALL:
+    if not tries_cholesky:
         return reflected((hessian, downhill, cap))
     step = capped(solve_definite(hessian, downhill[..., None])[..., 0], cap)
     return for_members(~xp.isfinite(step[..., 0]), reflected, (hessian, downhill, cap), step)
