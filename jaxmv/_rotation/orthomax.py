@@ -33,6 +33,7 @@ from .descent import WIDENING, Reached
 from .padded import kappa_for
 
 _ONE_PRODUCT_UP_TO = 2000  # Loadings, over all starts.
+_FEW_FACTORS = 12  # The same limit on JAX, whose calls cost little. With 40 factors one product takes twice as long.
 _LONGEST_TURN = 1.2  # As a matrix norm. After twice that, one correction might not keep the axes near orthonormal.
 
 
@@ -84,7 +85,7 @@ def turn_pairs(criterion: Orthomax, factors: Array, starts: Array, tol: float, m
     xp, (*batch, m, p), eps = namespace(factors), factors.shape, epsilon(factors)
     nearly_three_halves = 1.5 * (1 - eps**0.3)  # Rounding must not turn a pair whose wave is flat.
     least = p * (eps**1.5 + eye(m, factors) / eps)  # Nor may two empty factors turn, or one with itself.
-    at_once = is_jax(factors) or math.prod(starts.shape[:-1]) * p <= _ONE_PRODUCT_UP_TO
+    at_once = m <= _FEW_FACTORS if is_jax(factors) else math.prod(starts.shape[:-1]) * p <= _ONE_PRODUCT_UP_TO
 
     def step(state: _State, factors: Array) -> _State:
         moments, kappa = _moments(small_product(state.axes, factors), at_once), kappa_for(criterion, factors)
