@@ -49,7 +49,9 @@ def from_each_step(values: Array, k: int) -> Array:
         return values @ constant(np.tri(size, k), values)
     if values.size < _LONG_COLUMNS * size:
         return np.add.accumulate(values[..., ::-1], axis=-1)[..., : -k - 1 : -1]
-    for j in reversed(range(size - 1)):
+    if size > k:
+        values[..., k - 1] = values[..., k - 1 :].sum(axis=-1)
+    for j in reversed(range(min(k, size) - 1)):
         values[..., j] += values[..., j + 1]
     return values[..., :k]
 

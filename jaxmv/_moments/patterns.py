@@ -21,7 +21,9 @@ class Plan(NamedTuple):
 
 def empty_first(empty: np.ndarray) -> np.ndarray:
     """For each row, as many columns as the worst row lacks, with its own empty ones first."""
-    return np.argsort(~empty, axis=-1, kind="stable")[..., : max(empty.sum(axis=-1).max(), 1)]
+    p = np.int32(empty.shape[-1])
+    ranks = np.sort(np.arange(p, dtype=p.dtype) + p * ~empty, axis=-1)  # Twice as quick as a stable `argsort`.
+    return (ranks[..., : max(empty.sum(axis=-1).max(), 1)] % p).astype(np.intp)
 
 
 def _common_patterns(bits: np.ndarray, rows: np.ndarray, p: int) -> list[np.ndarray]:

@@ -8,9 +8,9 @@ from scipy.sparse import csr_array
 from scipy.stats import chi2
 
 import jaxmv as mv
-from jaxmv._canonical import scaled_tests
 from benchmarks.calibration.families import FAMILIES
 from benchmarks.calibration.sizes import ANALYSES, p_values, two_halves
+from jaxmv._canonical import scaled_tests
 from tests.support import simulate, with_holes
 
 RANDOM = np.random.default_rng(0)
