@@ -24,6 +24,13 @@ def _filled(shape: tuple[int, ...], value: Any, dtype: Any = float, device: Any 
     return array
 
 
+def _broadcast(x: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if x.shape == shape:
+        return x
+    only_adds_axes = (1,) * (len(shape) - x.ndim) + x.shape == shape
+    return x.reshape(shape) if only_adds_axes else np.broadcast_to(x, shape)
+
+
 # On small arrays NumPy's wrappers around these functions cost more than the work.
 NUMPY: Any = SimpleNamespace(
     **vars(np)
@@ -39,7 +46,9 @@ NUMPY: Any = SimpleNamespace(
         "flip": lambda x, axis: x[(*[slice(None)] * (axis % x.ndim), slice(None, None, -1))],
         "argmin": lambda x, axis=None, keepdims=False: x.argmin(axis, keepdims=keepdims),
         "argmax": lambda x, axis=None, keepdims=False: x.argmax(axis, keepdims=keepdims),
-        "broadcast_to": lambda x, shape: x if x.shape == shape else np.broadcast_to(x, shape),
+        "broadcast_to": _broadcast,
+        "expand_dims": lambda x, axis: x[(*[slice(None)] * (axis % (x.ndim + 1)), None)],
+        "squeeze": lambda x, axis: x.squeeze(axis),
         "reshape": lambda x, shape: x.reshape(shape),
         "take": lambda x, index, axis: x.take(index, axis),
         "astype": lambda x, dtype, copy=False: x.astype(dtype, copy=copy),

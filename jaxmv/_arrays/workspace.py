@@ -34,7 +34,8 @@ def _is_float(x: Array) -> bool:
 
 def _result_type(arrays: list[Array], like: Array) -> Any:
     """The finest floating type of ``arrays``, and float32 at least. If none has one, the default of their library."""
-    xp, finest = namespace(like), min(filter(_is_float, arrays), key=epsilon, default=None)
+    xp, one_of_each = namespace(like), {a.dtype: a for a in arrays}.values()
+    finest = min(filter(_is_float, one_of_each), key=epsilon, default=None)
     if finest is not None:
         return finest.dtype if epsilon(finest) <= _FLOAT32_EPSILON else xp.float32
     if xp is jnp:
@@ -134,9 +135,16 @@ class Workspace:
             return x if x.dtype == self.dtype and not x.weak_type else jax.lax.convert_element_type(x, self.dtype)
         return x if x.dtype == self.dtype else self.xp.astype(x, self.dtype)
 
+    def _ready(self, x: Any) -> Any:
+        if self.xp is NUMPY and type(x) in (np.ndarray, np.float64) and x.dtype == self.dtype:
+            return x
+        if not is_array(x):
+            return x
+        return self.array(x) if _is_float(x) else self.rows(x)
+
     def take(self, tree: T) -> T:
         """A tree of the caller's, with its arrays ready for a kernel."""
-        return jax.tree.map(lambda a: a if not is_array(a) else self.array(a) if _is_float(a) else self.rows(a), tree)
+        return jax.tree.map(self._ready, tree)
 
     def _as_numpy(self, x: Any) -> Any:
         """A single number becomes a scalar."""

@@ -201,7 +201,7 @@ def wls_score_tests(fit: Fitted) -> tuple[Array, Array]:
     """Each candidate's expected fall in the unscaled statistic, and its expected change in the data's units."""
     estimator = as_wls(fit.internals.recipe.estimator)
     table = estimator.table
-    rows, _, chosen = candidates_of(table)
+    rows, *_, chosen = candidates_of(table)
     movers = Movers.of(table, rows, chosen)
 
     def of_one(_: tuple[int, ...], one: Fitted) -> tuple[np.ndarray, np.ndarray]:

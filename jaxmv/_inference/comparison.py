@@ -194,11 +194,11 @@ def _of_likelihoods(
     fewer, more = (fit.internals.recipe.estimator.n_parameters(fit.loadings.shape[-2]) for fit in (restricted, full))
     if fewer >= more and restricted.internals.selection is full.internals.selection is None:
         raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
-    gap = over_groups(full, full.n_obs * (restricted.discrepancy - full.discrepancy)) / over_groups(full, full.n_obs)
     why = no_theory(restricted) or no_theory(full)
-    if gap.ndim == 0 and not is_traced(gap) and not why:
-        refuse_better_fit(float(to_numpy(gap)))
     result, pair = ratio_of(restricted, full, more - fewer, scaled=correction == "auto")
+    if not (why or result.chi_square.ndim or is_traced(result) or to_numpy(result.chi_square) > 0):
+        ratio = over_groups(full, full.n_obs * (restricted.discrepancy - full.discrepancy))
+        refuse_better_fit(float(to_numpy(ratio / over_groups(full, full.n_obs))))
     result = updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))
     if correction in NAMED and not why:
         narrow, wide = (correction_from(fit, rows, sampling, correction).expected for fit in (restricted, full))

@@ -36,7 +36,7 @@ from .reading import RowReader, Runs
 from .residuals import Sums, Totals, Whitening, leverage_adjustment, of_clusters, of_rows
 from .sandwich import Information, equilibrated, ridge_for
 
-_IN_CACHE = 48  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
+_IN_CACHE = 24  # Pieces are this much smaller than a working array. Fresh memory for larger ones doubles the time.
 _ALL_PAIRS_UP_TO = 512  # Clusters. More are compared with each other in bands, which give pairs enough.
 _BAND, _NARROWEST_BAND = 128, 16  # The latter where many variables fill the memory.
 

@@ -14,7 +14,7 @@ from .._input.frames import make_frame
 from .._model.parameter_table import COVARIANCE, LOADING, SCALE, ParameterTable, Row
 from .._report.progress import progress
 from .._report.summary import Grid, Report, Summarized, row_labels
-from .layout import Directions, Layout, directions_of, ends_of, layout_of
+from .layout import Directions, Ends, Layout, directions_of, ends_of, layout_of
 from .pooled import inverse_by_group
 from .syntax import named_rows
 
@@ -32,6 +32,7 @@ class Curvature(Protocol):
 
 class Candidates(NamedTuple):
     rows: tuple[Row, ...]
+    ends: Ends
     directions: Directions
     chosen: np.ndarray  # The places, in (groups, rows) flattened, at which there is something to free.
 
@@ -53,7 +54,7 @@ def candidates_of(table: ParameterTable) -> Candidates:
     absent += [Row(j, COVARIANCE, k) for j in range(p) for k in range(j + 1, p)]
     rows = [row for row in dict.fromkeys([*absent, *table.rows]) if row not in present or own[row].any()]
     mask = np.array([own.get(row, [True] * table.n_groups) for row in rows], bool).reshape(-1, table.n_groups)
-    return Candidates(tuple(rows), directions_of(table, rows), np.flatnonzero(mask.T))
+    return Candidates(tuple(rows), ends_of(table, rows), directions_of(table, rows), np.flatnonzero(mask.T))
 
 
 def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Array, Array]:
@@ -64,7 +65,7 @@ def score_tests(layout: Layout, curvature: Curvature, n_obs: Array) -> tuple[Arr
             f"The modification indices of this model would take {work:.1e} multiplications, and the limit is "
             f"{_MOST_WORK:.0e}. Fit fewer of the scales, or of the groups."
         )
-    xp, sizes, (_, every, chosen) = namespace(n_obs), n_obs[..., None], candidates_of(table)
+    xp, sizes, (*_, every, chosen) = namespace(n_obs), n_obs[..., None], candidates_of(table)
     between = inverse_by_group(layout, sizes[..., None] * curvature.information(free, free), 16 * epsilon(sizes))
 
     def flat(a: Array) -> Array:
@@ -91,8 +92,8 @@ def tests_of_scores(gradient: Array, own: Array, taken: Array) -> tuple[Array, A
 
 def on_scale(table: ParameterTable, change: Array, units: Array) -> Array:
     """Changes in the data's units, for variables and factors divided by ``units`` (..., groups, p + m)."""
-    xp, (rows, _, chosen) = namespace(change), candidates_of(table)
-    ends, units = ends_of(table, rows), xp.concat([units, xp.ones_like(units[..., :1])], axis=-1)
+    xp, (_, ends, _, chosen) = namespace(change), candidates_of(table)
+    units = xp.concat([units, xp.ones_like(units[..., :1])], axis=-1)
     tails = take(units, ends.tail, -1)
     factors = xp.where(constant(ends.is_path, units), tails, 1 / tails) / take(units, ends.head, -1)
     return change * take(xp.reshape(factors, (*factors.shape[:-2], -1)), chosen, -1)
@@ -125,11 +126,11 @@ class ModificationIndices(Summarized):
     @property
     def groups(self) -> list[Any]:
         """The group of each of ``parameters``, if the fit has groups."""
-        rows, _, chosen = candidates_of(self._table)
+        rows, *_, chosen = candidates_of(self._table)
         return [self._labels[group] for group in chosen // len(rows)] if self._labels else []
 
     def _named(self, which: Any) -> list[tuple[str, str, str]]:
-        rows, _, chosen = candidates_of(self._table)
+        rows, *_, chosen = candidates_of(self._table)
         labels = [*row_labels(self.names, self._table.p), *self.factor_names]
         return named_rows([rows[place % len(rows)] for place in chosen[which]], labels)
 
