@@ -25,7 +25,7 @@ from .._moments.pairwise import repaired
 from .._moments.sample import standardized
 from .._moments.weights import unevenness_of
 from .._structured.estimates import factor_model
-from .._structured.layout import layout_of
+from .._structured.layout import SeparateGroups, layout_of
 from .._structured.matrices import values_of
 from .._structured.starts import with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
@@ -90,12 +90,26 @@ def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     return root
 
 
+def _separately(separate: SeparateGroups, estimator: AnyWLS, target: WeightedSample, sizes: np.ndarray) -> Found:
+    """Each group from starts of its own, since its least minimum need not be like the others'."""
+
+    def of_group(g: int) -> Found:
+        own = target._replace(statistics=target.statistics[[g]], weights=target.weights[[g]])
+        return _estimates(updated(estimator, pattern=separate.table), own, sizes[[g]], None)[0]
+
+    each = stacked(list(map(of_group, range(len(sizes)))), 0)
+    x, held = map(separate.joined, (each.x, each.held))
+    return Found(x, held, np.asarray(each.converged.all()), each.n_iter.max(), each.weights[:, 0])
+
+
 def _estimates(
     estimator: AnyWLS, target: WeightedSample, sizes: np.ndarray, warm: Warm | None
 ) -> tuple[Found, np.ndarray]:
     """Also returns a mask of the loadings that are pinned at zero, so that exploratory factors cannot turn."""
     layout, limits = layout_of(estimator.table), jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
     (p, m), units, pinned = layout.table.shape, target.units(layout), np.zeros(layout.table.n_free, bool)
+    if warm is None and layout.separate_groups is not None:
+        return _separately(layout.separate_groups, estimator, target, sizes), pinned
     covariances = target.statistics[:, cells_of(layout.table).place]
     correlation = np.tensordot(sizes / sizes.sum(), standardized(covariances)[0], 1)
     if warm is not None and warm.parameters is not None:

@@ -1,7 +1,7 @@
 """The confirmatory estimator: maximum likelihood over a table of parameters, in one group or several."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -36,7 +36,7 @@ from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped, pseudo_inverse, restricted
 from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .estimates import factor_model, to_divisor_n
-from .layout import Layout, layout_of
+from .layout import Layout, SeparateGroups, layout_of
 from .likelihood import Derivatives
 from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, values_of, with_zero
 from .pooled import newton_step
@@ -281,12 +281,38 @@ class Confirmatory(Estimator):
         return updated(self, limits=work.take(self.limits))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
+        if (separate := layout_of(self.pattern).separate_groups) is not None:
+            return self._solve_separately(separate, sample, warm)
         if self.n_groups > 1:
             return self._solve_groups(sample, warm)
         axis, xp = sample.mean.ndim - 1, namespace(sample.mean)
         sample = sample._replace(n_obs=xp.broadcast_to(sample.n_obs, sample.is_valid.shape))
         solution = self._solve_groups(jax.tree.map(lambda a: xp.expand_dims(a, axis=axis), sample), warm)
         return jax.tree.map(lambda a: xp.squeeze(a, axis=axis), solution)
+
+    def _solve_separately(self, separate: SeparateGroups, sample: Sample, warm: Warm | None) -> Solution:
+        """As a batch. Each group then has starts of its own, since its least minimum need not be like the others'."""
+        xp, places = namespace(sample.mean), separate.places
+        if warm is not None:
+            warm = updated(warm, parameters=jax.tree.map(lambda a: take(a[..., 0, :], places, -1), warm.parameters))
+        each = updated(self, pattern=separate.table).solve(sample, warm)
+        return self._with_common(
+            each,
+            converged=xp.all(each.converged, axis=-1),
+            n_iter=xp.max(each.n_iter, axis=-1),
+            is_valid=xp.all(each.is_valid, axis=-1),
+            parameters=jax.tree.map(separate.joined, each.parameters),
+        )
+
+    def _with_common(self, solution: Solution, **common: Any) -> Solution:
+        """With a copy of these fields for each group."""
+        xp, axis = namespace(solution.heywood), solution.heywood.ndim - 2
+
+        def for_each_group(a: Array) -> Array:
+            a = xp.expand_dims(a, axis=axis)
+            return xp.concat([a] * self.n_groups, axis=axis) if self.n_groups > 1 else a
+
+        return solution._replace(**jax.tree.map(for_each_group, common))
 
     def _solve_groups(self, sample: Sample, warm: Warm | None) -> Solution:
         xp, layout, p = namespace(sample.mean), layout_of(self.pattern), self.pattern.p
@@ -301,13 +327,11 @@ class Confirmatory(Estimator):
         model = factor_model(layout, values_of(layout, parameters), sample.mean, sample.n_obs, self.standardize)
         heywood = take(with_zero(as_float(held, found.x)), layout.numbers[:, layout.variance_rows[:p]], -1)
         is_valid = xp.all(sample.is_valid, axis=-1)
-
-        def for_each_group(a: Array) -> Array:
-            a = xp.expand_dims(a, axis=is_valid.ndim)
-            return xp.concat([a] * self.n_groups, axis=is_valid.ndim) if self.n_groups > 1 else a
-
-        converged, n_iter, is_valid, parameters = jax.tree.map(
-            for_each_group, (found.converged & is_valid, found.n_iter, is_valid, Parameters(parameters, held))
-        )
         deviance = None if layout.is_scale_free else _dense_deviance(layout, data, x, variances)
-        return Solution(model, heywood > 0, converged, n_iter, is_valid, deviance, parameters=parameters)
+        return self._with_common(
+            Solution(model, heywood > 0, None, None, None, deviance),
+            converged=found.converged & is_valid,
+            n_iter=found.n_iter,
+            is_valid=is_valid,
+            parameters=Parameters(parameters, held),
+        )

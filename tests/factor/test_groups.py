@@ -28,6 +28,17 @@ def test_both_scalings_give_one_covariance_in_any_units(scale, signs):
         assert_allclose(marker.parameters()["standardized"], variance.parameters()["standardized"], atol=1e-6)
 
 
+@pytest.mark.parametrize("ordinal", [False, True])
+def test_groups_with_nothing_equal_each_reach_their_own_least_minimum(ordinal):
+    """One factor for unrelated clusters has a minimum at each, or at each choice of their signs."""
+    random, groups, one = np.random.default_rng(1), np.arange(1200) % 4, np.ones((9, 1), bool)
+    x = random.normal(size=(1200, 3)).repeat(3, axis=1) + 0.7 * random.normal(size=(1200, 9))
+    x = np.digitize(x, [-1, 0, 1]) if ordinal else x
+    together = mv.cfa(x, one, groups=groups, ordinal=ordinal)
+    for g in range(4):
+        assert_allclose(together.group(g).loadings, mv.cfa(x[groups == g], one, ordinal=ordinal).loadings, atol=1e-6)
+
+
 @pytest.mark.parametrize("holes", [0, 0.1])
 @pytest.mark.parametrize("weights", [None, WHOLE["weight"].values[:, 0]])
 def test_groups_with_nothing_equal_are_separate_fits(holes, weights):
