@@ -88,6 +88,36 @@ def _leverages(rows: WhiteRows) -> Array:
     return xp.flip(from_each_step(xp.flip(squares, axis=-1), k), axis=-1)
 
 
+class _Smoothing(NamedTuple):
+    """Fitting confounders passes some of a long row's length to others, so residuals are more even than errors.
+
+    With the hat matrix H, let a and b be the rows' squared lengths in x and y, each over 1 − h. To first order the
+    mean of V then lacks Σ Hᵢⱼ² (aᵢ − aⱼ)(bᵢ − bⱼ)/2, which is Σ h a b − Σ Hᵢⱼ² aᵢ bⱼ. The constant's own part is
+    left out, as it is without confounders.
+    """
+
+    own: Array  # Σ h a b.
+    x: Array  # Σ a z z', for z the constant and the confounders.
+    y: Array
+
+    @classmethod
+    def of(cls, confounds: Array, x_lengths: Array, y_lengths: Array, shares: Array, single: Array) -> "_Smoothing":
+        xp = namespace(shares)
+        z = xp.concat([xp.ones_like(confounds[..., :1]), confounds], axis=-1)
+        leverages = single * xp.sum(z * z, axis=-1, keepdims=True)
+        a, b = (lengths / _unfitted(leverages) for lengths in (x_lengths, y_lengths))
+        weighted = z * (shares * single)
+        own = total(shares * single * (leverages - single) * a * b)
+        return cls(own, (weighted * a).mT @ z, (weighted * b).mT @ z)
+
+    def lost(self) -> Array:
+        return self.own - total(self.x * self.y) + self.x[..., 0, 0] * self.y[..., 0, 0]
+
+
+def _unfitted(leverages: Array) -> Array:
+    return at_least(1 - leverages, epsilon(leverages) ** 0.5)
+
+
 class RowSums(NamedTuple):
     """What independent rows add up to."""
 
@@ -96,6 +126,7 @@ class RowSums(NamedTuple):
     fourth_powers: Array  # Σ‖M‖⁴.
     x: _Directions
     y: _Directions
+    smoothing: _Smoothing | None  # Of the first step, if there are confounders.
 
     @classmethod
     def of(cls, rows: WhiteRows, shares: Array, single: Array, k: int) -> "RowSums":
@@ -112,18 +143,25 @@ class RowSums(NamedTuple):
             scatter = gram(own * (counted * reciprocal_root(counted, stop_gradient(counted) > 0)))
             return _Directions(scatter, summed(lengths, counted), summed(lengths**2, counted * other * single**2))
 
+        smoothing = None
+        if rows.confounds.shape[-1]:
+            smoothing = _Smoothing.of(rows.confounds, x_lengths[..., :1], y_lengths[..., :1], shares, single)
         return cls(
-            mean=summed(products / at_least(1 - single * _leverages(rows), epsilon(shares) ** 0.5)),
+            mean=summed(products / _unfitted(single * _leverages(rows))),
             squares=summed(products),
             fourth_powers=summed(products**2, squared * single**2),
             x=directions(rows.u, x_lengths, y_lengths[..., :1]),
             y=directions(rows.v, y_lengths, x_lengths[..., :1]),
+            smoothing=smoothing,
         )
 
     def null_moments(self) -> NullMoments:
         """The cosine of two rows' M is that of their u times that of their v, and those are taken as independent."""
         cosine = self.x.squared_cosine() * self.y.squared_cosine()
-        return NullMoments(self.mean, _ratio(self.squares**2, cosine * (self.squares**2 - self.fourth_powers)))
+        mean = self.mean
+        if self.smoothing is not None:  # Every step has the same rows, and loses the same share.
+            mean = mean * _ratio(mean[..., 0] + self.smoothing.lost(), mean[..., 0])[..., None]
+        return NullMoments(mean, _ratio(self.squares**2, cosine * (self.squares**2 - self.fourth_powers)))
 
 
 class ClusterRows(NamedTuple):

@@ -32,6 +32,15 @@ def test_a_true_hypothesis_is_rejected_at_about_its_level(name, rows):
     assert 0.02 <= np.mean(default < 0.05) <= 0.09
 
 
+@pytest.mark.parametrize("confounders", ["measured", "sites"])
+def test_so_it_is_with_heavy_tails_and_a_confounder_for_every_five_rows(confounders):
+    random = np.random.default_rng(0)
+    z = random.normal(size=(800, 200, 70)) / np.sqrt(random.chisquare(7, (800, 200, 1)))
+    confounds = z[..., 30:] if confounders == "measured" else np.eye(40)[np.arange(200) % 40]
+    p_value = mv.cca(z[..., :15], z[..., 15:30], 1, confounds=confounds).tests().p_value
+    assert 0.02 <= np.mean(p_value < 0.05) <= 0.09
+
+
 @pytest.mark.parametrize("step", [0, 1])
 def test_so_it_is_where_cells_are_empty_by_selection(step):
     random = np.random.default_rng(step)
