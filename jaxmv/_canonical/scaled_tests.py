@@ -28,7 +28,7 @@ _MANY_PAIRS = 0.25  # Of a block's columns. An eigenproblem then repays the prod
 
 _MUCH_WORK = 1e8  # Rows times squared columns, above which the rows are screened first.
 _SAMPLED = 400  # Rows of that screening. For normal rows their standard error is under a third of a harmless shift.
-_PROBES = 4  # Directions along which it sees every row.
+_PROBES = 4  # Directions in each block along which it sees every row. A narrower block has fewer.
 _RARELY = 1e4  # A χ²(4) passes 2 log(n times this) in some one of n normal rows about once in 500 tables.
 
 
@@ -181,8 +181,8 @@ def repays_screening(n: int, width: int) -> bool:
 def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
     """Whether the rows' lengths in the two blocks are unrelated, at a small part of the cost of measuring them all.
 
-    A sample of rows shows a dependence that runs through them. It would miss a few rows that lie far out, but those
-    matter only if they do so in both blocks, so the narrower is searched along a few directions.
+    A sample of rows shows a dependence that runs through them. It would miss a few rows that lie far out, so both
+    blocks are searched for those along a few directions. Far out in one, a row need hardly stand out in the other.
     """
     xp, n, (p, q) = namespace(blocks[0]), blocks[0].shape[-2], (block.shape[-1] for block in blocks[:2])
 
@@ -194,16 +194,18 @@ def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
     x, y, _ = whitening.residuals([block[..., :: n // _SAMPLED, :] for block in blocks])
     inflation = xp.mean(lengths(whitening.x.white.mT @ x.mT) * lengths(whitening.y.white.mT @ y.mT), axis=-1)
 
-    side, rows = (whitening.x, blocks[0]) if p <= q else (whitening.y, blocks[1])
-    n_probes = min(_PROBES, side.white.shape[-1])
-    directions = generic_basis(n_probes, side.white.shape[-1], side.white)
-    probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT  # Uncorrelated, as a χ² needs.
-    probed = xp.astype(probes, rows.dtype) @ rows.mT  # Centring or converting the rows would cost a copy.
-    probed = probed - xp.astype(probes @ side.mean[..., None], rows.dtype)
-    if whitening.confounds is not None and side.slopes is not None:
-        probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
-    is_near = xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / n_probes
-    return is_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])
+    def is_near(side: _Block, rows: Array) -> Array:
+        n_probes = min(_PROBES, side.white.shape[-1])
+        directions = generic_basis(n_probes, side.white.shape[-1], side.white)
+        probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT  # Uncorrelated, for a χ².
+        probed = xp.astype(probes, rows.dtype) @ rows.mT  # Centring or converting the rows would cost a copy.
+        probed = probed - xp.astype(probes @ side.mean[..., None], rows.dtype)
+        if whitening.confounds is not None and side.slopes is not None:
+            probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
+        return xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / n_probes
+
+    are_near = is_near(whitening.x, blocks[0]) & is_near(whitening.y, blocks[1])
+    return are_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])
 
 
 @kernel

@@ -122,10 +122,10 @@ def test_a_large_table_is_measured_where_it_needs_to_be(flaw):
 
 
 @pytest.mark.parametrize("q", [1, 2, 5, 10])
-def test_beside_a_narrow_block_a_far_row_is_measured_and_normal_rows_are_not(q, monkeypatch):
+def test_beside_a_narrow_block_far_rows_are_measured_and_normal_rows_are_not(q, monkeypatch):
     z = np.random.default_rng(q).normal(size=(20_000, 80 + q))
     far = z.copy()
-    far[1] = 30
+    far[1:11] *= np.repeat([30, 2], [80, q])  # In the narrow block these rows hardly stand out.
     assert np.isfinite(mv.cca(far[:, :80], far[:, 80:], 1).tests().scaled_df)
     monkeypatch.setattr(scaled_tests, "tests_of_rows", lambda *_: pytest.fail("The screening found a flaw."))
     assert np.isnan(mv.cca(z[:, :80], z[:, 80:], 1).tests().scaled_df)
