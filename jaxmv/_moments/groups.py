@@ -51,8 +51,8 @@ def as_incomplete(rows: Observations) -> Observations:
     """Complete rows, ready to stand beside another group's that have empty cells."""
     if rows.empty is not None:
         return rows
-    counts = np.ones(rows.values.shape[-2]) if rows.counts is None else rows.counts
-    return dataclasses.replace(rows, counts=counts, empty=np.zeros(rows.values.shape, bool))
+    empty = np.zeros(rows.values.shape, bool)
+    return dataclasses.replace(rows.without_rows(empty[..., 0]), empty=empty)  # So each member has its own counts.
 
 
 def stacked(trees: Sequence[T], n_batch_axes: int) -> T:
