@@ -196,7 +196,8 @@ def _of_likelihoods(
         raise ValueError(f"`restricted` must have fewer parameters than `full`, but they have {fewer} and {more}.")
     why = no_theory(restricted) or no_theory(full)
     result, pair = ratio_of(restricted, full, more - fewer, scaled=correction == "auto")
-    if not (why or result.chi_square.ndim or is_traced(result) or to_numpy(result.chi_square) > 0):
+    is_visible = result.chi_square.ndim == 0 and not is_traced(result)
+    if is_visible and not why and not to_numpy(result.chi_square) > 0:  # A negative ratio is reported as zero.
         ratio = over_groups(full, full.n_obs * (restricted.discrepancy - full.discrepancy))
         refuse_better_fit(float(to_numpy(ratio / over_groups(full, full.n_obs))))
     result = updated(result, _why=why or (no_test(restricted) if no_test(full) != NOT_CONVERGED else NOT_CONVERGED))

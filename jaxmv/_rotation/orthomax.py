@@ -32,8 +32,8 @@ from .criteria import Orthomax
 from .descent import WIDENING, Reached
 from .padded import kappa_for
 
-_ONE_PRODUCT_UP_TO = 2000  # Loadings, over all starts.
-_FEW_FACTORS = 12  # The same limit on JAX, whose calls cost little. With 40 factors one product takes twice as long.
+# Up to these the moments are one product: loadings over all starts, or on JAX, whose calls cost little, factors.
+_ONE_PRODUCT_UP_TO, _FEW_FACTORS = 2000, 12
 _LONGEST_TURN = 1.2  # As a matrix norm. After twice that, one correction might not keep the axes near orthonormal.
 
 
