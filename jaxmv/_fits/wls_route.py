@@ -1,7 +1,7 @@
 """The path from rows to a fit by weighted least squares. The members of a batch are fitted in turn, on the host."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from .._influence.sparse_tables import corrected_traces, shown_inflation
 from .._influence.wls import Traces, sandwich
 from .._input.tables import check_finite
 from .._model.estimator import Parameters, Sample, Solution, Warm
+from .._model.parameter_table import ParameterTable
 from .._moments.groups import stacked
 from .._moments.moments import Moments
 from .._moments.observations import Observations
@@ -25,8 +26,9 @@ from .._moments.pairwise import repaired
 from .._moments.sample import standardized
 from .._moments.weights import unevenness_of
 from .._structured.estimates import factor_model
-from .._structured.layout import SeparateGroups, layout_of
+from .._structured.layout import layout_of
 from .._structured.matrices import values_of
+from .._structured.separate import Alike, of_all_groups, of_all_parameters, separate_groups
 from .._structured.starts import with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
 from .._structured.wls_search import (
@@ -90,27 +92,43 @@ def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     return root
 
 
-def _separately(separate: SeparateGroups, estimator: AnyWLS, target: WeightedSample, sizes: np.ndarray) -> Found:
-    """Each group from starts of its own, since its least minimum need not be like the others'."""
+def _separately(
+    kinds: Sequence[Alike], estimator: AnyWLS, groups: list[Group], target: WeightedSample, warm: Warm | None
+) -> Found:
+    """Each group is fitted in its own units, and the result is in those of the ``target``."""
 
-    def of_group(g: int) -> Found:
-        own = target._replace(statistics=target.statistics[[g]], weights=target.weights[[g]])
-        return _estimates(updated(estimator, pattern=separate.table), own, sizes[[g]], None)[0]
+    def of_group(table: ParameterTable, group: Group, places: np.ndarray) -> Found:
+        alone = updated(estimator, pattern=table)
+        start = warm and updated(warm, parameters=jax.tree.map(lambda a: a[0, places], warm.parameters))
+        own = target_of([group], alone)
+        found, units = _estimates([group], alone, own, start)[0], own.units(layout_of(table))
+        return found._replace(x=units.origin + units.size * found.x, weights=found.weights[0])
 
-    each = stacked(list(map(of_group, range(len(sizes)))), 0)
-    x, held = map(separate.joined, (each.x, each.held))
-    return Found(x, held, np.asarray(each.converged.all()), each.n_iter.max(), each.weights[:, 0])
+    def of_kind(kind: Alike) -> Found:
+        return stacked(
+            [of_group(kind.table, groups[g], own) for g, own in zip(kind.groups, kind.places, strict=True)], 0
+        )
+
+    values, held, converged, n_iter, weights = zip(*map(of_kind, kinds), strict=True)
+    units, is_unit = target.units(layout_of(estimator.table)), cells_of(estimator.table).is_unit
+    return Found(
+        x=(of_all_parameters(kinds, values) - units.origin) / units.size,
+        held=of_all_parameters(kinds, held),
+        converged=of_all_groups(kinds, converged).all(),
+        n_iter=of_all_groups(kinds, n_iter).max(),
+        weights=np.where(is_unit, of_all_groups(kinds, [own.T for own in weights]).T, target.weights),
+    )
 
 
 def _estimates(
-    estimator: AnyWLS, target: WeightedSample, sizes: np.ndarray, warm: Warm | None
+    groups: list[Group], estimator: AnyWLS, target: WeightedSample, warm: Warm | None
 ) -> tuple[Found, np.ndarray]:
     """Also returns a mask of the loadings that are pinned at zero, so that exploratory factors cannot turn."""
     layout, limits = layout_of(estimator.table), jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
     (p, m), units, pinned = layout.table.shape, target.units(layout), np.zeros(layout.table.n_free, bool)
-    if warm is None and layout.separate_groups is not None:
-        return _separately(layout.separate_groups, estimator, target, sizes), pinned
-    covariances = target.statistics[:, cells_of(layout.table).place]
+    if kinds := separate_groups(layout.table):
+        return _separately(kinds, estimator, groups, target, warm), pinned
+    sizes, covariances = sizes_of(groups), target.statistics[:, cells_of(layout.table).place]
     correlation = np.tensordot(sizes / sizes.sum(), standardized(covariances)[0], 1)
     if warm is not None and warm.parameters is not None:
         guess = (warm.parameters.values.reshape(-1, len(pinned))[0] - units.origin) / units.size
@@ -203,7 +221,7 @@ def _with_inference(
 
 def _fit_member(groups: list[Group], estimator: AnyWLS, warm: Warm | None) -> _Member:
     layout, target, sizes = layout_of(estimator.table), target_of(groups, estimator), sizes_of(groups)
-    found, pinned = _estimates(estimator, target, sizes, warm)
+    found, pinned = _estimates(groups, estimator, target, warm)
     units, moments = target.units(layout), stacked([group.moments for group in groups], 0)
     values = units.origin + units.size * found.x
     model = factor_model(layout, values_of(layout, values), moments.mean, sizes, estimator.standardize)

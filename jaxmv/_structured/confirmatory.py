@@ -1,7 +1,8 @@
 """The confirmatory estimator: maximum likelihood over a table of parameters, in one group or several."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -36,11 +37,12 @@ from .._solvers.bounds import Bounds, judge
 from .._solvers.directions import capped, pseudo_inverse, restricted
 from .._solvers.minimize import Minimum, Point, Problem, minimize
 from .estimates import factor_model, to_divisor_n
-from .layout import Layout, SeparateGroups, layout_of
+from .layout import Layout, layout_of
 from .likelihood import Derivatives
 from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, values_of, with_zero
 from .pooled import newton_step
 from .restarts import Attempt, fits_poorly, least_minimum
+from .separate import Alike, of_all_groups, of_all_parameters, separate_groups
 from .starts import numbered_start, with_nearest_means, with_usual_signs
 from .units import Units
 
@@ -156,20 +158,37 @@ def _search(layout: Layout, inputs: _Inputs, stopping: Stopping) -> Minimum:
     return least_minimum(attempt, inputs, inputs.lower, Bounds.at(inputs.lower), stopping.max_iter)
 
 
-def _newton_step(layout: Layout, start: Array, frozen: tuple[_Data, Array]) -> Step:
-    xp, which, (data, free) = namespace(start), layout.directions, frozen
+class _Conditions(NamedTuple):
+    """What a minimum depends on."""
+
+    data: _Data
+    variances: Array  # (..., groups, p).
+    free: Array  # A mask of the parameters that are not on their floors.
+
+
+def _floor_units(layout: Layout, variances: Array) -> Array:
+    """What each parameter's floor is a share of: for a uniqueness its variable's variance, and otherwise one."""
+    head = layout.ends.head[layout.first_row]
+    own = entries(variances, layout.first_group, np.minimum(head, layout.table.p - 1))
+    return namespace(own).where(constant(layout.of_parameters(layout.is_uniqueness), own), own, 1.0)
+
+
+def _newton_step(layout: Layout, start: Array, frozen: _Conditions) -> Step:
+    xp, which, (data, variances, free) = namespace(start), layout.directions, frozen
     likelihood = Derivatives.at(data.tangents(layout, start), data.moments)
     curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, likelihood.hessian(which))), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
-    def step(x: Array, live: tuple[_Data, Array]) -> Array:
-        data = live[0]
-        covariance, columns, _ = data.tangents(layout, xp.where(free, x, start))
+    def step(x: Array, live: _Conditions) -> Array:
+        data, floors = live.data, start
+        if not layout.is_scale_free:
+            floors = start * _floor_units(layout, live.variances / variances)
+        covariance, columns, _ = data.tangents(layout, xp.where(free, x, floors))
         weighted = inverse(covariance) @ columns
         misfit = weighted.mT @ (columns - data.moments @ weighted)
         gradient = data.gradient(layout, constant(2 * which.c, start) * entries(misfit, which.a, which.b))
-        return xp.where(free, x - (xp.where(free, gradient, 0.0)[..., None, :] @ solver)[..., 0, :], start)
+        return xp.where(free, x - (xp.where(free, gradient, 0.0)[..., None, :] @ solver)[..., 0, :], floors)
 
     return step
 
@@ -203,8 +222,7 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
 
     Where its residual variance is fixed, its loadings stop at the size that leaves that the floor's share of the whole.
     """
-    xp, p, head = namespace(variances), layout.table.p, layout.ends.head[layout.first_row]
-    own = entries(variances, layout.first_group, np.minimum(head, p - 1))
+    xp, own = namespace(variances), _floor_units(layout, variances)
     floor, least = (share * own for share in limits.bounds(variances))
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), own)
     of_loadings = np.where(layout.is_bounded_loading, -((1 / FLOOR) ** 0.5), -np.inf)
@@ -226,8 +244,6 @@ def _minimum(layout: Layout, data: _Data, variances: Array, n_obs: Array, limits
             pooled = xp.sum(data.shares[..., None, None] * within, axis=-3)
     else:
         values, held = warm.parameters  # type: ignore[misc]
-        if layout.table.n_groups > 1:
-            values, held = values[..., 0, :], held[..., 0, :]
         guess = (values - units.origin) / units.size
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
@@ -243,6 +259,45 @@ def _dense_deviance(layout: Layout, data: _Data, x: Array, variances: Array) -> 
     """Of each group, on the scale of its own correlations. It needs no positive uniquenesses."""
     xp, deviance = namespace(x), normal_deviance(data.tangents(layout, x).covariance, data.moments)
     return deviance - xp.sum(xp.log(variances), axis=-1) - float(layout.table.has_means)
+
+
+class _Estimates(NamedTuple):
+    parameters: Parameters
+    converged: Array
+    n_iter: Array
+    deviance: Array | None  # Of each group.
+
+
+def _jointly(layout: Layout, sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
+    data, variances = _standardized(layout, sample)
+    if layout.table.n_free:
+        found = _minimum(layout, *stop_gradient((data, variances, sample.n_obs, limits, warm)))
+        x = implicit(found.x, _Conditions(data, variances, ~found.state.reached), partial(_newton_step, layout))
+    else:
+        x, batch = data.units.size, data.units.size.shape[:-1]
+        found = Minimum(x, None, full(batch, True, x), full(batch, 0, x), Bounds.at(x))
+    parameters = Parameters(data.units.origin + data.units.size * x, found.state.reached)
+    deviance = None if layout.is_scale_free else _dense_deviance(layout, data, x, variances)
+    return _Estimates(parameters, found.converged, found.n_iter, deviance)
+
+
+def _separately(kinds: Sequence[Alike], sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
+    """The groups of each kind are a batch of models of one group."""
+    xp, axis = namespace(sample.mean), sample.is_valid.ndim - 1
+    sample = sample._replace(n_obs=xp.broadcast_to(sample.n_obs, sample.is_valid.shape))
+
+    def of_kind(kind: Alike) -> _Estimates:
+        own = jax.tree.map(lambda a: take(a, kind.groups[:, None], axis), sample)
+        start = warm and updated(warm, parameters=jax.tree.map(lambda a: take(a, kind.places, -1), warm.parameters))
+        return _jointly(layout_of(kind.table), own, limits, start)
+
+    parameters, converged, n_iter, deviances = zip(*map(of_kind, kinds), strict=True)
+    return _Estimates(
+        parameters=jax.tree.map(lambda *parts: of_all_parameters(kinds, parts), *parameters),
+        converged=xp.all(of_all_groups(kinds, converged), axis=-1),
+        n_iter=xp.max(of_all_groups(kinds, n_iter), axis=-1),
+        deviance=of_all_groups(kinds, [deviance[..., 0] for deviance in deviances]),
+    )
 
 
 @record
@@ -281,8 +336,6 @@ class Confirmatory(Estimator):
         return updated(self, limits=work.take(self.limits))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        if (separate := layout_of(self.pattern).separate_groups) is not None:
-            return self._solve_separately(separate, sample, warm)
         if self.n_groups > 1:
             return self._solve_groups(sample, warm)
         axis, xp = sample.mean.ndim - 1, namespace(sample.mean)
@@ -290,48 +343,26 @@ class Confirmatory(Estimator):
         solution = self._solve_groups(jax.tree.map(lambda a: xp.expand_dims(a, axis=axis), sample), warm)
         return jax.tree.map(lambda a: xp.squeeze(a, axis=axis), solution)
 
-    def _solve_separately(self, separate: SeparateGroups, sample: Sample, warm: Warm | None) -> Solution:
-        """As a batch. Each group then has starts of its own, since its least minimum need not be like the others'."""
-        xp, places = namespace(sample.mean), separate.places
-        if warm is not None:
-            warm = updated(warm, parameters=jax.tree.map(lambda a: take(a[..., 0, :], places, -1), warm.parameters))
-        each = updated(self, pattern=separate.table).solve(sample, warm)
-        return self._with_common(
-            each,
-            converged=xp.all(each.converged, axis=-1),
-            n_iter=xp.max(each.n_iter, axis=-1),
-            is_valid=xp.all(each.is_valid, axis=-1),
-            parameters=jax.tree.map(separate.joined, each.parameters),
-        )
-
-    def _with_common(self, solution: Solution, **common: Any) -> Solution:
-        """With a copy of these fields for each group."""
-        xp, axis = namespace(solution.heywood), solution.heywood.ndim - 2
-
-        def for_each_group(a: Array) -> Array:
-            a = xp.expand_dims(a, axis=axis)
-            return xp.concat([a] * self.n_groups, axis=axis) if self.n_groups > 1 else a
-
-        return solution._replace(**jax.tree.map(for_each_group, common))
-
     def _solve_groups(self, sample: Sample, warm: Warm | None) -> Solution:
         xp, layout, p = namespace(sample.mean), layout_of(self.pattern), self.pattern.p
-        data, variances = _standardized(layout, sample)
-        if self.pattern.n_free:
-            found = _minimum(layout, *stop_gradient((data, variances, sample.n_obs, self.limits, warm)))
-            x = implicit(found.x, (data, ~found.state.reached), partial(_newton_step, layout))
+        if warm is not None and self.n_groups > 1:
+            warm = updated(warm, parameters=jax.tree.map(lambda a: a[..., 0, :], warm.parameters))
+        if kinds := separate_groups(self.pattern):
+            found = _separately(kinds, sample, self.limits, warm)
         else:
-            x, batch = data.units.size, data.units.size.shape[:-1]
-            found = Minimum(x, None, full(batch, True, x), full(batch, 0, x), Bounds.at(x))
-        parameters, held = data.units.origin + data.units.size * x, found.state.reached
-        model = factor_model(layout, values_of(layout, parameters), sample.mean, sample.n_obs, self.standardize)
-        heywood = take(with_zero(as_float(held, found.x)), layout.numbers[:, layout.variance_rows[:p]], -1)
-        is_valid = xp.all(sample.is_valid, axis=-1)
-        deviance = None if layout.is_scale_free else _dense_deviance(layout, data, x, variances)
-        return self._with_common(
-            Solution(model, heywood > 0, None, None, None, deviance),
-            converged=found.converged & is_valid,
-            n_iter=found.n_iter,
-            is_valid=is_valid,
-            parameters=Parameters(parameters, held),
+            found = _jointly(layout, sample, self.limits, warm)
+        values, held = found.parameters
+        model = factor_model(layout, values_of(layout, values), sample.mean, sample.n_obs, self.standardize)
+        heywood = take(
+            with_zero(as_float(held, stop_gradient(values))), layout.numbers[:, layout.variance_rows[:p]], -1
         )
+        is_valid = xp.all(sample.is_valid, axis=-1)
+
+        def for_each_group(a: Array) -> Array:
+            a = xp.expand_dims(a, axis=is_valid.ndim)
+            return xp.concat([a] * self.n_groups, axis=is_valid.ndim) if self.n_groups > 1 else a
+
+        converged, n_iter, is_valid, parameters = jax.tree.map(
+            for_each_group, (found.converged & is_valid, found.n_iter, is_valid, found.parameters)
+        )
+        return Solution(model, heywood > 0, converged, n_iter, is_valid, found.deviance, parameters=parameters)

@@ -4,15 +4,13 @@ With means, the constant 1 is a last variable and a last factor, on which the in
 is in a vector of the table's rows, followed by a zero and a one.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays.arrays import Array, namespace, take
-from .._model.parameter_table import COVARIANCE, FIXED, INTERCEPT, LOADING, ParameterTable, Row
+from .._model.parameter_table import COVARIANCE, INTERCEPT, LOADING, ParameterTable, Row
 
 
 class Directions(NamedTuple):
@@ -53,18 +51,6 @@ class Reflections(NamedTuple):
     sets: np.ndarray  # (groups · m,): of each factor.
     ends: np.ndarray  # (2, free): a parameter changes its sign if just one of these sets does.
     deciding: np.ndarray  # (p, m): the variables whose total loadings give a factor its sign.
-
-
-class SeparateGroups(NamedTuple):
-    """Groups that share no parameter, as in a configural model."""
-
-    table: ParameterTable  # Of any one of them.
-    places: np.ndarray  # (groups, its free parameters): among those of all groups.
-
-    def joined(self, own: Array) -> Array:
-        """A number for each parameter of all groups, from each group's ``own`` (..., groups, its free parameters)."""
-        flat = namespace(own).reshape(own, (*own.shape[:-2], self.places.size))
-        return take(flat, np.argsort(self.places, axis=None), -1)
 
 
 def ends_of(table: ParameterTable, rows: Sequence[Row]) -> Ends:
@@ -138,22 +124,6 @@ class Layout:
         others = np.delete(self.fixed[:, :-2], self.variance_rows[self.table.p :], axis=1)
         is_plain = self.is_direct and self.has_unit_factors and not self.table.has_means
         return is_plain and not others.any() and bool(self.table.is_free[:, self.is_uniqueness].all())
-
-    @cached_property
-    def separate_groups(self) -> SeparateGroups | None:
-        """None unless there are several groups, each with its own copy of one model."""
-        table, is_free = self.table, self.table.is_free
-        if table.n_groups == 1 or not table.n_free or (is_free != is_free[0]).any() or len(set(table.values)) > 1:
-            return None
-        numbers = np.array(table.numbers)[:, is_free[0]]
-        _, first, own = np.unique(numbers[0], return_index=True, return_inverse=True)
-        places = numbers[:, first]
-        if places.size != table.n_free or (places[:, own] != numbers).any():
-            return None
-        renumbered = np.full(len(table.rows), FIXED)
-        renumbered[is_free[0]] = own
-        one = dataclasses.replace(table, numbers=(tuple(renumbered.tolist()),), values=table.values[:1])
-        return SeparateGroups(one, places)
 
     @cached_property
     def positions(self) -> Positions:

@@ -39,6 +39,35 @@ def test_groups_with_nothing_equal_each_reach_their_own_least_minimum(ordinal):
         assert_allclose(together.group(g).loadings, mv.cfa(x[groups == g], one, ordinal=ordinal).loadings, atol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["ml", "dwls"])
+def test_so_do_groups_whose_models_differ(method):
+    random, groups = np.random.default_rng(1), np.arange(1200) % 4
+    x = random.normal(size=(1200, 3)).repeat(3, axis=1) + 0.7 * random.normal(size=(1200, 9))
+    text = "f =~ " + " + ".join(HS.names) + "; x1 ~~ {}*x4"
+    together = mv.cfa(mv.Table(x, HS.names), text.format("c(0, 0, NA, 0)"), groups=groups, method=method)
+    for g, value in enumerate(["0", "0", "NA", "0"]):
+        alone = mv.cfa(mv.Table(x[groups == g], HS.names), text.format(value), method=method)
+        assert_allclose(together.group(g).covariance, alone.covariance, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["ml", "dwls"])
+def test_the_units_of_one_group_do_not_matter_if_nothing_is_equal(method):
+    fits = (
+        mv.cfa(
+            HS.values * np.where(SCHOOL == 1, unit, 1)[:, None], THREE, groups=SCHOOL, scaling="marker", method=method
+        )
+        for unit in (1, 1000)
+    )
+    assert_allclose(*(fit.goodness_of_fit().chi_square for fit in fits), rtol=1e-8)
+
+
+def test_a_batch_may_have_empty_cells_in_only_one_group():
+    batch = np.stack([HS.values, HS.values])
+    batch[1, 2, 0] = np.nan
+    each = [mv.cfa(x, THREE, groups=SCHOOL).discrepancy for x in batch]
+    assert_allclose(mv.cfa(batch, THREE, groups=SCHOOL).discrepancy, each, rtol=1e-6)
+
+
 @pytest.mark.parametrize("holes", [0, 0.1])
 @pytest.mark.parametrize("weights", [None, WHOLE["weight"].values[:, 0]])
 def test_groups_with_nothing_equal_are_separate_fits(holes, weights):
@@ -190,6 +219,21 @@ def test_a_batch_of_grouped_fits_is_each_of_them():
     assert_allclose(both.goodness_of_fit().chi_square[1], alone.goodness_of_fit().chi_square)
     assert_allclose(both.group(2).loadings[1], alone.group(2).loadings, atol=1e-8)
     assert_allclose(mv.standard_errors(both).parameters[1], mv.standard_errors(alone).parameters, atol=1e-8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{"scaling": "marker"}, {"groups": SCHOOL}], ids=["marker", "groups"])
+def test_the_gradient_follows_a_floor_as_its_variance_changes(x64, options):
+    random, x = np.random.default_rng(0), rows("holzinger")[:, :4].copy()
+    x[:, 0] = x[:, 1] + x[:, 2] + 0.3 * random.normal(size=301)
+    change = x + random.normal(size=x.shape)
+
+    def loss(step):
+        return mv.cfa(x + step * change, np.ones((4, 1), bool), **options).discrepancy
+
+    with pytest.warns(mv.FitWarning, match="Heywood"):
+        expected = finite_differences(loss)[0]
+    assert_allclose(jax.jit(jax.grad(loss))(0.0), expected, rtol=1e-5)
 
 
 @pytest.mark.exhaustive
