@@ -232,7 +232,8 @@ class FactorFit(Fitted):
     ) -> ModificationIndices:
         """For a confirmatory fit: what freeing each parameter that is fixed, or held equal to another, would gain.
 
-        Only a large fit with empty cells needs its ``rows``, with what it was told of them.
+        With empty cells, a large fit needs its ``rows``, with what it was told of them. So does each member of a batch,
+        taken by itself: for the whole batch they are NaN.
         """
         return modification_indices(self, rows, Sampling(weights, counts, groups, clusters))
 

@@ -28,7 +28,7 @@ from .._moments.weights import unevenness_of
 from .._structured.estimates import factor_model
 from .._structured.layout import layout_of
 from .._structured.matrices import values_of
-from .._structured.separate import Alike, of_all_groups, of_all_parameters, separate_groups
+from .._structured.separate import Kind, of_all_groups, of_all_parameters, separate_kinds, warm_at
 from .._structured.starts import with_usual_signs
 from .._structured.wls import AnyWLS, Statistic, WLSInternals, degrees_of_freedom, echelon
 from .._structured.wls_search import (
@@ -92,43 +92,15 @@ def root_of_inverse(information: np.ndarray, movable: np.ndarray) -> np.ndarray:
     return root
 
 
-def _separately(
-    kinds: Sequence[Alike], estimator: AnyWLS, groups: list[Group], target: WeightedSample, warm: Warm | None
-) -> Found:
-    """Each group is fitted in its own units, and the result is in those of the ``target``."""
-
-    def of_group(table: ParameterTable, group: Group, places: np.ndarray) -> Found:
-        alone = updated(estimator, pattern=table)
-        start = warm and updated(warm, parameters=jax.tree.map(lambda a: a[0, places], warm.parameters))
-        own = target_of([group], alone)
-        found, units = _estimates([group], alone, own, start)[0], own.units(layout_of(table))
-        return found._replace(x=units.origin + units.size * found.x, weights=found.weights[0])
-
-    def of_kind(kind: Alike) -> Found:
-        return stacked(
-            [of_group(kind.table, groups[g], own) for g, own in zip(kind.groups, kind.places, strict=True)], 0
-        )
-
-    values, held, converged, n_iter, weights = zip(*map(of_kind, kinds), strict=True)
-    units, is_unit = target.units(layout_of(estimator.table)), cells_of(estimator.table).is_unit
-    return Found(
-        x=(of_all_parameters(kinds, values) - units.origin) / units.size,
-        held=of_all_parameters(kinds, held),
-        converged=of_all_groups(kinds, converged).all(),
-        n_iter=of_all_groups(kinds, n_iter).max(),
-        weights=np.where(is_unit, of_all_groups(kinds, [own.T for own in weights]).T, target.weights),
-    )
-
-
-def _estimates(
-    groups: list[Group], estimator: AnyWLS, target: WeightedSample, warm: Warm | None
+def _jointly(
+    estimator: AnyWLS, target: WeightedSample, sizes: np.ndarray, warm: Warm | None
 ) -> tuple[Found, np.ndarray]:
     """Also returns a mask of the loadings that are pinned at zero, so that exploratory factors cannot turn."""
     layout, limits = layout_of(estimator.table), jax.tree.map(lambda a: to_numpy(a).item(), estimator.limits)
     (p, m), units, pinned = layout.table.shape, target.units(layout), np.zeros(layout.table.n_free, bool)
-    if kinds := separate_groups(layout.table):
-        return _separately(kinds, estimator, groups, target, warm), pinned
-    sizes, covariances = sizes_of(groups), target.statistics[:, cells_of(layout.table).place]
+    if not layout.table.n_free:
+        return Found(units.size, pinned, np.array(True), np.array(0, np.int32), target.weights), pinned
+    covariances = target.statistics[:, cells_of(layout.table).place]
     correlation = np.tensordot(sizes / sizes.sum(), standardized(covariances)[0], 1)
     if warm is not None and warm.parameters is not None:
         guess = (warm.parameters.values.reshape(-1, len(pinned))[0] - units.origin) / units.size
@@ -145,6 +117,31 @@ def _estimates(
     starts = Starts(guess, None if is_enough else partial(first_values, layout, target, correlation))
     found = least_squares(layout, target, sizes - 1, starts, pinned, limits)
     return found._replace(x=with_usual_signs(layout, units, found.x, guess if is_replicate(warm) else None)), pinned
+
+
+def _separately(
+    kinds: Sequence[Kind], estimator: AnyWLS, groups: list[Group], target: WeightedSample, warm: Warm | None
+) -> Found:
+    """Each group is fitted in its own units, and the result is in those of the ``target``."""
+
+    def of_group(table: ParameterTable, number: int, places: np.ndarray) -> Found:
+        alone, group = updated(estimator, pattern=table), [groups[number]]
+        sample = target_of(group, alone)
+        found = _jointly(alone, sample, sizes_of(group), warm_at(warm, places))[0]
+        units = sample.units(layout_of(table))
+        return found._replace(x=units.origin + units.size * found.x, weights=found.weights[0])
+
+    each = [stacked(list(map(partial(of_group, kind.table), kind.groups, kind.places)), 0) for kind in kinds]
+    values, held, converged, n_iter, weights = zip(*each, strict=True)
+    units, is_unit = target.units(layout_of(estimator.table)), cells_of(estimator.table).is_unit
+    return Found(
+        x=(of_all_parameters(kinds, values) - units.origin) / units.size,
+        held=of_all_parameters(kinds, held),
+        converged=of_all_groups(kinds, converged).all(),
+        n_iter=of_all_groups(kinds, n_iter).max(),
+        # A search sets only the weights of ordinal variances, which have no units.
+        weights=np.where(is_unit, of_all_groups(kinds, [a.T for a in weights]).T, target.weights),
+    )
 
 
 def _corrected(
@@ -221,7 +218,10 @@ def _with_inference(
 
 def _fit_member(groups: list[Group], estimator: AnyWLS, warm: Warm | None) -> _Member:
     layout, target, sizes = layout_of(estimator.table), target_of(groups, estimator), sizes_of(groups)
-    found, pinned = _estimates(groups, estimator, target, warm)
+    if kinds := separate_kinds(layout.table):
+        found, pinned = _separately(kinds, estimator, groups, target, warm), np.zeros(layout.table.n_free, bool)
+    else:
+        found, pinned = _jointly(estimator, target, sizes, warm)
     units, moments = target.units(layout), stacked([group.moments for group in groups], 0)
     values = units.origin + units.size * found.x
     model = factor_model(layout, values_of(layout, values), moments.mean, sizes, estimator.standardize)

@@ -89,12 +89,18 @@ def _check_size(fit: FactorFit | CanonicalFit, own: OwnRows | None) -> None:
         )
 
 
+def _is_blank(fit: FactorFit | CanonicalFit) -> bool:
+    return isinstance(fit, FactorFit) and not is_traced(fit) and bool(np.isnan(to_numpy(fit.uniquenesses)).all())
+
+
 def _of_one(fit: FactorFit | CanonicalFit, own: OwnRows | None, observed: bool) -> StandardErrors:
-    why = _why_not(fit, own is not None)
+    why, is_blank = _why_not(fit, own is not None), _is_blank(fit)
+    if is_blank:  # As a member of a batch can be whose rows allow no fit. Nothing then tells whether they are its own.
+        why = why or NOT_CONVERGED
     with _workspace(fit, own and ([table.values for table in own.tables.values()], own.weights, own.counts)) as work:
         refitter, rows, parts = refitter_of(fit, work), None, []
         estimates, xp = refitter.estimates(), work.xp
-        if own is not None and why != SIZE_UNKNOWN:
+        if own is not None and why != SIZE_UNKNOWN and not is_blank:
             rows = dataclasses.replace(own.read(), work=work)
             parts = check_own_rows(refitter, rows)
         if why:

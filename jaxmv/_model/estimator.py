@@ -81,10 +81,15 @@ class Start:
     trusted: bool = static()
 
     def floors(self, floor: Array, least: Array) -> Array:
+        """To follow a trusted start, a floor drops to about a tenth of its uniqueness, or stays where it held it.
+
+        It drops by whole powers of ten, so that it does not move with the data.
+        """
         if not self.trusted:
             return floor
         xp = namespace(floor)
-        own = xp.where(self.heywood, self.uniquenesses, self.uniquenesses / 10)
+        below = floor * 10 ** (xp.round(xp.log10(self.uniquenesses / floor)) - 1)
+        own = xp.where(self.heywood, self.uniquenesses, below)
         return xp.where(own < 0.9 * floor, xp.maximum(own, least), floor)
 
 

@@ -42,7 +42,7 @@ from .likelihood import Derivatives
 from .matrices import Matrices, Tangents, by_pair_of_parameters, entries, values_of, with_zero
 from .pooled import newton_step
 from .restarts import Attempt, fits_poorly, least_minimum
-from .separate import Alike, of_all_groups, of_all_parameters, separate_groups
+from .separate import Kind, of_all_groups, of_all_parameters, separate_kinds, warm_at
 from .starts import numbered_start, with_nearest_means, with_usual_signs
 from .units import Units
 
@@ -158,37 +158,50 @@ def _search(layout: Layout, inputs: _Inputs, stopping: Stopping) -> Minimum:
     return least_minimum(attempt, inputs, inputs.lower, Bounds.at(inputs.lower), stopping.max_iter)
 
 
+class _Spreads(NamedTuple):
+    """What the floors are shares of. The data's units are fixed, so only these say how the floors move with them."""
+
+    variances: Array  # (..., groups, p), in the common units.
+    deviations: Array  # (..., p): those units.
+
+
 class _Conditions(NamedTuple):
     """What a minimum depends on."""
 
     data: _Data
-    variances: Array  # (..., groups, p).
+    spreads: _Spreads
     free: Array  # A mask of the parameters that are not on their floors.
 
 
-def _floor_units(layout: Layout, variances: Array) -> Array:
-    """What each parameter's floor is a share of: for a uniqueness its variable's variance, and otherwise one."""
-    head = layout.ends.head[layout.first_row]
-    own = entries(variances, layout.first_group, np.minimum(head, layout.table.p - 1))
-    return namespace(own).where(constant(layout.of_parameters(layout.is_uniqueness), own), own, 1.0)
+def _own_variances(layout: Layout, variances: Array) -> Array:
+    """Of each free parameter's variable, in its first group. It means something only for a uniqueness."""
+    return entries(variances, layout.first_group, np.minimum(layout.ends.head[layout.first_row], layout.table.p - 1))
+
+
+def _growth_of_floors(layout: Layout, live: _Spreads, frozen: _Spreads, units: Units) -> Array | float:
+    """One, with the derivative of each parameter's floor as a share of it."""
+    if layout.is_scale_free:
+        return 1.0
+    of_uniquenesses = _own_variances(layout, live.variances / frozen.variances)
+    of_others = Units.of(layout, frozen.deviations, live.deviations).size / units.size
+    is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), units.size)
+    return namespace(units.size).where(is_uniqueness, of_uniquenesses, of_others)
 
 
 def _newton_step(layout: Layout, start: Array, frozen: _Conditions) -> Step:
-    xp, which, (data, variances, free) = namespace(start), layout.directions, frozen
+    xp, which, (data, spreads, free) = namespace(start), layout.directions, frozen
     likelihood = Derivatives.at(data.tangents(layout, start), data.moments)
     curvature = restricted(by_pair_of_parameters(layout, data.hessian(layout, likelihood.hessian(which))), free)
     unit = 1 / xp.sqrt(xp.abs(diagonal(curvature)) + epsilon(start))
     solver = pseudo_inverse(curvature * outer(unit, unit)) * outer(unit, unit)
 
     def step(x: Array, live: _Conditions) -> Array:
-        data, floors = live.data, start
-        if not layout.is_scale_free:
-            floors = start * _floor_units(layout, live.variances / variances)
-        covariance, columns, _ = data.tangents(layout, xp.where(free, x, floors))
+        data, if_held = live.data, start * _growth_of_floors(layout, live.spreads, spreads, frozen.data.units)
+        covariance, columns, _ = data.tangents(layout, xp.where(free, x, if_held))
         weighted = inverse(covariance) @ columns
         misfit = weighted.mT @ (columns - data.moments @ weighted)
         gradient = data.gradient(layout, constant(2 * which.c, start) * entries(misfit, which.a, which.b))
-        return xp.where(free, x - (xp.where(free, gradient, 0.0)[..., None, :] @ solver)[..., 0, :], floors)
+        return xp.where(free, x - (xp.where(free, gradient, 0.0)[..., None, :] @ solver)[..., 0, :], if_held)
 
     return step
 
@@ -200,21 +213,22 @@ def bordered(covariance: Array, mean: Array) -> Array:
     return with_zero(with_zero(covariance).mT) + outer(with_one, with_one)
 
 
-def _standardized(layout: Layout, sample: Sample) -> tuple[_Data, Array]:
-    """Of a sample with an axis of groups, and the groups' variances in the common units."""
+def _standardized(layout: Layout, sample: Sample) -> tuple[_Data, _Spreads]:
+    """Of a sample with an axis of groups."""
     xp, correlation = namespace(sample.mean), sample.correlation.matrix  # type: ignore[union-attr]
     own = sample.deviations * xp.sqrt(to_divisor_n(sample.n_obs))[..., None]
     if layout.is_scale_free:
-        ones = xp.ones_like(stop_gradient(own))
-        return _Data(correlation, ones[..., 0], Units.of(layout, own[..., 0, :], own[..., 0, :])), ones
+        ones, deviations = xp.ones_like(stop_gradient(own)), own[..., 0, :]
+        return _Data(correlation, ones[..., 0], Units.of(layout, deviations, deviations)), _Spreads(ones, deviations)
     sizes = sample.n_obs if layout.table.n_groups > 1 else xp.ones_like(sample.n_obs)
     shares = sizes / xp.sum(sizes, axis=-1, keepdims=True)
-    centre, deviations = stop_gradient([xp.sum(shares[..., None] * a, axis=-2) for a in (sample.mean, own)])
+    pooled = xp.sum(shares[..., None] * own, axis=-2)
+    centre, deviations = stop_gradient((xp.sum(shares[..., None] * sample.mean, axis=-2), pooled))
     ratios = own / deviations[..., None, :]
     moments = correlation * outer(ratios, ratios)
     if layout.table.has_means:
         moments = bordered(moments, (sample.mean - centre[..., None, :]) / deviations[..., None, :])
-    return _Data(moments, shares, Units.of(layout, centre, deviations)), ratios * ratios
+    return _Data(moments, shares, Units.of(layout, centre, deviations)), _Spreads(ratios * ratios, pooled)
 
 
 def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Array]:
@@ -222,7 +236,7 @@ def _bounds(layout: Layout, limits: Limits, variances: Array) -> tuple[Array, Ar
 
     Where its residual variance is fixed, its loadings stop at the size that leaves that the floor's share of the whole.
     """
-    xp, own = namespace(variances), _floor_units(layout, variances)
+    xp, own = namespace(variances), _own_variances(layout, variances)
     floor, least = (share * own for share in limits.bounds(variances))
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), own)
     of_loadings = np.where(layout.is_bounded_loading, -((1 / FLOOR) ** 0.5), -np.inf)
@@ -244,6 +258,8 @@ def _minimum(layout: Layout, data: _Data, variances: Array, n_obs: Array, limits
             pooled = xp.sum(data.shares[..., None, None] * within, axis=-3)
     else:
         values, held = warm.parameters  # type: ignore[misc]
+        if layout.table.n_groups > 1:
+            values, held = values[..., 0, :], held[..., 0, :]
         guess = (values - units.origin) / units.size
         lower = Start(None, guess, held, warm.trusted).floors(lower, least)
     size = 16 * layout.table.n_groups * len(layout.moving) ** 2
@@ -269,27 +285,26 @@ class _Estimates(NamedTuple):
 
 
 def _jointly(layout: Layout, sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
-    data, variances = _standardized(layout, sample)
+    data, spreads = _standardized(layout, sample)
     if layout.table.n_free:
-        found = _minimum(layout, *stop_gradient((data, variances, sample.n_obs, limits, warm)))
-        x = implicit(found.x, _Conditions(data, variances, ~found.state.reached), partial(_newton_step, layout))
+        found = _minimum(layout, *stop_gradient((data, spreads.variances, sample.n_obs, limits, warm)))
+        x = implicit(found.x, _Conditions(data, spreads, ~found.state.reached), partial(_newton_step, layout))
     else:
         x, batch = data.units.size, data.units.size.shape[:-1]
         found = Minimum(x, None, full(batch, True, x), full(batch, 0, x), Bounds.at(x))
     parameters = Parameters(data.units.origin + data.units.size * x, found.state.reached)
-    deviance = None if layout.is_scale_free else _dense_deviance(layout, data, x, variances)
+    deviance = None if layout.is_scale_free else _dense_deviance(layout, data, x, spreads.variances)
     return _Estimates(parameters, found.converged, found.n_iter, deviance)
 
 
-def _separately(kinds: Sequence[Alike], sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
+def _separately(kinds: Sequence[Kind], sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
     """The groups of each kind are a batch of models of one group."""
     xp, axis = namespace(sample.mean), sample.is_valid.ndim - 1
     sample = sample._replace(n_obs=xp.broadcast_to(sample.n_obs, sample.is_valid.shape))
 
-    def of_kind(kind: Alike) -> _Estimates:
+    def of_kind(kind: Kind) -> _Estimates:
         own = jax.tree.map(lambda a: take(a, kind.groups[:, None], axis), sample)
-        start = warm and updated(warm, parameters=jax.tree.map(lambda a: take(a, kind.places, -1), warm.parameters))
-        return _jointly(layout_of(kind.table), own, limits, start)
+        return _jointly(layout_of(kind.table), own, limits, warm_at(warm, kind.places))
 
     parameters, converged, n_iter, deviances = zip(*map(of_kind, kinds), strict=True)
     return _Estimates(
@@ -345,9 +360,7 @@ class Confirmatory(Estimator):
 
     def _solve_groups(self, sample: Sample, warm: Warm | None) -> Solution:
         xp, layout, p = namespace(sample.mean), layout_of(self.pattern), self.pattern.p
-        if warm is not None and self.n_groups > 1:
-            warm = updated(warm, parameters=jax.tree.map(lambda a: a[..., 0, :], warm.parameters))
-        if kinds := separate_groups(self.pattern):
+        if kinds := separate_kinds(self.pattern):
             found = _separately(kinds, sample, self.limits, warm)
         else:
             found = _jointly(layout, sample, self.limits, warm)

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from .._arrays.arrays import Array, namespace, take
+from .._arrays.records import updated
+from .._model.estimator import Warm
 from .._model.parameter_table import FIXED, ParameterTable
 
 
-class Alike(NamedTuple):
+class Kind(NamedTuple):
     """Groups with the same model, each with its own values of the parameters."""
 
     table: ParameterTable  # Of any one of them.
@@ -23,8 +26,8 @@ class Alike(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def separate_groups(table: ParameterTable) -> tuple[Alike, ...]:
-    """All the groups, by their models. It is empty if there is only one, or if any two share a parameter."""
+def separate_kinds(table: ParameterTable) -> tuple[Kind, ...]:
+    """All the groups, by their models. It is empty if they must be fitted jointly, or if there is only one."""
     places = [sorted(set(numbers) - {FIXED}) for numbers in table.numbers]
     if table.n_groups == 1 or sum(map(len, places)) > table.n_free:
         return ()
@@ -34,20 +37,27 @@ def separate_groups(table: ParameterTable) -> tuple[Alike, ...]:
         own = tuple(from_zero.get(number, FIXED) for number in numbers)
         by_model.setdefault(dataclasses.replace(table, numbers=(own,), values=(values,)), []).append(group)
     return tuple(
-        Alike(model, np.array(groups), np.array([places[g] for g in groups], int)) for model, groups in by_model.items()
+        Kind(model, np.array(groups), np.array([places[g] for g in groups], int)) for model, groups in by_model.items()
     )
+
+
+def warm_at(warm: Warm | None, places: np.ndarray) -> Warm | None:
+    """Of a fit in which each group has a copy of all the parameters: with only those at these ``places``."""
+    if warm is None:
+        return None
+    return updated(warm, parameters=jax.tree.map(lambda a: take(a[..., 0, :], places, -1), warm.parameters))
 
 
 def _in_order(parts: Sequence[Array], numbers: Sequence[np.ndarray]) -> Array:
     return take(namespace(parts[0]).concat(parts, axis=-1), np.argsort(np.concatenate(numbers, axis=None)), -1)
 
 
-def of_all_groups(kinds: Sequence[Alike], parts: Sequence[Array]) -> Array:
+def of_all_groups(kinds: Sequence[Kind], parts: Sequence[Array]) -> Array:
     """(..., groups), from each kind's (..., its groups)."""
     return _in_order(parts, [kind.groups for kind in kinds])
 
 
-def of_all_parameters(kinds: Sequence[Alike], parts: Sequence[Array]) -> Array:
+def of_all_parameters(kinds: Sequence[Kind], parts: Sequence[Array]) -> Array:
     """(..., free), from each kind's (..., its groups, its free parameters)."""
     flat = [namespace(a).reshape(a, (*a.shape[:-2], a.shape[-2] * a.shape[-1])) for a in parts]
     return _in_order(flat, [kind.places for kind in kinds])

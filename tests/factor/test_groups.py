@@ -61,6 +61,23 @@ def test_the_units_of_one_group_do_not_matter_if_nothing_is_equal(method):
     assert_allclose(*(fit.goodness_of_fit().chi_square for fit in fits), rtol=1e-8)
 
 
+@pytest.mark.parametrize("method", ["ml", "dwls"])
+def test_one_group_may_have_no_free_parameter(method):
+    text = "f =~ 1*x1 + c(.5, NA)*x2 + c(.5, NA)*x3; f ~~ c(1, NA)*f"
+    text += "".join(f"; {name} ~~ c(1, NA)*{name}; {name} ~ c(4, NA)*1" for name in HS.names[:3])
+    fit = mv.cfa(HS, text, groups=SCHOOL, method=method)
+    assert fit.converged
+    assert_allclose(fit.group(fit.groups[0]).mean, 4)
+
+
+def test_a_member_whose_group_has_no_weight_leaves_the_others_their_errors():
+    weights = np.stack([np.ones(301), 1.0 * (SCHOOL == 1)])
+    fits = mv.cfa(HS, THREE, groups=SCHOOL, weights=weights)
+    errors = mv.standard_errors(fits, HS, groups=SCHOOL, weights=weights).loadings
+    assert_allclose(errors[0], mv.standard_errors(mv.cfa(HS, THREE, groups=SCHOOL), HS, groups=SCHOOL).loadings)
+    assert np.isnan(errors[1]).all()
+
+
 def test_a_batch_may_have_empty_cells_in_only_one_group():
     batch = np.stack([HS.values, HS.values])
     batch[1, 2, 0] = np.nan
@@ -234,6 +251,30 @@ def test_the_gradient_follows_a_floor_as_its_variance_changes(x64, options):
     with pytest.warns(mv.FitWarning, match="Heywood"):
         expected = finite_differences(loss)[0]
     assert_allclose(jax.jit(jax.grad(loss))(0.0), expected, rtol=1e-5)
+
+
+@pytest.mark.torch
+def test_a_factors_variance_on_its_floor_follows_the_units():
+    torch, random, x = pytest.importorskip("torch"), np.random.default_rng(0), rows("holzinger")[:, :6].copy()
+    noise = random.normal(size=(301, 3))
+    x[:, 3:] = noise - noise.mean(axis=1, keepdims=True) / 2  # They correlate negatively.
+    unit = torch.ones((), dtype=torch.float64, requires_grad=True)
+    with pytest.warns(mv.FitWarning, match="Heywood"):
+        fit = mv.cfa(unit * torch.tensor(x), "f =~ `0` + `1` + `2`; g =~ 1*`3` + 1*`4` + 1*`5`")
+    fit.factor_correlation[0, 1].abs().log().backward()
+    assert abs(unit.grad) < 1e-6
+
+
+@pytest.mark.torch
+def test_a_floor_that_has_dropped_during_em_does_not_move_with_the_data():
+    torch, random, x = pytest.importorskip("torch"), np.random.default_rng(0), rows("holzinger")[:40].copy()
+    x[:, 1] = x[:, 0] + 0.03 * random.normal(size=40)
+    x[random.random(x.shape) < 0.1] = np.nan
+    change, step = random.normal(size=x.shape), torch.zeros((), dtype=torch.float64, requires_grad=True)
+    with pytest.warns(mv.FitWarning, match="Heywood"):
+        expected = finite_differences(lambda t: mv.cfa(x + t * change, THREE).uniquenesses[2], 1e-4)[0]
+        mv.cfa(torch.tensor(x) + step * torch.tensor(change), THREE).uniquenesses[2].backward()
+    assert_allclose(step.grad, expected, rtol=1e-4)
 
 
 @pytest.mark.exhaustive
