@@ -25,6 +25,7 @@ from .._solvers.matrix_functions import reciprocal_root
 _LONG_COLUMNS = 128  # From which a loop over the columns beats NumPy's own running sum, by up to eight times.
 _PAIRED = 200  # Of the largest clusters. Their 20,000 pairs give the variance of V to within about a tenth.
 _MOST_BYTES = 6e9
+_MOST_LEVERAGE = 0.75  # Beyond, a row's residual shows little of its own error.
 
 
 class WhiteRows(NamedTuple):
@@ -88,30 +89,48 @@ def _leverages(rows: WhiteRows) -> Array:
     return xp.flip(from_each_step(xp.flip(squares, axis=-1), k), axis=-1)
 
 
-class _Smoothing(NamedTuple):
-    """Fitting confounders passes some of a long row's length to others, so residuals are more even than errors.
+class _Unevenness(NamedTuple):
+    """How much of V's mean the residuals hide, because fitting confounders evens out the rows' lengths.
 
-    With the hat matrix H, let a and b be the rows' squared lengths in x and y, each over 1 − h. To first order the
-    mean of V then lacks Σ Hᵢⱼ² (aᵢ − aⱼ)(bᵢ − bⱼ)/2, which is Σ h a b − Σ Hᵢⱼ² aᵢ bⱼ. The constant's own part is
-    left out, as it is without confounders.
+    Let H be the hat matrix, h its diagonal, and Q = (I − H)∘(I − H). Errors of squared lengths α in x and β in y give
+    V the mean α'Qβ, and leave residuals of squared lengths Qα and Qβ. Call those, over 1 − h, a and b. To first order
+    in H the mean is then Σ (1 − h) a b, plus the gap Σ Hᵢⱼ² (aᵢ − aⱼ)(bᵢ − bⱼ)/2 = Σ h a b − Σ Hᵢⱼ² aᵢ bⱼ.
     """
 
-    own: Array  # Σ h a b.
-    x: Array  # Σ a z z', for z the constant and the confounders.
-    y: Array
+    sums: Array  # Σ a b times 1, h and h², and times the constant's part of h.
+    leverages: Array  # Σ h, which is Σ Hᵢⱼ² too, and Σ h².
+    of_a: Array  # Σ a z z', where z holds the constant and the confounders, so that Hᵢⱼ is zᵢ'zⱼ.
+    of_b: Array
 
     @classmethod
-    def of(cls, confounds: Array, x_lengths: Array, y_lengths: Array, shares: Array, single: Array) -> "_Smoothing":
+    def of(cls, confounds: Array, x_lengths: Array, y_lengths: Array, shares: Array, single: Array) -> "_Unevenness":
         xp = namespace(shares)
         z = xp.concat([xp.ones_like(confounds[..., :1]), confounds], axis=-1)
-        leverages = single * xp.sum(z * z, axis=-1, keepdims=True)
-        a, b = (lengths / _unfitted(leverages) for lengths in (x_lengths, y_lengths))
-        weighted = z * (shares * single)
-        own = total(shares * single * (leverages - single) * a * b)
-        return cls(own, (weighted * a).mT @ z, (weighted * b).mT @ z)
+        lengths = xp.sum(z * z, axis=-1, keepdims=True)
+        h = single * lengths
+        a, b = x_lengths / _unfitted(h), y_lengths / _unfitted(h)
+        products, weighted = shares * single * a * b, z * (shares * single)
+        sums = xp.stack([total(products * factor) for factor in (1.0, h, h * h, single)], axis=-1)
+        leverages = xp.stack([total(shares * lengths * factor) for factor in (1.0, h)], axis=-1)
+        return cls(sums, leverages, (weighted * a).mT @ z, (weighted * b).mT @ z)
 
-    def lost(self) -> Array:
-        return self.own - total(self.x * self.y) + self.x[..., 0, 0] * self.y[..., 0, 0]
+    def raised(self, mean: Array, within_clusters: Array | None = None) -> Array:
+        """A ``mean`` that is right for rows of equal length, with the gap. Each step gets the first one's share.
+
+        That of clusters allows for the confounders by their slopes, not by each row's leverage, and so lacks the gap
+        twice. But it lacks nothing of the pairs of rows ``within_clusters``, whose Σ Hᵢⱼ² this is.
+        """
+        plain, by_h, by_squared_h, by_constant = (self.sums[..., j] for j in range(4))
+        of_constant = by_constant - self.of_a[..., 0, 0] * self.of_b[..., 0, 0]  # Left out, as without confounders.
+        gap = by_h - total(self.of_a * self.of_b) - of_constant
+        # Each further order in H adds about the last one times the leverage of the rows that make the gap.
+        unfitted = at_least(1 - _ratio(by_squared_h, by_h), 1 - _MOST_LEVERAGE)
+        even = plain - by_h
+        if within_clusters is None:
+            return mean * _ratio(even + gap / unfitted, even)[..., None]
+        of_all, of_own = self.leverages[..., 0], self.leverages[..., 1]
+        gap = gap * _ratio(of_all - within_clusters, of_all - of_own)
+        return mean * _ratio(even + gap / unfitted, even - gap * unfitted)[..., None]
 
 
 def _unfitted(leverages: Array) -> Array:
@@ -126,7 +145,7 @@ class RowSums(NamedTuple):
     fourth_powers: Array  # Σ‖M‖⁴.
     x: _Directions
     y: _Directions
-    smoothing: _Smoothing | None  # Of the first step, if there are confounders.
+    unevenness: _Unevenness | None  # Of the first step, if there are confounders.
 
     @classmethod
     def of(cls, rows: WhiteRows, shares: Array, single: Array, k: int) -> "RowSums":
@@ -143,24 +162,22 @@ class RowSums(NamedTuple):
             scatter = gram(own * (counted * reciprocal_root(counted, stop_gradient(counted) > 0)))
             return _Directions(scatter, summed(lengths, counted), summed(lengths**2, counted * other * single**2))
 
-        smoothing = None
+        unevenness = None
         if rows.confounds.shape[-1]:
-            smoothing = _Smoothing.of(rows.confounds, x_lengths[..., :1], y_lengths[..., :1], shares, single)
+            unevenness = _Unevenness.of(rows.confounds, x_lengths[..., :1], y_lengths[..., :1], shares, single)
         return cls(
             mean=summed(products / _unfitted(single * _leverages(rows))),
             squares=summed(products),
             fourth_powers=summed(products**2, squared * single**2),
             x=directions(rows.u, x_lengths, y_lengths[..., :1]),
             y=directions(rows.v, y_lengths, x_lengths[..., :1]),
-            smoothing=smoothing,
+            unevenness=unevenness,
         )
 
     def null_moments(self) -> NullMoments:
         """The cosine of two rows' M is that of their u times that of their v, and those are taken as independent."""
         cosine = self.x.squared_cosine() * self.y.squared_cosine()
-        mean = self.mean
-        if self.smoothing is not None:  # Every step has the same rows, and loses the same share.
-            mean = mean * _ratio(mean[..., 0] + self.smoothing.lost(), mean[..., 0])[..., None]
+        mean = self.mean if self.unevenness is None else self.unevenness.raised(self.mean)
         return NullMoments(mean, _ratio(self.squares**2, cosine * (self.squares**2 - self.fourth_powers)))
 
 
@@ -220,7 +237,7 @@ def _pair_cosine(products: Array, k: int) -> Array:
     return _ratio(total(inner * inner * apart), xp.sum(squares * (squares @ apart), axis=-1))
 
 
-def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -> NullMoments:
+def of_clusters(rows: WhiteRows, shares: Array, single: Array, clusters: ClusterRows, k: int) -> NullMoments:
     xp, p = namespace(shares), rows.u.shape[-1]
     nuisance = [xp.ones_like(shares), rows.confounds, rows.middles]
     r, columns = sum(a.shape[-1] for a in nuisance), side_by_side([shares, *nuisance, rows.u, rows.v])
@@ -253,10 +270,15 @@ def of_clusters(rows: WhiteRows, shares: Array, clusters: ClusterRows, k: int) -
     x_slopes = by_step(slice(r, r + p), constant(np.tri(p, k), shares))
     y_slopes = by_step(slice(r + p, None), constant(np.tri(rows.v.shape[-1], k), shares))
     # The ridge is for confounders that are the clusters' own dummies, whose slopes then have no variance to restore.
-    shown = (1 + epsilon(shares) ** 0.5) * eye(r, shares) - by_step(slice(0, r), fitted)
+    hidden = by_step(slice(0, r), fitted)
+    shown = (1 + epsilon(shares) ** 0.5) * eye(r, shares) - hidden
     mean = sums.squares + total(solve(shown, x_slopes) * y_slopes)
     products = _pair_cosine(xp.concat(largest, axis=-3), k) * (sums.squares**2 - sums.fourth_powers)
     # What the nuisance adds to the product of each two clusters is no variance.
     count = sum(table.shape[0] for table in (*clusters.largest, *clusters.others))
     products = xp.maximum(products - (mean - sums.squares) ** 2 / (count * (count - 1)), products / 2)
+    if rows.confounds.shape[-1]:
+        x_lengths, y_lengths = (xp.sum(a * a, axis=-1, keepdims=True) for a in (rows.u, rows.v))
+        within = xp.sum(diagonal(hidden[..., 0, :, :]), axis=-1)
+        mean = _Unevenness.of(rows.confounds, x_lengths, y_lengths, shares, single).raised(mean, within)
     return NullMoments(mean, _ratio(sums.squares**2, products))

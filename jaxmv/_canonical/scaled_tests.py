@@ -14,6 +14,7 @@ from .._arrays.kernels import kernel
 from .._arrays.linalg import eigh, inverse_factor
 from .._arrays.members import over_members
 from .._moments.sample import side_by_side
+from .._solvers.distributions import chi_square_quantile
 from .._solvers.subspace import generic_basis
 from .._solvers.whitening import rank_cutoff, whiten
 from .fitted import CanonicalPairs, ScaledTests
@@ -28,8 +29,8 @@ _MANY_PAIRS = 0.25  # Of a block's columns. An eigenproblem then repays the prod
 
 _MUCH_WORK = 1e8  # Rows times squared columns, above which the rows are screened first.
 _SAMPLED = 400  # Rows of that screening. For normal rows their standard error is under a third of a harmless shift.
-_PROBES = 4  # Directions in each block along which it sees every row. A narrower block has fewer.
-_RARELY = 1e4  # A χ²(4) passes 2 log(n times this) in some one of n normal rows about once in 500 tables.
+_PROBES = 8  # Directions in each block along which it sees every row. A narrower block has fewer.
+_FALSE_ALARMS = 0.002  # The share of blocks of normal rows in which some row seems to lie far out.
 
 
 class _Block(NamedTuple):
@@ -170,7 +171,9 @@ def tests_from(whitening: Whitening, null: NullMoments, clustered: bool) -> Scal
 def tests_of_rows(whitening: Whitening, piece: Piece, clusters: ClusterRows | None) -> ScaledTests:
     if clusters is None:
         return tests_from(whitening, row_sums(whitening, piece).null_moments(), False)
-    null = of_clusters(whitening.rows(piece.blocks), piece.shares, clusters, whitening.correlations.shape[-1])
+    null = of_clusters(
+        whitening.rows(piece.blocks), piece.shares, piece.single, clusters, whitening.correlations.shape[-1]
+    )
     return tests_from(whitening, null, True)
 
 
@@ -195,14 +198,15 @@ def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
     inflation = xp.mean(lengths(whitening.x.white.mT @ x.mT) * lengths(whitening.y.white.mT @ y.mT), axis=-1)
 
     def is_near(side: _Block, rows: Array) -> Array:
+        """Along orthonormal directions of the white variates, a normal row's squared length is χ²."""
         n_probes = min(_PROBES, side.white.shape[-1])
         directions = generic_basis(n_probes, side.white.shape[-1], side.white)
-        probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT  # Uncorrelated, for a χ².
+        probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT
         probed = xp.astype(probes, rows.dtype) @ rows.mT  # Centring or converting the rows would cost a copy.
         probed = probed - xp.astype(probes @ side.mean[..., None], rows.dtype)
         if whitening.confounds is not None and side.slopes is not None:
             probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
-        return xp.max(lengths(probed), axis=-1) < 2 * math.log(_RARELY * n) / n_probes
+        return xp.max(lengths(probed), axis=-1) < chi_square_quantile(1 - _FALSE_ALARMS / n, n_probes) / n_probes
 
     are_near = is_near(whitening.x, blocks[0]) & is_near(whitening.y, blocks[1])
     return are_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])

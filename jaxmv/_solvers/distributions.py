@@ -39,6 +39,10 @@ def chi_square_tail(statistic: Array, df: Array) -> Array:
     )
 
 
+def chi_square_quantile(probability: float, df: float) -> float:
+    return float(_special("chdtri", np.asarray(df), np.asarray(1 - probability)))
+
+
 def f_tail(statistic: Array, df1: Array, df2: Array) -> Array:
     xp, (a, b) = namespace(statistic), stop_gradient((df2 / 2, df1 / 2))
     share = df2 / (df2 + df1 * statistic)

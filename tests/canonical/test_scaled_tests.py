@@ -32,12 +32,20 @@ def test_a_true_hypothesis_is_rejected_at_about_its_level(name, rows):
     assert 0.02 <= np.mean(default < 0.05) <= 0.09
 
 
-@pytest.mark.parametrize("confounders", ["measured", "sites"])
-def test_so_it_is_with_heavy_tails_and_a_confounder_for_every_five_rows(confounders):
+@pytest.mark.parametrize("design", ["measured", "sites", "weights", "clusters", "the clusters' dummies"])
+def test_so_it_is_with_heavy_tails_and_a_confounder_for_every_five_rows(design):
     random = np.random.default_rng(0)
     z = random.normal(size=(800, 200, 70)) / np.sqrt(random.chisquare(7, (800, 200, 1)))
-    confounds = z[..., 30:] if confounders == "measured" else np.eye(40)[np.arange(200) % 40]
-    p_value = mv.cca(z[..., :15], z[..., 15:30], 1, confounds=confounds).tests().p_value
+    sites = np.arange(200) % 40
+    fit = mv.cca(
+        z[..., :15],
+        z[..., 15:30],
+        1,
+        confounds=np.eye(40)[sites] if design in ("sites", "the clusters' dummies") else z[..., 30:],
+        weights=np.exp(0.5 * random.normal(size=200)) if design == "weights" else None,
+        clusters=sites if "clusters" in design else None,
+    )
+    p_value = fit.tests().p_value
     assert 0.02 <= np.mean(p_value < 0.05) <= 0.09
 
 
