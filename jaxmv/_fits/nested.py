@@ -38,9 +38,13 @@ class Pair(NamedTuple):
     rounding: float
 
 
-def refuse_better_fit(gap: float) -> None:
+def fits_better(gap: Array) -> Array:
     """``gap`` is the discrepancy of the narrower fit, less that of the wider."""
-    if gap < -_NOT_NESTED:
+    return gap < -_NOT_NESTED
+
+
+def refuse_better_fit(gap: float) -> None:
+    if fits_better(gap):
         raise ValueError("`restricted` fits better than `full`, so it is not nested in it.")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from .._arrays.arrays import to_numpy
 from .._arrays.records import record, static
 from .._fits.cfa import cfa
 from .._fits.group_fit import GroupFit
+from .._fits.nested import fits_better
 from .._fits.wls_tests import indices_on_scale_of
 from .._input.frames import make_frame
 from .._report.summary import Grid, Report, Summarized, figure, is_single, p_value, whole
@@ -45,16 +46,19 @@ class Invariance(Summarized):
         if not is_single(self):
             raise ValueError("A table shows one set of fits. Take a member of the batch first, outside jit.")
         indices = [fit.goodness_of_fit() for fit in self._fits]
-        tests = [
-            self._step(narrow, wide, int(after.df - before.df))
-            for (wide, narrow), (before, after) in zip(pairwise(self._fits), pairwise(indices), strict=True)
-        ]
 
         def column(results: Sequence[Any], field: str) -> np.ndarray:
             return np.array([np.nan if each is None else float(to_numpy(getattr(each, field))) for each in results])
 
         fields = ("chi_square", "df", "scaled_chi_square", "p_value", "cfi", "tli", "rmsea", "srmr", "aic", "bic")
         columns = {field: column(indices, field) for field in fields}
+        is_testable = (np.diff(columns["df"]) > 0) & ~self._improve(columns["chi_square"])
+        tests = [
+            self._step(narrow, wide, int(df)) if testable else None
+            for (wide, narrow), df, testable in zip(
+                pairwise(self._fits), np.diff(columns["df"]), is_testable, strict=True
+            )
+        ]
         columns |= {f"delta_{field}": column([None, *tests], field) for field in fields[:4]}
         before = {field: np.r_[np.nan, columns[field][:-1]] for field in ("cfi", "rmsea", "srmr")}
         if self._is_by_wls():
@@ -62,9 +66,11 @@ class Invariance(Summarized):
             before |= {field: column([None, *rescaled], field) for field in ("cfi", "rmsea")}
         return columns | {f"delta_{field}": columns[field] - before[field] for field in before}
 
-    def _step(self, narrow: GroupFit, wide: GroupFit, df: int) -> LikelihoodRatio | None:
-        if df <= 0:
-            return None
+    def _improve(self, chi_squares: np.ndarray) -> np.ndarray:
+        """For each step after the first, whether it fits better than the one before, as after a local minimum."""
+        return fits_better(np.diff(chi_squares) / float(to_numpy(self._fits[0].n_obs)))
+
+    def _step(self, narrow: GroupFit, wide: GroupFit, df: int) -> LikelihoodRatio:
         if self._is_by_wls():
             return likelihood_ratio_test(narrow, wide)
         # It would spend most of its time on making sure that the fits are of the same rows.
@@ -97,6 +103,10 @@ class Invariance(Summarized):
             f"The {step} fit {'has a Heywood case' if fit.converged else 'did not converge'}."
             for step, fit in self.fits.items()
             if not fit.converged or fit.heywood.any()
+        ]
+        problems += [
+            f"The {wide} fit is at a local minimum, since the {narrow} one is better. Its tests do not hold."
+            for wide, narrow in compress(pairwise(self._steps), self._improve(found["chi_square"]))
         ]
         title = f"Measurement invariance: {len(first.groups)} groups, n = {whole(first.n_obs)}"
         note = "Δχ² is the scaled difference from the step before, and p is its test."

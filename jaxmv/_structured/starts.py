@@ -30,6 +30,11 @@ _SHRUNK = 0.85  # A factor's loadings against those of a composite, which holds 
 _LEAST_SCALE = 0.1  # Of a factor against its markers. A marker that seems weaker may only be badly guessed.
 
 
+def _tie_breaks(p: int, like: Array) -> Array:
+    """A column that favours the earlier variables by more than rounding."""
+    return constant(np.linspace(1e-4, 1e-6, p)[:, None], like)
+
+
 def _composites(indicators: np.ndarray, correlation: Array, anchors: Array | None) -> tuple[Array, Array]:
     """Loadings on each factor alone, and the factors' correlations.
 
@@ -37,9 +42,7 @@ def _composites(indicators: np.ndarray, correlation: Array, anchors: Array | Non
     But a factor is a variable itself if its column of ``anchors`` (..., p, m) marks one.
     """
     xp, free = namespace(correlation), constant(indicators.astype(float), correlation)
-    strength = free * (
-        (correlation * correlation) @ free + constant(np.linspace(1e-4, 0, len(indicators))[:, None], free)
-    )
+    strength = free * ((correlation * correlation) @ free + _tie_breaks(len(indicators), free))
     vectors = as_float(strength == xp.max(strength, axis=-2, keepdims=True), free)
 
     def power_step(state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -155,6 +158,16 @@ def _anchors(layout: Layout) -> np.ndarray:
     return anchors
 
 
+def _nearest_to_others(layout: Layout, correlation: Array) -> Array:
+    """Anchors for the first far start: each factor's indicator that correlates most with the variables outside it.
+
+    Near duplicates in two factors can take both for themselves, which few other starts would find.
+    """
+    xp, is_own = namespace(correlation), constant(layout.descendants * 1.0, correlation)
+    strength = is_own * ((correlation**2) ** 4 @ (1 - is_own) + _tie_breaks(layout.table.p, correlation))
+    return strength == xp.max(strength, axis=-2, keepdims=True)
+
+
 def numbered_start(layout: Layout, units: Units, correlation: Array, number: Array) -> Array:
     """For each member of a flat batch, one of the ``N_STARTS``. Number 0 is the ``first_guess``."""
     if not any_true(number > 0):
@@ -167,6 +180,7 @@ def numbered_start(layout: Layout, units: Units, correlation: Array, number: Arr
 
     multipliers = np.vstack([_near_starts(layout), np.ones((N_STARTS - N_NEAR_STARTS, layout.table.n_free))])
     anchors = variables[:, None] == row_of(_anchors(layout))[..., None, :]
+    anchors = xp.where((number == N_NEAR_STARTS)[..., None, None], _nearest_to_others(layout, correlation), anchors)
     return first_guess(layout, units, correlation, anchors) * row_of(multipliers)
 
 

@@ -23,6 +23,7 @@ from tests.support import (
     implied,
     load_cases,
     member,
+    quietly,
     rows,
     table,
     unit_model,
@@ -229,6 +230,15 @@ def test_one_factor_for_two_unrelated_clusters_takes_the_one_of_the_greater_like
     assert fit.converged.all()
     assert_allclose(fit.discrepancy, [-np.linalg.slogdet(six)[1], 0], atol=1e-4)
     assert_allclose(fit.loadings[0, :, 0], [0.9**0.5] * 3 + [0] * 6, atol=1e-4)
+
+
+def test_near_duplicates_in_two_factors_give_one_minimum_in_any_order_of_the_columns():
+    random, pattern = np.random.default_rng(2), np.eye(3, dtype=bool)[np.arange(12) // 4]
+    factors = 0.84 * random.normal(size=(500, 3)) + 0.55 * random.normal(size=(500, 1))
+    x = 0.7 * factors @ pattern.T + 0.7 * random.normal(size=(500, 12))
+    x[:, 0] = x[:, 7] + 0.5 * random.normal(size=500)
+    with quietly():
+        assert_allclose(mv.cfa(x, pattern).discrepancy, mv.cfa(x[:, ::-1], pattern[::-1]).discrepancy, rtol=1e-8)
 
 
 def test_a_further_start_that_runs_away_does_not_displace_a_minimum():

@@ -1,5 +1,7 @@
 """Constraints and groups: what must hold of them whatever the data."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pandas as pd
@@ -10,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import jaxmv as mv
 from tests.structures import fitted
-from tests.support import THREE, finite_differences, float32, load_cases, rows, table, units, with_holes
+from tests.support import THREE, finite_differences, float32, load_cases, quietly, rows, table, units, with_holes
 
 HS, WHOLE = table("holzinger"), table("holzinger_groups")
 SCHOOL = WHOLE["school"].values[:, 0]
@@ -76,6 +78,17 @@ def test_a_member_whose_group_has_no_weight_leaves_the_others_their_errors():
     errors = mv.standard_errors(fits, HS, groups=SCHOOL, weights=weights).loadings
     assert_allclose(errors[0], mv.standard_errors(mv.cfa(HS, THREE, groups=SCHOOL), HS, groups=SCHOOL).loadings)
     assert np.isnan(errors[1]).all()
+
+
+def test_a_step_that_fits_better_than_the_one_before_has_no_test():
+    """No fit can be relied on to end at a local minimum, so one of other rows stands for it."""
+    steps = mv.invariance(HS, THREE, SCHOOL)
+    configural, _, scalar, strict = steps.fits.values()
+    with quietly():
+        astray = mv.cfa(HS.values[:, np.roll(range(9), 1)], THREE, groups=SCHOOL, equal=["loadings"])
+    steps = dataclasses.replace(steps, _fits=(configural, astray, scalar, strict))
+    assert np.isnan(np.asarray(steps.table()["delta_p_value"])).tolist() == [True, False, True, False]
+    assert "The metric fit is at a local minimum" in str(steps)
 
 
 def test_a_batch_may_have_empty_cells_in_only_one_group():
