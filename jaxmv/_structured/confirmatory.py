@@ -183,7 +183,7 @@ def _growth_of_floors(layout: Layout, live: _Spreads, frozen: _Spreads, units: U
     if layout.is_scale_free:
         return 1.0
     of_uniquenesses = _own_variances(layout, live.variances / frozen.variances)
-    of_others = Units.of(layout, frozen.deviations, live.deviations).size / units.size
+    of_others = Units.of(layout, live.deviations, live.deviations).size / units.size
     is_uniqueness = constant(layout.of_parameters(layout.is_uniqueness), units.size)
     return namespace(units.size).where(is_uniqueness, of_uniquenesses, of_others)
 

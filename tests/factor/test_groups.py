@@ -91,6 +91,12 @@ def test_a_step_that_fits_better_than_the_one_before_has_no_test():
     assert "The metric fit is at a local minimum" in str(steps)
 
 
+def test_both_scalings_give_the_same_errors_by_the_delta_method():
+    x = with_holes(HS.values, 0.05)
+    fits = (mv.cfa(x, THREE, scaling=scaling, missing="pairwise") for scaling in ("variance", "marker"))
+    assert_allclose(*(mv.standard_errors(fit, x).loadings for fit in fits), rtol=1e-6, equal_nan=False)
+
+
 def test_a_batch_may_have_empty_cells_in_only_one_group():
     batch = np.stack([HS.values, HS.values])
     batch[1, 2, 0] = np.nan
