@@ -43,7 +43,7 @@ def test_cca_refuses_a_column_that_varies_only_in_rows_of_no_weight():
 def test_a_likelihood_that_still_rises_has_not_converged():
     """Two indicators share so few rows that both uniquenesses can vanish, and the likelihood has no bound."""
     with pytest.warns(mv.FitWarning, match="did not converge.*share few rows"):
-        mv.cfa(with_holes(simulate(6, 4, 1, 126, low=0.8, high=0.95), 0.3, 126), {"f": range(4)}, max_iter=20)
+        mv.cfa(with_holes(simulate(6, 4, 1, 134, low=0.8, high=0.95), 0.3, 134), {"f": range(4)})
 
 
 def test_em_ends_at_a_step_that_uses_up_its_iterations():

@@ -19,13 +19,13 @@ from .._arrays.arrays import Array, at_least, constant, diagonal, epsilon, eye, 
 from .._arrays.control import sum_over_rows
 from .._arrays.derivatives import gram, is_constant, stop_gradient
 from .._arrays.linalg import solve
+from .._influence.residuals import leverage_adjustment
 from .._moments.sample import side_by_side
 from .._solvers.matrix_functions import reciprocal_root
 
 _LONG_COLUMNS = 128  # From which a loop over the columns beats NumPy's own running sum, by up to eight times.
 _PAIRED = 200  # Of the largest clusters. Their 20,000 pairs give the variance of V to within about a tenth.
 _MOST_BYTES = 6e9
-_MOST_LEVERAGE = 0.75  # Beyond, a row's residual shows little of its own error.
 
 
 class WhiteRows(NamedTuple):
@@ -36,6 +36,7 @@ class WhiteRows(NamedTuple):
     # Uncorrelated columns of unit variance, which are fitted along with the mean.
     confounds: Array  # It may have none.
     middles: Array  # Of the two variates of each pair but the last.
+    shared: Array  # Those of the middles that are in both blocks, and so act as confounders. Others are zero or absent.
 
 
 class NullMoments(NamedTuple):
@@ -103,19 +104,22 @@ class _Unevenness(NamedTuple):
     of_b: Array
 
     @classmethod
-    def of(cls, confounds: Array, x_lengths: Array, y_lengths: Array, shares: Array, single: Array) -> "_Unevenness":
+    def of(cls, rows: WhiteRows, shares: Array, single: Array) -> "_Unevenness | None":
+        """None without confounders."""
+        if not rows.confounds.shape[-1] + rows.shared.shape[-1]:
+            return None
         xp = namespace(shares)
-        z = xp.concat([xp.ones_like(confounds[..., :1]), confounds], axis=-1)
-        lengths = xp.sum(z * z, axis=-1, keepdims=True)
+        z = xp.concat([xp.ones_like(rows.u[..., :1]), rows.confounds, rows.shared], axis=-1)
+        lengths, of_x, of_y, of_both = (xp.sum(a * a, axis=-1, keepdims=True) for a in (z, rows.u, rows.v, rows.shared))
         h = single * lengths
-        a, b = x_lengths / _unfitted(h), y_lengths / _unfitted(h)
+        a, b = (of_x - of_both) / _unfitted(h), (of_y - of_both) / _unfitted(h)
         products, weighted = shares * single * a * b, z * (shares * single)
         sums = xp.stack([total(products * factor) for factor in (1.0, h, h * h, single)], axis=-1)
         leverages = xp.stack([total(shares * lengths * factor) for factor in (1.0, h)], axis=-1)
         return cls(sums, leverages, (weighted * a).mT @ z, (weighted * b).mT @ z)
 
     def raised(self, mean: Array, within_clusters: Array | None = None) -> Array:
-        """A ``mean`` that is right for rows of equal length, with the gap. Each step gets the first one's share.
+        """A ``mean`` that is right for rows of equal length, with the gap. Later steps get the first one's share.
 
         That of clusters allows for the confounders by their slopes, not by each row's leverage, and so lacks the gap
         twice. But it lacks nothing of the pairs of rows ``within_clusters``, whose Σ Hᵢⱼ² this is.
@@ -124,13 +128,13 @@ class _Unevenness(NamedTuple):
         of_constant = by_constant - self.of_a[..., 0, 0] * self.of_b[..., 0, 0]  # Left out, as without confounders.
         gap = by_h - total(self.of_a * self.of_b) - of_constant
         # Each further order in H adds about the last one times the leverage of the rows that make the gap.
-        unfitted = at_least(1 - _ratio(by_squared_h, by_h), 1 - _MOST_LEVERAGE)
+        growth = leverage_adjustment(_ratio(by_squared_h, by_h))
         even = plain - by_h
         if within_clusters is None:
-            return mean * _ratio(even + gap / unfitted, even)[..., None]
+            return mean * _ratio(even + gap * growth, even)[..., None]
         of_all, of_own = self.leverages[..., 0], self.leverages[..., 1]
         gap = gap * _ratio(of_all - within_clusters, of_all - of_own)
-        return mean * _ratio(even + gap / unfitted, even - gap * unfitted)[..., None]
+        return mean * _ratio(even + gap * growth, even - gap / growth)[..., None]
 
 
 def _unfitted(leverages: Array) -> Array:
@@ -145,7 +149,7 @@ class RowSums(NamedTuple):
     fourth_powers: Array  # Σ‖M‖⁴.
     x: _Directions
     y: _Directions
-    unevenness: _Unevenness | None  # Of the first step, if there are confounders.
+    unevenness: _Unevenness | None
 
     @classmethod
     def of(cls, rows: WhiteRows, shares: Array, single: Array, k: int) -> "RowSums":
@@ -162,16 +166,13 @@ class RowSums(NamedTuple):
             scatter = gram(own * (counted * reciprocal_root(counted, stop_gradient(counted) > 0)))
             return _Directions(scatter, summed(lengths, counted), summed(lengths**2, counted * other * single**2))
 
-        unevenness = None
-        if rows.confounds.shape[-1]:
-            unevenness = _Unevenness.of(rows.confounds, x_lengths[..., :1], y_lengths[..., :1], shares, single)
         return cls(
             mean=summed(products / _unfitted(single * _leverages(rows))),
             squares=summed(products),
             fourth_powers=summed(products**2, squared * single**2),
             x=directions(rows.u, x_lengths, y_lengths[..., :1]),
             y=directions(rows.v, y_lengths, x_lengths[..., :1]),
-            unevenness=unevenness,
+            unevenness=_Unevenness.of(rows, shares, single),
         )
 
     def null_moments(self) -> NullMoments:
@@ -277,8 +278,6 @@ def of_clusters(rows: WhiteRows, shares: Array, single: Array, clusters: Cluster
     # What the nuisance adds to the product of each two clusters is no variance.
     count = sum(table.shape[0] for table in (*clusters.largest, *clusters.others))
     products = xp.maximum(products - (mean - sums.squares) ** 2 / (count * (count - 1)), products / 2)
-    if rows.confounds.shape[-1]:
-        x_lengths, y_lengths = (xp.sum(a * a, axis=-1, keepdims=True) for a in (rows.u, rows.v))
-        within = xp.sum(diagonal(hidden[..., 0, :, :]), axis=-1)
-        mean = _Unevenness.of(rows.confounds, x_lengths, y_lengths, shares, single).raised(mean, within)
+    if (unevenness := _Unevenness.of(rows._replace(shared=rows.shared[..., :0]), shares, single)) is not None:
+        mean = unevenness.raised(mean, within_clusters=xp.sum(diagonal(hidden[..., 0, :, :]), axis=-1))
     return NullMoments(mean, _ratio(sums.squares**2, products))

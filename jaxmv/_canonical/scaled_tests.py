@@ -25,6 +25,7 @@ _HARMLESS = 0.25  # Of the statistic's standard deviation. A mean that much too 
 _EVEN = 0.9  # Of the degrees of freedom. Unrelated normal rows seldom lose 2%, and unequal groups lose up to half.
 LEAST_ROWS = 512  # Of a piece, which adds to sums as large as the moments.
 
+_PERFECT = 1 - 1e-6  # A correlation that shows a column in both blocks. Under a trace it is a pair like any other.
 _MANY_PAIRS = 0.25  # Of a block's columns. An eigenproblem then repays the products with the rows that it spares.
 
 _MUCH_WORK = 1e8  # Rows times squared columns, above which the rows are screened first.
@@ -61,6 +62,7 @@ class Whitening(NamedTuple):
     pillai: Array  # Of each step.
     ranks: tuple[Array, Array]  # Of what each step tests in x and in y.
     spare: Array  # The degrees of freedom that the mean, the confounders and the earlier pairs leave.
+    is_shared: Array | None  # Whether each pair but the last is one column in both blocks, if any is.
 
     def residuals(self, blocks: Sequence[Array]) -> tuple[Array, Array, Array | None]:
         confounds = None if self.confounds is None else self.confounds.residuals(blocks[2], None)
@@ -71,7 +73,8 @@ class Whitening(NamedTuple):
         u, v = _by_column(x, self.x.axes), _by_column(y, self.y.axes)
         middles = (u[..., : k - 1] + v[..., : k - 1]) * (2 + 2 * self.correlations[..., None, : k - 1]) ** -0.5
         white = u[..., :0] if self.confounds is None else _by_column(confounds, self.confounds.white)
-        return WhiteRows(u, v, white, middles)
+        shared = middles[..., :0] if self.is_shared is None else middles * self.is_shared[..., None, :]
+        return WhiteRows(u, v, white, middles, shared)
 
 
 def _beyond_pairs(white: Array, pairs: Array, covariance: Array) -> Array:
@@ -118,7 +121,10 @@ def whitening_of(
         white = whiten_covariance(covariance[..., size:, size:] * bias, shape.eps).matrix
         confounds = _Block(mean[..., size:], None, white, white)
     spare = (pairs.n_obs - 1 - internals.confound_rank)[..., None] - step
-    return Whitening(x, y, confounds, correlations, pillai, (x_rank, y_rank), spare)
+    is_shared = None
+    if is_constant(correlations) and (correlations > _PERFECT).any():
+        is_shared = correlations[..., :-1] > _PERFECT
+    return Whitening(x, y, confounds, correlations, pillai, (x_rank, y_rank), spare, is_shared)
 
 
 class Piece(NamedTuple):

@@ -366,9 +366,8 @@ class Confirmatory(Estimator):
             found = _jointly(layout, sample, self.limits, warm)
         values, held = found.parameters
         model = factor_model(layout, values_of(layout, values), sample.mean, sample.n_obs, self.standardize)
-        heywood = take(
-            with_zero(as_float(held, stop_gradient(values))), layout.numbers[:, layout.variance_rows[:p]], -1
-        )
+        of_uniquenesses = layout.numbers[:, layout.variance_rows[:p]]
+        heywood = take(with_zero(as_float(held, stop_gradient(values))), of_uniquenesses, -1)
         is_valid = xp.all(sample.is_valid, axis=-1)
 
         def for_each_group(a: Array) -> Array:
