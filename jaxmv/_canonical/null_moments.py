@@ -98,8 +98,12 @@ class _Unevenness(NamedTuple):
     in H the mean is then Σ (1 − h) a b, plus the gap Σ Hᵢⱼ² (aᵢ − aⱼ)(bᵢ − bⱼ)/2 = Σ h a b − Σ Hᵢⱼ² aᵢ bⱼ.
     """
 
-    sums: Array  # Σ a b times 1, h and h², and times the constant's part of h.
-    leverages: Array  # Σ h, which is Σ Hᵢⱼ² too, and Σ h².
+    products: Array  # Σ a b.
+    by_h: Array  # Σ h a b.
+    by_squared_h: Array  # Σ h² a b.
+    by_constant: Array  # As ``by_h``, with only the constant's part of h.
+    of_all_pairs: Array  # Σ Hᵢⱼ², which is Σ h.
+    of_own_pairs: Array  # Σ h².
     of_a: Array  # Σ a z z', where z holds the constant and the confounders, so that Hᵢⱼ is zᵢ'zⱼ.
     of_b: Array
 
@@ -114,9 +118,16 @@ class _Unevenness(NamedTuple):
         h = single * lengths
         a, b = (of_x - of_both) / _unfitted(h), (of_y - of_both) / _unfitted(h)
         products, weighted = shares * single * a * b, z * (shares * single)
-        sums = xp.stack([total(products * factor) for factor in (1.0, h, h * h, single)], axis=-1)
-        leverages = xp.stack([total(shares * lengths * factor) for factor in (1.0, h)], axis=-1)
-        return cls(sums, leverages, (weighted * a).mT @ z, (weighted * b).mT @ z)
+        return cls(
+            products=total(products),
+            by_h=total(products * h),
+            by_squared_h=total(products * h * h),
+            by_constant=total(products * single),
+            of_all_pairs=total(shares * lengths),
+            of_own_pairs=total(shares * lengths * h),
+            of_a=(weighted * a).mT @ z,
+            of_b=(weighted * b).mT @ z,
+        )
 
     def raised(self, mean: Array, within_clusters: Array | None = None) -> Array:
         """A ``mean`` that is right for rows of equal length, with the gap. Later steps get the first one's share.
@@ -124,16 +135,14 @@ class _Unevenness(NamedTuple):
         That of clusters allows for the confounders by their slopes, not by each row's leverage, and so lacks the gap
         twice. But it lacks nothing of the pairs of rows ``within_clusters``, whose Σ Hᵢⱼ² this is.
         """
-        plain, by_h, by_squared_h, by_constant = (self.sums[..., j] for j in range(4))
-        of_constant = by_constant - self.of_a[..., 0, 0] * self.of_b[..., 0, 0]  # Left out, as without confounders.
-        gap = by_h - total(self.of_a * self.of_b) - of_constant
+        of_constant = self.by_constant - self.of_a[..., 0, 0] * self.of_b[..., 0, 0]  # Left out, as with no confounder.
+        gap = self.by_h - total(self.of_a * self.of_b) - of_constant
         # Each further order in H adds about the last one times the leverage of the rows that make the gap.
-        growth = leverage_adjustment(_ratio(by_squared_h, by_h))
-        even = plain - by_h
+        growth = leverage_adjustment(_ratio(self.by_squared_h, self.by_h))
+        even = self.products - self.by_h
         if within_clusters is None:
             return mean * _ratio(even + gap * growth, even)[..., None]
-        of_all, of_own = self.leverages[..., 0], self.leverages[..., 1]
-        gap = gap * _ratio(of_all - within_clusters, of_all - of_own)
+        gap = gap * _ratio(self.of_all_pairs - within_clusters, self.of_all_pairs - self.of_own_pairs)
         return mean * _ratio(even + gap * growth, even - gap / growth)[..., None]
 
 

@@ -11,10 +11,11 @@ from .._arrays.arrays import NUMPY, Array, arange, as_float, at_least, column_pr
 from .._arrays.control import on_any_sharding, sum_over_rows, when
 from .._arrays.derivatives import is_constant, stop_gradient
 from .._arrays.kernels import kernel
-from .._arrays.linalg import eigh, inverse_factor
+from .._arrays.linalg import eigh
 from .._arrays.members import over_members
+from .._influence.residuals import orthonormal
 from .._moments.sample import side_by_side
-from .._solvers.distributions import chi_square_quantile
+from .._solvers.distributions import critical_chi_square
 from .._solvers.subspace import generic_basis
 from .._solvers.whitening import rank_cutoff, whiten
 from .fitted import CanonicalPairs, ScaledTests
@@ -207,12 +208,12 @@ def _passes_screening(whitening: Whitening, blocks: list[Array]) -> Array:
         """Along orthonormal directions of the white variates, a normal row's squared length is χ²."""
         n_probes = min(_PROBES, side.white.shape[-1])
         directions = generic_basis(n_probes, side.white.shape[-1], side.white)
-        probes = inverse_factor(directions @ directions.mT) @ directions @ side.white.mT
+        probes = orthonormal(directions.mT).mT @ side.white.mT
         probed = xp.astype(probes, rows.dtype) @ rows.mT  # Centring or converting the rows would cost a copy.
         probed = probed - xp.astype(probes @ side.mean[..., None], rows.dtype)
         if whitening.confounds is not None and side.slopes is not None:
             probed = probed - probes @ side.slopes.mT @ whitening.confounds.residuals(blocks[2], None).mT
-        return xp.max(lengths(probed), axis=-1) < chi_square_quantile(1 - _FALSE_ALARMS / n, n_probes) / n_probes
+        return xp.max(lengths(probed), axis=-1) < critical_chi_square(_FALSE_ALARMS / n, n_probes) / n_probes
 
     are_near = is_near(whitening.x, blocks[0]) & is_near(whitening.y, blocks[1])
     return are_near & _is_harmless(inflation, p * q + 0 * inflation, whitening.pillai[..., 0])

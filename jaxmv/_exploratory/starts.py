@@ -78,8 +78,7 @@ def n_starts(p: int) -> int:
 
 
 class _Starts(NamedTuple):
-    n_vectors: int  # Of the leading eigenvectors at the first guess, in rising order.
-    ranks: np.ndarray  # (6, m): which of them the first starts take.
+    ranks: np.ndarray  # (6, m): which of the leading eigenvectors at the first guess, rising, the first starts take.
     bases: np.ndarray  # (starts − 7, m, p): of the random ones.
     least_leverage: np.ndarray  # (starts − 1, 1): from which a variable starts at its guess, and not at a half.
     multipliers: np.ndarray  # (starts − 1, p): of those uniquenesses.
@@ -105,14 +104,13 @@ def _starts(p: int, m: int) -> _Starts:
     multipliers[: len(ranks)] = 1
     least_leverage = np.where(np.arange(count) % 2, 0.0, np.inf)
     least_leverage[: len(ranks)] = 0.0, np.inf, 0.2, 0.2, 0.2, 0.2
-    n_vectors = int(ranks.max()) + 1
-    return _Starts(n_vectors, n_vectors - 1 - ranks, bases[len(ranks) :], least_leverage[:, None], multipliers)
+    return _Starts(ranks.max() - ranks, bases[len(ranks) :], least_leverage[:, None], multipliers)
 
 
 def _all_starts(objective: Objective, matrix: Array, guess: Array, floor: Array, earlier: Position) -> Position:
     xp, (*batch, m, p) = namespace(matrix), earlier.basis.shape
     table, scale = _starts(p, m), objective.scale_and_shift(guess)[0][..., None, :]
-    leading = last_eigenvectors(matrix_of(objective, matrix, guess), table.n_vectors)
+    leading = last_eigenvectors(matrix_of(objective, matrix, guess), int(table.ranks.max()) + 1)
     vectors = take(leading.mT, table.ranks, -2)
     random = spread(constant(table.bases, matrix), (), tuple(batch))
     bases = xp.concat([divided(vectors, scale[..., None, :]), random, earlier.basis[..., None, :, :]], axis=-3)

@@ -52,12 +52,10 @@ class Invariance(Summarized):
 
         fields = ("chi_square", "df", "scaled_chi_square", "p_value", "cfi", "tli", "rmsea", "srmr", "aic", "bic")
         columns = {field: column(indices, field) for field in fields}
-        is_testable = (np.diff(columns["df"]) > 0) & ~self._improve(columns["chi_square"])
+        steps = zip(pairwise(self._fits), np.diff(columns["df"]), self._improve(columns["chi_square"]), strict=True)
         tests = [
-            self._step(narrow, wide, int(df)) if testable else None
-            for (wide, narrow), df, testable in zip(
-                pairwise(self._fits), np.diff(columns["df"]), is_testable, strict=True
-            )
+            self._step(narrow, wide, int(df)) if df > 0 and not improves else None
+            for (wide, narrow), df, improves in steps
         ]
         columns |= {f"delta_{field}": column([None, *tests], field) for field in fields[:4]}
         before = {field: np.r_[np.nan, columns[field][:-1]] for field in ("cfi", "rmsea", "srmr")}

@@ -39,8 +39,8 @@ def chi_square_tail(statistic: Array, df: Array) -> Array:
     )
 
 
-def chi_square_quantile(probability: float, df: float) -> float:
-    return float(_special("chdtri", np.asarray(df), np.asarray(1 - probability)))
+def critical_chi_square(tail: float, df: float) -> float:
+    return float(_special("chdtri", np.asarray(df), np.asarray(tail)))
 
 
 def f_tail(statistic: Array, df1: Array, df2: Array) -> Array:

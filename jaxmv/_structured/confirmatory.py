@@ -300,7 +300,6 @@ def _jointly(layout: Layout, sample: Sample, limits: Limits, warm: Warm | None) 
 def _separately(kinds: Sequence[Kind], sample: Sample, limits: Limits, warm: Warm | None) -> _Estimates:
     """The groups of each kind are a batch of models of one group."""
     xp, axis = namespace(sample.mean), sample.is_valid.ndim - 1
-    sample = sample._replace(n_obs=xp.broadcast_to(sample.n_obs, sample.is_valid.shape))
 
     def of_kind(kind: Kind) -> _Estimates:
         own = jax.tree.map(lambda a: take(a, kind.groups[:, None], axis), sample)
@@ -351,10 +350,10 @@ class Confirmatory(Estimator):
         return updated(self, limits=work.take(self.limits))
 
     def solve(self, sample: Sample, warm: Warm | None) -> Solution:
-        if self.n_groups > 1:
-            return self._solve_groups(sample, warm)
         axis, xp = sample.mean.ndim - 1, namespace(sample.mean)
         sample = sample._replace(n_obs=xp.broadcast_to(sample.n_obs, sample.is_valid.shape))
+        if self.n_groups > 1:
+            return self._solve_groups(sample, warm)
         solution = self._solve_groups(jax.tree.map(lambda a: xp.expand_dims(a, axis=axis), sample), warm)
         return jax.tree.map(lambda a: xp.squeeze(a, axis=axis), solution)
 
